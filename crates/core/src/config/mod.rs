@@ -1,0 +1,210 @@
+//! `estorno.toml`.
+
+mod database;
+mod route;
+
+use std::{
+    collections::HashSet,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+pub use database::Database;
+pub use route::{Destination, Route, Start};
+use serde::Deserialize;
+use toml::Spanned;
+
+use crate::{
+    environment::{Environment, Unresolved},
+    source::{Problem, Source, parse_duration},
+};
+
+const DAY: Duration = Duration::from_secs(24 * 3600);
+
+type Text = Spanned<String>;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    database: Text,
+    service: Option<Text>,
+    listen: Option<Text>,
+    token: Option<Text>,
+    sagas: Option<Text>,
+    lease: Option<Text>,
+    #[serde(default)]
+    outbox: OutboxTable,
+    #[serde(default)]
+    retention: RetentionTable,
+    #[serde(default)]
+    route: Vec<route::RouteTable>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct OutboxTable {
+    capture: Option<Text>,
+    retention: Option<Text>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct RetentionTable {
+    inbox: Option<Text>,
+    sagas: Option<Text>,
+    steps: Option<Text>,
+}
+
+/// The part of the configuration that an operator's command needs, so it runs without the other secrets.
+pub struct Basics {
+    pub database: Database,
+    pub sagas: SagaFolder,
+    pub route_names: Vec<String>,
+}
+
+pub struct SagaFolder {
+    pub path: PathBuf,
+    /// The default folder may be absent; one that the file names may not.
+    pub named: bool,
+}
+
+pub struct Config {
+    pub database: Database,
+    pub sagas: SagaFolder,
+    pub service: String,
+    pub listen: SocketAddr,
+    pub token: Option<String>,
+    pub lease: Duration,
+    pub retention: Retention,
+    pub routes: Vec<Route>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Retention {
+    pub outbox: Duration,
+    pub inbox: Duration,
+    pub sagas: Duration,
+    pub steps: Option<Duration>,
+}
+
+/// Reads strings with their `${NAME}`s resolved.
+#[derive(Clone, Copy)]
+struct Reader<'a> {
+    source: Source<'a>,
+    environment: &'a Environment,
+}
+
+impl Reader<'_> {
+    fn read<T>(&self, value: &Text, convert: impl FnOnce(String) -> Result<T, String>) -> Result<T, Problem> {
+        self.source.read(value, |text| convert(Unresolved::parse(text)?.resolve(self.environment)?))
+    }
+
+    fn optional<T>(
+        &self,
+        value: &Option<Text>,
+        convert: impl FnOnce(String) -> Result<T, String>,
+    ) -> Result<Option<T>, Problem> {
+        value.as_ref().map(|value| self.read(value, convert)).transpose()
+    }
+
+    fn duration(&self, value: &Option<Text>) -> Result<Option<Duration>, Problem> {
+        self.optional(value, |text| parse_duration(&text))
+    }
+}
+
+fn not_empty(text: String) -> Result<String, String> {
+    if text.trim().is_empty() { Err("this value is empty".to_owned()) } else { Ok(text) }
+}
+
+impl Basics {
+    /// Relative paths start from `folder`.
+    pub fn parse(source: Source, folder: &Path, environment: &Environment) -> Result<Self, Problem> {
+        Self::read(&source.parse()?, Reader { source, environment }, folder)
+    }
+
+    fn read(file: &File, reader: Reader, folder: &Path) -> Result<Self, Problem> {
+        let sagas = reader.optional(&file.sagas, not_empty)?;
+        Ok(Self {
+            database: reader.read(&file.database, |url| Database::parse(&url, folder))?,
+            sagas: SagaFolder {
+                named: sagas.is_some(),
+                path: folder.join(sagas.as_deref().unwrap_or("sagas")),
+            },
+            route_names: file.route.iter().map(|route| route.name.get_ref().clone()).collect(),
+        })
+    }
+}
+
+impl Config {
+    /// Relative paths start from `folder`.
+    pub fn parse(source: Source, folder: &Path, environment: &Environment) -> Result<Self, Problem> {
+        let file: File = source.parse()?;
+        let reader = Reader { source, environment };
+        let Basics { database, sagas, .. } = Basics::read(&file, reader, folder)?;
+
+        let token = reader.optional(&file.token, not_empty)?;
+        let listen = reader.optional(&file.listen, |text| match parse_address(&text)? {
+            address if address.ip().is_loopback() || token.is_some() => Ok(address),
+            _ => Err("listening beyond loopback needs a `token`".to_owned()),
+        })?;
+        let lease = reader.optional(&file.lease, |text| match parse_duration(&text)? {
+            lease if lease >= Duration::from_secs(1) => Ok(lease),
+            _ => Err("`lease` must be at least 1s".to_owned()),
+        })?;
+        reader.optional(&file.outbox.capture, |capture| match capture.as_str() {
+            "poll" => Ok(()),
+            _ => Err("`capture` must be \"poll\": this version does not read the WAL".to_owned()),
+        })?;
+
+        let mut names = HashSet::new();
+        if let Some(route) = file.route.iter().find(|route| !names.insert(route.name.get_ref())) {
+            return Err(source.problem_at(route.name.span(), "two routes have this name"));
+        }
+        Ok(Self {
+            service: reader.optional(&file.service, not_empty)?.unwrap_or_else(|| database.name()),
+            listen: listen.unwrap_or(SocketAddr::from(([127, 0, 0, 1], 7070))),
+            lease: lease.unwrap_or(Duration::from_secs(10)),
+            retention: Retention::read(&file, reader)?,
+            routes: file.route.iter().map(|route| route.read(reader)).collect::<Result<_, _>>()?,
+            database,
+            sagas,
+            token,
+        })
+    }
+}
+
+fn parse_address(text: &str) -> Result<SocketAddr, String> {
+    let numeric = text.replace("localhost:", "127.0.0.1:");
+    numeric.parse().map_err(|_| "not an address and port such as \"127.0.0.1:7070\"".to_owned())
+}
+
+impl Retention {
+    fn read(file: &File, reader: Reader) -> Result<Self, Problem> {
+        let outbox = reader.duration(&file.outbox.retention)?.unwrap_or(7 * DAY);
+        let outliving_repeats = |key: &str, value: &Option<Text>| {
+            let kept = reader.duration(value)?.unwrap_or(30 * DAY);
+            match value.as_ref().or(file.outbox.retention.as_ref()) {
+                Some(blamed) if kept < outbox => Err(reader.source.problem_at(
+                    blamed.span(),
+                    format!(
+                        "`retention.{key}` ({}) is shorter than the outbox's retention ({}), so a replayed event \
+                         could take effect twice; raise `{key}` under [retention]",
+                        humantime::format_duration(kept),
+                        humantime::format_duration(outbox),
+                    ),
+                )),
+                _ => Ok(kept),
+            }
+        };
+        Ok(Self {
+            outbox,
+            inbox: outliving_repeats("inbox", &file.retention.inbox)?,
+            sagas: outliving_repeats("sagas", &file.retention.sagas)?,
+            steps: reader.duration(&file.retention.steps)?,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,156 @@
+//! An event, and the rules that an outbox row must meet to be one.
+
+use bytes::Bytes;
+use jiff::Timestamp;
+use serde_json::{Value as Json, json};
+
+use crate::{
+    expression::{Scope, scalar_text},
+    limits, text,
+};
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Event {
+    /// Its place in the outbox.
+    pub seq: i64,
+    pub id: String,
+    pub topic: String,
+    pub key: Option<String>,
+    pub kind: Option<String>,
+    pub content_type: String,
+    pub headers: Vec<(String, String)>,
+    pub correlation_id: String,
+    pub causation_id: Option<String>,
+    pub time: Timestamp,
+    pub payload: Option<Bytes>,
+    /// Why it can never be sent as it stands.
+    pub defect: Option<String>,
+}
+
+/// An outbox row as the application wrote it. SQLite lets any bytes into any column.
+#[derive(Default)]
+pub struct OutboxRow {
+    pub seq: i64,
+    pub id: Option<Vec<u8>>,
+    pub topic: Option<Vec<u8>>,
+    pub key: Option<Vec<u8>>,
+    pub kind: Option<Vec<u8>>,
+    pub content_type: Option<Vec<u8>>,
+    pub headers: Option<Vec<u8>>,
+    pub correlation_id: Option<Vec<u8>>,
+    pub causation_id: Option<Vec<u8>>,
+    pub time: Option<Timestamp>,
+    /// Left unread when `payload_size` is over the limit.
+    pub payload: Option<Vec<u8>>,
+    pub payload_size: usize,
+    pub has_both_payloads: bool,
+}
+
+impl From<OutboxRow> for Event {
+    fn from(row: OutboxRow) -> Self {
+        let mut defects = Vec::new();
+        let mut attribute = |column: &str, bytes: Option<Vec<u8>>| {
+            let bytes = bytes?;
+            defects.extend(check_attribute(&bytes).err().map(|cause| format!("`{column}` {cause}")));
+            Some(String::from_utf8_lossy(&bytes).into_owned())
+        };
+        let id = attribute("id", row.id).unwrap_or_default();
+        let mut event = Self {
+            seq: row.seq,
+            topic: attribute("topic", row.topic).unwrap_or_default(),
+            key: attribute("key", row.key),
+            kind: attribute("type", row.kind).filter(|kind| !kind.is_empty()),
+            content_type: attribute("content_type", row.content_type)
+                .unwrap_or_else(|| "application/json".into()),
+            correlation_id: attribute("correlation_id", row.correlation_id).unwrap_or_else(|| id.clone()),
+            causation_id: attribute("causation_id", row.causation_id),
+            id,
+            time: row.time.unwrap_or_default(),
+            payload: row.payload.map(Bytes::from),
+            ..Self::default()
+        };
+        match row.headers.as_deref().map(parse_headers).transpose() {
+            Ok(headers) => event.headers = headers.unwrap_or_default(),
+            Err(cause) => defects.push(format!("`headers` {cause}")),
+        }
+        let rules = [
+            (event.id.is_empty(), "`id` is empty"),
+            (event.id.trim() != event.id, "`id` starts or ends with a space, which a header would lose"),
+            (event.topic.is_empty(), "`topic` is empty"),
+            (row.time.is_none(), "`created_at` is not a time"),
+            (row.has_both_payloads, "both `payload` and `payload_bytes` are set"),
+        ];
+        defects.extend(rules.into_iter().filter(|(broken, _)| *broken).map(|(_, rule)| rule.to_owned()));
+        if row.payload_size > limits::PAYLOAD_BYTES {
+            let (size, limit) = (row.payload_size, limits::PAYLOAD_BYTES);
+            defects.push(format!("the payload is too large: {size} bytes, over the limit of {limit}"));
+        }
+        event.defect = (!defects.is_empty()).then(|| defects.join("; "));
+        event
+    }
+}
+
+fn check_attribute(bytes: &[u8]) -> Result<(), String> {
+    if bytes.len() > limits::ATTRIBUTE_BYTES {
+        return Err(format!("is over the limit of {} bytes", limits::ATTRIBUTE_BYTES));
+    }
+    match std::str::from_utf8(bytes) {
+        Ok(text) if text.contains(char::is_control) => {
+            Err("has a line break or another control character".into())
+        }
+        Ok(_) => Ok(()),
+        Err(_) => Err("is not UTF-8".into()),
+    }
+}
+
+fn parse_headers(bytes: &[u8]) -> Result<Vec<(String, String)>, String> {
+    if bytes.len() > limits::EVENT_HEADERS_BYTES {
+        return Err(format!("is over the limit of {} bytes", limits::EVENT_HEADERS_BYTES));
+    }
+    let object: Option<serde_json::Map<String, Json>> = serde_json::from_slice(bytes)
+        .map_err(|error| format!("is not a JSON object: {}", text::one_line(&error.to_string())))?;
+    let present = object.unwrap_or_default().into_iter().filter(|(_, value)| !value.is_null());
+    present
+        .map(|(name, value)| match scalar_text(&value) {
+            Some(value) => Ok((name, value)),
+            None => Err(format!("has a list or an object as the value of `{}`", text::one_line(&name))),
+        })
+        .collect()
+}
+
+impl Event {
+    /// Stands in for a row that somebody deleted while a route still owed it.
+    pub fn missing(seq: i64) -> Self {
+        Self { seq, defect: Some("its row was deleted from the outbox".into()), ..Self::default() }
+    }
+
+    pub fn kind_or_topic(&self) -> &str {
+        self.kind.as_deref().unwrap_or(&self.topic)
+    }
+
+    pub fn body(&self) -> Bytes {
+        self.payload.clone().unwrap_or_default()
+    }
+
+    /// Roughly the memory that it takes.
+    pub fn size(&self) -> usize {
+        let headers: usize = self.headers.iter().map(|(name, value)| name.len() + value.len()).sum();
+        let names = self.id.len() + self.topic.len() + self.key.as_ref().map_or(0, String::len);
+        size_of::<Self>() + names + headers + self.payload.as_ref().map_or(0, Bytes::len)
+    }
+
+    /// What a route's expressions see as `event`.
+    pub fn scope(&self) -> Scope {
+        let payload = self.payload.as_ref().map(|bytes| {
+            serde_json::from_slice(bytes).unwrap_or_else(|_| Json::from(String::from_utf8_lossy(bytes)))
+        });
+        let headers: serde_json::Map<_, _> =
+            self.headers.iter().map(|(k, v)| (k.clone(), json!(v))).collect();
+        let event = json!({
+            "id": self.id, "topic": self.topic, "key": self.key, "type": self.kind_or_topic(),
+            "time": self.time, "content_type": self.content_type, "headers": headers, "payload": payload,
+            "correlation_id": self.correlation_id, "causation_id": self.causation_id,
+        });
+        Scope::new([("event", event)])
+    }
+}

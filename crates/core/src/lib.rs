@@ -1,0 +1,15 @@
+//! Estorno's decisions, as pure functions: nothing here reads a clock, a socket or a database.
+//!
+//! This crate is internal and its API changes between releases.
+
+pub mod config;
+pub mod environment;
+pub mod event;
+pub mod expression;
+pub mod limits;
+pub mod relay;
+pub mod retry;
+pub mod saga;
+pub mod source;
+pub mod template;
+pub mod text;

@@ -1,0 +1,27 @@
+//! Sizes that Estorno refuses to exceed. `docs/limits.md` lists them for users.
+
+use std::time::Duration;
+
+pub const PAYLOAD_BYTES: usize = 16 << 20;
+/// An event's id, topic, key, type, content type, correlation id and causation id, each.
+pub const ATTRIBUTE_BYTES: usize = 1024;
+pub const EVENT_HEADERS_BYTES: usize = 16 << 10;
+
+pub const SAGA_ID_BYTES: usize = 255;
+pub const SAGA_INPUT_BYTES: usize = 1 << 20;
+pub const RESPONSE_BYTES: usize = 1 << 20;
+pub const STEPS: usize = 100;
+pub const URL_BYTES: usize = 16 << 10;
+
+pub const FILE_BYTES: usize = 1 << 20;
+pub const NAME_BYTES: usize = 64;
+pub const EXPRESSION_BYTES: usize = 4096;
+pub const EXPRESSION_DEPTH: u16 = 32;
+pub const ROUTE_CONCURRENCY: usize = 1024;
+pub const ROUTE_TOPICS: usize = 256;
+
+/// Longer errors are cut before they are stored or logged.
+pub const ERROR_CHARS: usize = 500;
+pub const RETRY_AFTER: Duration = Duration::from_secs(3600);
+/// Keeps every sum of a time and a duration far from overflow.
+pub const DURATION: Duration = Duration::from_secs(100 * 366 * 24 * 3600);

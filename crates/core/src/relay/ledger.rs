@@ -1,0 +1,78 @@
+//! What has been settled, and so how far the cursor may move.
+
+use std::collections::VecDeque;
+
+use super::{Checkpoint, LaneId, Origin};
+
+/// An unsettled event's claim on the cursor, or on its replay request.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Ticket {
+    Slot(u64),
+    Replay(i64),
+}
+
+struct Slot<M> {
+    /// `None` once settled.
+    lane: Option<LaneId>,
+    mark: M,
+}
+
+pub(super) struct Ledger<M> {
+    /// From the oldest unsettled event to the newest one read.
+    slots: VecDeque<Slot<M>>,
+    first_slot: u64,
+    last_delivered: u64,
+    pub pending: Checkpoint<M>,
+}
+
+impl<M> Ledger<M> {
+    pub fn new() -> Self {
+        Self { slots: VecDeque::new(), first_slot: 0, last_delivered: 0, pending: Checkpoint::default() }
+    }
+
+    pub fn open(&mut self, lane: LaneId, origin: Origin<M>) -> Ticket {
+        match origin {
+            Origin::Replay(id) => Ticket::Replay(id),
+            Origin::Source(mark) => {
+                self.slots.push_back(Slot { lane: Some(lane), mark });
+                Ticket::Slot(self.first_slot + self.slots.len() as u64 - 1)
+            }
+        }
+    }
+
+    /// Settling the newest event now also settles the empty stretch up to `mark`.
+    pub fn pass(&mut self, mark: M) {
+        match self.slots.back_mut() {
+            Some(newest) => newest.mark = mark,
+            None => self.pending.mark = Some(mark),
+        }
+    }
+
+    pub fn deliver(&mut self, ticket: Ticket) {
+        if let Ticket::Slot(slot) = ticket {
+            self.last_delivered = self.last_delivered.max(slot);
+        }
+        self.settle(ticket);
+    }
+
+    pub fn settle(&mut self, ticket: Ticket) {
+        match ticket {
+            Ticket::Replay(id) => self.pending.finished_replays.push(id),
+            Ticket::Slot(slot) => self.slots[(slot - self.first_slot) as usize].lane = None,
+        }
+        while let Some(settled) = self.slots.pop_front_if(|slot| slot.lane.is_none()) {
+            self.pending.mark = Some(settled.mark);
+            self.first_slot += 1;
+        }
+    }
+
+    /// How many events a crash now could make the route read again.
+    pub fn span(&self) -> usize {
+        self.slots.len()
+    }
+
+    /// The lane that holds the cursor back, if an event after it has been delivered.
+    pub fn overtaken_lane(&self) -> Option<LaneId> {
+        self.slots.front().filter(|_| self.first_slot < self.last_delivered)?.lane
+    }
+}

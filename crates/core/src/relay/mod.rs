@@ -1,0 +1,157 @@
+//! Which event a route sends next, and what it sets aside.
+//!
+//! Events of one key form a **lane**, with at most one attempt in flight. Events read from the outbox wait in
+//! a bounded buffer, and the route's cursor may pass one only once it is *settled*: delivered, or **set aside**
+//! as a row in the `held` table. A [`Checkpoint`] commits the cursor and those rows together.
+
+mod dispatcher;
+mod health;
+mod lane;
+mod ledger;
+mod pressure;
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+pub use dispatcher::Dispatcher;
+use jiff::Timestamp;
+
+use crate::{event::Event, text::stable_hash};
+
+/// Stored with each held event. Keys whose hashes collide only lose their parallelism.
+pub type LaneId = i64;
+
+fn lane_of(event: &Event) -> LaneId {
+    match &event.key {
+        Some(key) => (stable_hash(key.as_bytes()) >> 1) as i64,
+        None => -event.seq.abs() - 1,
+    }
+}
+
+/// Whose fault a failed attempt seems to be.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Fault {
+    /// No connection: certainly the destination's.
+    Unreachable,
+    /// The destination asks for less traffic.
+    Throttled,
+    /// A timeout or a gateway's error: the destination's, unless other events succeed.
+    Unavailable,
+    /// An error that may be either's: the event's, unless several keys get it.
+    Failed,
+    /// The destination looked at this event and refused it.
+    Rejected,
+    /// No attempt can ever succeed.
+    Unsendable,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Failure {
+    pub fault: Fault,
+    pub message: String,
+    pub retry_after: Option<Duration>,
+}
+
+impl Failure {
+    pub fn new(fault: Fault, message: impl Into<String>) -> Self {
+        Self { fault, message: message.into(), retry_after: None }
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Attempt {
+    pub lane: LaneId,
+    pub event: Arc<Event>,
+}
+
+/// Where an event came from. `M` marks a place in the source, from which reading can resume.
+pub enum Origin<M> {
+    Source(M),
+    /// An operator's request to send it again, by that request's id.
+    Replay(i64),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum HeldState {
+    /// Behind another event of its key, or set aside before any attempt counted.
+    Waiting,
+    Held,
+    Parked,
+}
+
+impl HeldState {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Waiting => "waiting",
+            Self::Held => "held",
+            Self::Parked => "parked",
+        }
+    }
+}
+
+/// An event that has been set aside.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct HeldRow {
+    /// Its order among the route's held events.
+    pub position: i64,
+    pub lane: LaneId,
+    pub seq: i64,
+    pub state: HeldState,
+    pub attempts: u32,
+    pub retry_at: Option<Timestamp>,
+    pub error: Option<String>,
+    pub replayed: bool,
+}
+
+/// What a starting route must know of a lane that has held rows.
+#[derive(Debug, Clone)]
+pub struct HeldLane {
+    pub lane: LaneId,
+    pub rows: u64,
+    pub parked: bool,
+    pub retry_at: Option<Timestamp>,
+}
+
+/// A request for the first `rows` held rows of a lane.
+#[derive(Debug, Clone, Copy)]
+pub struct Load {
+    pub lane: LaneId,
+    pub rows: usize,
+}
+
+/// The answer to a [`Load`]. `rows` is `None` if there was no room for them.
+pub struct Loaded {
+    pub lane: LaneId,
+    pub rows: Option<Vec<(Event, HeldRow)>>,
+}
+
+/// How much may be read at once. At least one event is, whatever its size.
+#[derive(Debug, Clone, Copy)]
+pub struct Room {
+    pub events: usize,
+    pub bytes: usize,
+}
+
+/// Changes that must commit together.
+#[derive(Debug)]
+pub struct Checkpoint<M> {
+    /// Everything up to here is settled.
+    pub mark: Option<M>,
+    /// By position: the row to write, or `None` to delete it.
+    pub held: BTreeMap<i64, Option<HeldRow>>,
+    pub finished_replays: Vec<i64>,
+}
+
+impl<M> Default for Checkpoint<M> {
+    fn default() -> Self {
+        Self { mark: None, held: BTreeMap::new(), finished_replays: Vec::new() }
+    }
+}
+
+impl<M> Checkpoint<M> {
+    pub fn is_empty(&self) -> bool {
+        self.mark.is_none() && self.held.is_empty() && self.finished_replays.is_empty()
+    }
+}
+
+#[cfg(test)]
+mod tests;

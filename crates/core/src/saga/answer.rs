@@ -1,0 +1,104 @@
+//! What a participant's answer means.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{HeaderMap, StatusCode};
+use serde_json::{Value as Json, json, value::RawValue};
+
+use super::{
+    machine::Saga,
+    progress::{Phase, parse_json},
+};
+use crate::{expression::Expression, limits};
+
+#[derive(Debug, Default)]
+pub struct Response {
+    pub status: StatusCode,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+    /// The body was over the limit, and `body` is only its start.
+    pub truncated: bool,
+    pub retry_after: Option<Duration>,
+}
+
+/// How one attempt ended.
+#[derive(Debug)]
+pub enum Outcome {
+    Answered(Response),
+    /// Nothing left this process, so it cannot have had an effect.
+    NotSent(String),
+    /// The request may have arrived.
+    Unanswered(String),
+}
+
+pub(super) enum Verdict {
+    Done {
+        output: Option<Box<RawValue>>,
+        note: Option<String>,
+    },
+    Refused(String),
+    Unknown(String),
+    NotSent(String),
+    /// `done_when` or `refused_when` failed, so only a person can tell.
+    Unreadable(String),
+}
+
+impl Response {
+    /// The status and the start of the body.
+    pub fn describe(&self) -> String {
+        // Ample for an error's length, so that a secret is scrubbed whole before the text is cut.
+        let start = &self.body[..self.body.len().min(16 * limits::ERROR_CHARS)];
+        match String::from_utf8_lossy(start).trim() {
+            "" => format!("HTTP {}", self.status.as_u16()),
+            body => format!("HTTP {}: {body}", self.status.as_u16()),
+        }
+    }
+
+    fn to_json(&self) -> Json {
+        let text = |bytes| Json::from(String::from_utf8_lossy(bytes));
+        let headers: serde_json::Map<_, _> =
+            self.headers.iter().map(|(name, value)| (name.to_string(), text(value.as_bytes()))).collect();
+        let body = serde_json::from_slice(&self.body).unwrap_or_else(|_| text(&self.body));
+        json!({"status": self.status.as_u16(), "headers": headers, "body": body})
+    }
+
+    /// Such answers often come from a gateway, in a shape that the step's expressions do not expect.
+    fn is_transient(&self) -> bool {
+        self.status.is_server_error() || matches!(self.status.as_u16(), 408 | 409 | 425 | 429)
+    }
+}
+
+impl Saga {
+    pub(super) fn judge(&self, step: usize, phase: Phase, outcome: &Outcome) -> Verdict {
+        let response = match outcome {
+            Outcome::Answered(response) => response,
+            Outcome::NotSent(error) => return Verdict::NotSent(error.clone()),
+            Outcome::Unanswered(error) => return Verdict::Unknown(error.clone()),
+        };
+        if self.definition.steps[step].refused_on.contains(&response.status.as_u16()) {
+            return Verdict::Refused(response.describe());
+        }
+        let endpoint = self.endpoint(step, phase);
+        let scope = std::cell::LazyCell::new(|| self.scope(Some(response.to_json())));
+        let holds = |test: &Option<Expression>| test.as_ref().map(|test| test.boolean(&scope)).transpose();
+        let done = if response.status.is_success() { holds(&endpoint.done_when) } else { Ok(Some(false)) };
+        match (holds(&endpoint.refused_when), done) {
+            (Ok(Some(true)), _) => Verdict::Refused(response.describe()),
+            (Err(failed), _) | (_, Err(failed)) if !response.is_transient() => {
+                Verdict::Unreadable(format!("{failed}, on {}", response.describe()))
+            }
+            (Ok(_), Ok(None | Some(true))) if response.truncated => Verdict::Done {
+                output: None,
+                note: Some(format!(
+                    "the answer is over the limit of {} bytes, so it is not kept",
+                    limits::RESPONSE_BYTES
+                )),
+            },
+            (Ok(_), Ok(None | Some(true))) => {
+                Verdict::Done { output: parse_json(&response.body).ok(), note: None }
+            }
+            _ => Verdict::Unknown(response.describe()),
+        }
+    }
+}

@@ -1,0 +1,241 @@
+use std::{sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+
+use super::*;
+use crate::{environment::Environment, source::Source};
+
+fn parse(text: &str) -> Result<Definition, String> {
+    Definition::parse(Source { path: "order.toml", text }).map_err(|problem| problem.to_string())
+}
+
+fn step(name: &str, extra: &str) -> String {
+    let compensate = if extra.contains("compensate") {
+        String::new()
+    } else {
+        format!("compensate = '${{S}}/undo-{name}'")
+    };
+    format!("[[step]]\nname = '{name}'\naction = '${{S}}/{name}'\n{compensate}\n{extra}\n")
+}
+
+/// Steps `a`, `b` and `c`, with `extra` settings on `b`.
+fn three_steps(extra: &str) -> String {
+    step("a", "") + &step("b", extra) + &step("c", "")
+}
+
+const LOST: &str = "lost";
+const NO_CONNECTION: &str = "no connection";
+const CRASH: &str = "crash";
+
+struct Played {
+    saga: Saga,
+    requests: Vec<Request>,
+    was_stuck: bool,
+}
+
+impl Played {
+    fn paths(&self) -> String {
+        let paths: Vec<_> =
+            self.requests.iter().map(|request| request.url.trim_start_matches("http://shop/")).collect();
+        paths.join(" ")
+    }
+
+    fn assert(&self, state: SagaState, paths: &str) {
+        assert_eq!((self.saga.progress.state, self.paths().as_str()), (state, paths));
+    }
+}
+
+/// Gives the calls these answers in turn, and 200 to the rest. An answer is a status with an optional body.
+fn play(text: &str, answers: &[&str]) -> Played {
+    let environment = Environment::from_iter([("S", "http://shop"), ("KEY", "sk_\"live\"")]);
+    let mut now = Timestamp::UNIX_EPOCH;
+    let input = Run::parse_input(br#"{"cents": 250}"#).unwrap();
+    let (name, id, nonce) = ("order".into(), "pedido nº 1".into(), "n".into());
+    let run = Run { name, id, nonce, correlation_id: "c".into(), input, started_at: now };
+    let saga = Saga::begin(run, Arc::new(parse(text).unwrap()));
+    let mut played = Played { saga, requests: Vec::new(), was_stuck: false };
+    let mut answers = answers.iter().copied();
+    loop {
+        let saga = &mut played.saga;
+        let next = saga.next(now);
+        let stored = serde_json::to_string(&saga.progress).unwrap();
+        assert!(!stored.contains("live"), "a secret was stored: {stored}");
+        played.was_stuck |= saga.progress.stuck.is_some();
+        let call = match next {
+            Next::Call(call) => call,
+            Next::WaitUntil(time) => {
+                now = time;
+                continue;
+            }
+            Next::Halted | Next::Ended => return played,
+        };
+        played.requests.push(saga.request(&call, &environment).unwrap());
+        now += Duration::from_secs(1);
+        let outcome = match answers.next().unwrap_or("200") {
+            LOST => Outcome::Unanswered(LOST.into()),
+            NO_CONNECTION => Outcome::NotSent(NO_CONNECTION.into()),
+            CRASH => {
+                *saga = Saga::resume(
+                    saga.run.clone(),
+                    saga.definition.clone(),
+                    serde_json::from_str(&stored).unwrap(),
+                    now,
+                );
+                continue;
+            }
+            answer => {
+                let (status, body) = answer.split_at(3);
+                Outcome::Answered(Response {
+                    status: status.parse().unwrap(),
+                    body: body.to_owned().into(),
+                    ..Response::default()
+                })
+            }
+        };
+        saga.record(call.step, &outcome, &environment, now);
+    }
+}
+
+#[test]
+fn a_refusal_undoes_the_earlier_steps_in_reverse() {
+    play(&three_steps(""), &[]).assert(SagaState::Completed, "a b c");
+    play(&three_steps(""), &["200", "200", "422"]).assert(SagaState::Compensated, "a b c undo-b undo-a");
+}
+
+#[test]
+fn conflict_is_retried_with_the_same_key() {
+    let played = play(&three_steps(""), &["200", "409", "200", "402"]);
+    played.assert(SagaState::Compensated, "a b b c undo-b undo-a");
+    let header =
+        |index: usize, name: &str| &played.requests[index].headers.iter().find(|(n, _)| n == name).unwrap().1;
+    assert_eq!(header(1, "idempotency-key"), header(2, "idempotency-key"));
+    assert_ne!(header(1, "idempotency-key"), header(4, "idempotency-key"));
+    assert_eq!(header(1, "saga-step-id"), header(4, "saga-step-id"));
+    assert_ne!(header(0, "saga-step-id"), header(1, "saga-step-id"));
+    assert_eq!(header(0, "saga-id"), "pedido%20n%C2%BA%201");
+}
+
+#[test]
+fn a_step_in_doubt_is_undone_and_one_never_reached_is_not() {
+    let text = three_steps("retry = { attempts = 2 }");
+    for unknown in [LOST, CRASH, "500"] {
+        play(&text, &["200", unknown, NO_CONNECTION]).assert(SagaState::Compensated, "a b b undo-b undo-a");
+    }
+    play(&text, &["200", NO_CONNECTION, NO_CONNECTION]).assert(SagaState::Compensated, "a b b undo-a");
+}
+
+#[test]
+fn only_a_final_refusal_clears_doubt() {
+    let answers = ["200", LOST, "422"];
+    play(&three_steps(""), &answers).assert(SagaState::Compensated, "a b b undo-b undo-a");
+    play(&three_steps("refusal_is_final = true"), &answers).assert(SagaState::Compensated, "a b b undo-a");
+}
+
+#[test]
+fn a_failing_compensation_is_stuck_until_it_succeeds() {
+    let played = play(&three_steps("retry = { attempts = 2 }"), &["200", "200", "422", "500", "422", "500"]);
+    played.assert(SagaState::Compensated, "a b c undo-b undo-b undo-b undo-b undo-a");
+    assert!(played.was_stuck && played.saga.progress.stuck.is_none());
+}
+
+#[test]
+fn a_compensation_that_needs_its_output_first_repeats_the_action() {
+    let text = three_steps(
+        "retry = { attempts = 1 }\nrefusal_is_final = true\ncompensate = '${S}/refund/{{ steps.b.id }}'",
+    );
+    play(&text, &["200", LOST, LOST, r#"200{"id": 7}"#])
+        .assert(SagaState::Compensated, "a b b b refund/7 undo-a");
+    play(&text, &["200", LOST, "402"]).assert(SagaState::Compensated, "a b b undo-a");
+    let played = play(&text, &["200", "200", "422"]);
+    played.assert(SagaState::Compensating, "a b c");
+    assert!(played.saga.progress.stuck.unwrap().contains("cannot be undone"));
+}
+
+#[test]
+fn when_skips_a_step_and_a_failing_expression_undoes() {
+    play(&three_steps("when = 'input.cents > 999'"), &["200", "422"])
+        .assert(SagaState::Compensated, "a c undo-a");
+    let played = play(&three_steps("when = 'input.euros > 0'"), &[]);
+    played.assert(SagaState::Compensated, "a undo-a");
+    assert!(played.saga.progress.steps[1].error.as_ref().unwrap().contains("No such key: euros"));
+}
+
+#[test]
+fn past_the_pivot_it_only_goes_forward() {
+    let text = "deadline = '2s'\n".to_owned() + &three_steps("pivot = true\nretry = { attempts = 1 }");
+    play(&text, &["200", "422"]).assert(SagaState::Compensated, "a b undo-a");
+    for answers in [["200", LOST, "422"], ["200", NO_CONNECTION, "500"]] {
+        let played = play(&text, &answers);
+        played.assert(SagaState::Completed, "a b b b c");
+        assert!(played.was_stuck && played.saga.progress.stuck.is_none());
+    }
+    play(&text, &["200", "200", "422"]).assert(SagaState::Completed, "a b c c");
+}
+
+#[test]
+fn a_deadline_waits_for_the_attempt_and_never_interrupts_undoing() {
+    let text = "deadline = '1500ms'\n".to_owned() + &three_steps("");
+    play(&text, &["200", "200", "500"]).assert(SagaState::Compensated, "a b undo-b undo-b undo-a");
+}
+
+#[test]
+fn past_within_no_more_calls_are_made() {
+    let played = play(&three_steps("retry = { within = '2s' }"), &["200", LOST, LOST]);
+    played.assert(SagaState::Running, "a b b");
+    assert!(played.saga.progress.stuck.unwrap().contains("`retry.within` has passed"));
+}
+
+const CHARGE: &str = r#"
+[[step]]
+name = "charge"
+compensate = "${S}/refund"
+[step.action]
+url = "${S}/charges"
+form = "{'amount': input.cents, 'meta': {'key': '${KEY}'}}"
+done_when = "response.body.status == 'succeeded'"
+refused_when = "response.body.status == 'declined'"
+"#;
+
+#[test]
+fn the_body_of_an_answer_can_decide() {
+    let played = play(
+        CHARGE,
+        &[r#"200{"status": "pending"}"#, "502<html>sk_\"live\"", r#"200{"status": "succeeded"}"#],
+    );
+    played.assert(SagaState::Completed, "charges charges charges");
+    assert_eq!(played.requests[2].body, "amount=250&meta%5Bkey%5D=sk_%22live%22");
+    play(CHARGE, &[r#"200{"status": "declined"}"#]).assert(SagaState::Compensated, "charges");
+    let played = play(CHARGE, &["200{}"]);
+    played.assert(SagaState::Running, "charges");
+    assert!(played.saga.progress.halted && played.saga.progress.steps[0].doubt);
+}
+
+#[test]
+fn each_mistake_in_a_file_is_named_at_its_line() {
+    let cases = [
+        (
+            "[[step]]\nname = 'a'\naction = 'http://x'".to_owned(),
+            "order.toml:2: the step `a` cannot be undone",
+        ),
+        (String::new(), "a saga has 1 to 100 steps"),
+        (step("a", "") + &step("a", ""), ":7: two steps have this name"),
+        (step("a", "when = 'steps.a.ok'"), "`steps.a` names no step"),
+        (step("a", "when = \"steps['z'].ok\""), "`steps.z` names no step"),
+        (step("a", "when = 'inptu.ok'"), "names `inptu`"),
+        (step("a", "when = '1 +'"), ":5: invalid expression"),
+        (
+            step("a", "compensate = { url = 'http://x', metod = 'PUT' }"),
+            ":5: unknown key `metod`; did you mean `method`?",
+        ),
+        (
+            step("a", "compensate = { url = 'http://x', headers = { Saga-Id = 'x' } }"),
+            "sets the header `Saga-Id` itself",
+        ),
+    ];
+    for (text, expected) in cases {
+        let problem = parse(&text).unwrap_err();
+        assert!(problem.contains(expected), "{problem}");
+    }
+    parse(&step("a", "when = 'input.lines.all(line, type(line.n) == int)'\ncompensate.url = 'http://x'"))
+        .unwrap();
+}

@@ -1,0 +1,149 @@
+//! TOML files, and errors that point at a line of one.
+
+use std::{fmt, ops::Range, time::Duration};
+
+use serde::{Deserialize, de::DeserializeOwned};
+use toml::Spanned;
+
+use crate::{limits, retry::Retry, text};
+
+/// A file's text, and the name to call it by in errors.
+#[derive(Clone, Copy)]
+pub struct Source<'a> {
+    pub path: &'a str,
+    pub text: &'a str,
+}
+
+/// Something wrong in a file.
+#[derive(Debug, Clone, thiserror::Error)]
+pub struct Problem {
+    pub message: String,
+    pub path: String,
+    /// The line's number, and its text with secrets hidden.
+    pub line: Option<(usize, String)>,
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.line {
+            Some((number, line)) => {
+                write!(f, "{}:{number}: {}\n{number:>5} | {line}", self.path, self.message)
+            }
+            None => write!(f, "{}: {}", self.path, self.message),
+        }
+    }
+}
+
+impl Source<'_> {
+    pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Problem> {
+        if self.text.len() > limits::FILE_BYTES {
+            return Err(self.problem(format!("the file is over the limit of {} bytes", limits::FILE_BYTES)));
+        }
+        toml::from_str(self.text).map_err(|error| {
+            let message = explain(error.message());
+            match error.span() {
+                // A key missing from the top level has no line to point at.
+                Some(span) if span != (0..0) || !message.starts_with("missing") => {
+                    self.problem_at(span, message)
+                }
+                _ => self.problem(message),
+            }
+        })
+    }
+
+    pub fn problem(&self, message: impl Into<String>) -> Problem {
+        Problem { message: message.into(), path: self.path.to_owned(), line: None }
+    }
+
+    pub fn problem_at(&self, span: Range<usize>, message: impl Into<String>) -> Problem {
+        let mut problem = self.problem(message);
+        let index = self.text.bytes().take(span.start).filter(|&byte| byte == b'\n').count();
+        let line = self.text.lines().nth(index).unwrap_or_default().trim_start_matches('\u{feff}');
+        problem.line = Some((index + 1, text::one_line(&hide_secrets(line, &problem.message))));
+        problem
+    }
+
+    /// Converts a value, and blames its line if that fails.
+    pub fn read<T, U>(
+        &self,
+        value: &Spanned<T>,
+        convert: impl FnOnce(&T) -> Result<U, String>,
+    ) -> Result<U, Problem> {
+        convert(value.get_ref()).map_err(|message| self.problem_at(value.span(), message))
+    }
+
+    pub fn read_optional<T, U>(
+        &self,
+        value: &Option<Spanned<T>>,
+        convert: impl FnOnce(&T) -> Result<U, String>,
+    ) -> Result<Option<U>, Problem> {
+        value.as_ref().map(|value| self.read(value, convert)).transpose()
+    }
+
+    pub fn duration(&self, value: &Option<Spanned<String>>) -> Result<Option<Duration>, Problem> {
+        self.read_optional(value, |text| match parse_duration(text)? {
+            Duration::ZERO => Err("this duration must be above zero".to_owned()),
+            duration => Ok(duration),
+        })
+    }
+}
+
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    match humantime::parse_duration(text) {
+        Ok(duration) if duration <= limits::DURATION => Ok(duration),
+        Ok(_) => Err("a duration may be at most 100 years".to_owned()),
+        Err(error) => Err(format!("not a duration such as \"200ms\", \"10s\", \"5m\" or \"7d\": {error}")),
+    }
+}
+
+/// The `retry` table of a route or a step.
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct RetryTable {
+    attempts: Option<Spanned<u32>>,
+    backoff: Option<Spanned<String>>,
+    max_backoff: Option<Spanned<String>>,
+    pub within: Option<Spanned<String>>,
+}
+
+impl RetryTable {
+    pub fn read(&self, source: Source, default: Retry) -> Result<Retry, Problem> {
+        let attempts = source.read_optional(&self.attempts, |&attempts| match attempts {
+            0 => Err("`attempts` must be at least 1".to_owned()),
+            _ => Ok(attempts),
+        })?;
+        let backoff = source.duration(&self.backoff)?.unwrap_or(default.backoff);
+        let max_backoff = source.duration(&self.max_backoff)?.unwrap_or(default.max_backoff.max(backoff));
+        Ok(Retry { attempts: attempts.unwrap_or(default.attempts), backoff, max_backoff })
+    }
+}
+
+/// Rewords serde's "unknown field `x`, expected one of `a`, `b`".
+fn explain(message: &str) -> String {
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    match quoted.next() {
+        Some(key) if message.starts_with("unknown field") => {
+            let valid: Vec<_> = quoted.collect();
+            let nearest = text::nearest(key, valid.iter().copied()).unwrap_or_default();
+            format!("unknown key `{key}`; did you mean `{nearest}`? The keys here are: {}", valid.join(", "))
+        }
+        _ => message.trim().replace("missing field", "missing key"),
+    }
+}
+
+fn hide_secrets(line: &str, message: &str) -> String {
+    // The suggestion counts too: `secrte = "..."` holds a secret.
+    let context = format!("{line} {}", message.split('?').next().unwrap_or_default()).to_lowercase();
+    let sensitive = ["secret", "token", "password", "authorization", "api-key"];
+    match line.split_once('=') {
+        Some((key, value)) if sensitive.iter().any(|word| context.contains(word)) => {
+            let value = value.trim();
+            let only_a_variable = value.starts_with("\"${") && value.ends_with("}\"") && !value.contains(' ');
+            if only_a_variable { line.to_owned() } else { format!("{key}= (hidden)") }
+        }
+        _ => match (line.split_once("://"), line.rsplit_once('@')) {
+            (Some((scheme, _)), Some((_, host))) => format!("{scheme}://(hidden)@{host}"),
+            _ => line.to_owned(),
+        },
+    }
+}

@@ -1,0 +1,54 @@
+//! Small rules about text that several parts share.
+
+use crate::limits;
+
+/// Makes foreign text safe to store and to print: one line, bounded, with no control characters.
+pub fn one_line(text: &str) -> String {
+    let mut characters = text.trim().chars().map(|c| if c.is_control() { ' ' } else { c });
+    let mut line: String = characters.by_ref().take(limits::ERROR_CHARS).collect();
+    if characters.next().is_some() {
+        line.push('…');
+    }
+    line
+}
+
+/// Names of routes, sagas and steps appear in URLs, headers and commands, so they stay plain.
+pub fn check_name(what: &str, name: &str) -> Result<(), String> {
+    let plain = name.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c));
+    if plain && name.len() <= limits::NAME_BYTES && name.starts_with(char::is_alphanumeric) {
+        return Ok(());
+    }
+    Err(format!(
+        "`{}` cannot name a {what}: start with a letter or digit, then use letters, digits, `_`, `-` and `.`, \
+         up to {} bytes",
+        one_line(name),
+        limits::NAME_BYTES
+    ))
+}
+
+/// The candidate that `word` is most likely a misspelling of.
+pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let scored = candidates.into_iter().map(|candidate| (strsim::jaro_winkler(word, candidate), candidate));
+    scored.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, candidate)| candidate)
+}
+
+/// A hash that is stored, so it must never change between releases or platforms.
+pub fn stable_hash(bytes: &[u8]) -> u64 {
+    siphasher::sip::SipHasher13::new().hash(bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn foreign_text_becomes_one_bounded_line() {
+        assert_eq!(one_line("a\0b\r\nc\u{1b}[2J"), "a b  c [2J");
+        assert_eq!(one_line(&"é".repeat(9000)).chars().count(), limits::ERROR_CHARS + 1);
+    }
+
+    #[test]
+    fn the_stored_hash_is_siphash_1_3_with_a_zero_key() {
+        assert_eq!(stable_hash(b""), 15_130_871_412_783_076_140);
+    }
+}
