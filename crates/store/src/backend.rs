@@ -1,0 +1,93 @@
+//! What Postgres and SQLite each do their own way.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use estorno_core::relay::Checkpoint;
+
+use crate::{
+    Cursor, Result, SagaWrite, Token,
+    outbox::Window,
+    sql::{Row, Statement},
+};
+
+/// A route's owner, and the version of the route's row that it last wrote.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Owner {
+    pub route: i64,
+    pub token: Token,
+    pub version: i64,
+}
+
+pub(crate) struct Polled {
+    pub version: i64,
+    pub revision: i64,
+    pub window: Window,
+}
+
+/// Pieces of shared SQL. In them `o` is a row of the outbox, and `r` a route.
+pub(crate) trait Dialect {
+    /// The route's cursor has passed the event.
+    fn passed(&self) -> &'static str;
+    /// The opposite, in a form that an index can serve.
+    fn ahead(&self) -> String;
+    /// The columns of a route's cursor, in the order of [`Cursor`]'s fields.
+    fn cursor_columns(&self) -> &'static str;
+    /// Columns of a cursor, and values that put it after every committed event.
+    fn cursor_at_end(&self) -> (&'static str, &'static str);
+    /// The event belongs to the window that `cursor` is in.
+    fn in_window(&self, cursor: &Cursor, statement: &mut Statement) -> String;
+
+    /// Turns a route's topic into what [`Self::topic_matches`] takes a list of.
+    fn pattern(&self, topic: &str) -> String;
+    fn topic_matches(&self, patterns: &str) -> String;
+    fn is_in(&self, value: &str, list: &str) -> String;
+    /// True while `token` holds its lease, which it then does until the commit.
+    fn fence(&self, token: &str) -> String;
+    /// At least `length` bytes of a text column, if it has them.
+    fn start_of(&self, column: &str, length: usize) -> String;
+}
+
+#[async_trait]
+pub(crate) trait Backend: Dialect + Send + Sync {
+    fn migrations(&self) -> &'static [&'static str];
+    /// Zero if there are no tables.
+    async fn schema_version(&self) -> Result<usize>;
+    /// Applies the missing migrations in one transaction, and returns the version that it found.
+    async fn migrate(&self) -> Result<usize>;
+
+    async fn read(&self, statement: Statement) -> Result<Vec<Row>>;
+    /// Runs the statements in one transaction, and returns the rows of each.
+    async fn transact(&self, statements: Vec<Statement>) -> Result<Vec<Vec<Row>>>;
+
+    async fn write(&self, statement: Statement) -> Result<Vec<Row>> {
+        Ok(self.transact(vec![statement]).await?.pop().unwrap_or_default())
+    }
+
+    async fn join(&self, node: &str, lease: Duration) -> Result<()>;
+    /// False if the node had already expired.
+    async fn renew(&self, node: &str, lease: Duration) -> Result<bool>;
+    async fn live_nodes(&self) -> Result<u64>;
+
+    /// The rest of the window that a stored cursor stopped in.
+    async fn reopen(&self, cursor: &Cursor) -> Result<Window>;
+    /// The window of events that have committed since `cursor`, which is at the end of its own.
+    async fn poll(&self, owner: Owner, cursor: &Cursor) -> Result<Polled>;
+    /// Commits under the owner's fence, adds one to the version, and returns the route's revision.
+    async fn checkpoint(
+        &self,
+        owner: Owner,
+        checkpoint: Checkpoint<Cursor>,
+        error: Option<&str>,
+    ) -> Result<i64>;
+    /// Commits the writes together, and returns the nonces of those that applied.
+    async fn write_sagas(&self, writes: &[SagaWrite]) -> Result<Vec<String>>;
+}
+
+/// Ends an insert into `held`. An operator's discard outranks what the owner last knew.
+pub(crate) const HELD_UPSERT: &str = "ON CONFLICT (route, position) DO UPDATE
+    SET state = excluded.state, attempts = excluded.attempts, retry_at = excluded.retry_at, error = excluded.error
+    WHERE h.state <> 'discarded'";
+pub(crate) const HELD_COLUMNS: &str =
+    "route, position, lane, seq, state, attempts, retry_at, error, replayed";
+pub(crate) const SAGA_COLUMNS: &str = "name, id, nonce, shard, definition, correlation_id, input, started_at, progress, state, stuck, wake_at, ended_at";

@@ -1,0 +1,74 @@
+//! Estorno's tables, and every statement that touches them.
+//!
+//! The modules at this level hold SQL that both databases share. What differs is behind `Backend`, in
+//! `postgres/` and `sqlite/`. This crate is internal and its API changes between releases.
+
+mod backend;
+mod error;
+mod events;
+mod leases;
+mod outbox;
+mod postgres;
+mod retention;
+mod routes;
+mod sagas;
+mod session;
+mod sql;
+mod sqlite;
+
+use std::sync::Arc;
+
+use backend::Backend;
+pub use error::{Error, Result};
+use estorno_core::{config::Database, environment::Environment};
+pub use events::{Delivery, DeliveryState, EventFilter, EventSummary};
+pub use leases::{Holder, Token};
+pub use outbox::Cursor;
+pub use routes::RouteStatus;
+pub use sagas::{SHARDS, SagaCounts, SagaFilter, SagaKey, SagaSummary, SagaWrite, StoredSaga};
+pub use session::{Page, RouteSession};
+
+/// A handle on one database. Clones share its connections.
+#[derive(Clone)]
+pub struct Store(Arc<dyn Backend>);
+
+impl Store {
+    /// Makes no connection yet.
+    pub fn open(database: &Database, environment: &Environment) -> Result<Self> {
+        Ok(Self(match database {
+            Database::Postgres { url } => Arc::new(postgres::Postgres::open(url, environment)?),
+            Database::Sqlite { path } => Arc::new(sqlite::Sqlite::open(path)),
+        }))
+    }
+
+    /// The SQL that installs the tables in an empty database.
+    pub fn schema(&self) -> String {
+        self.0.migrations().join("\n")
+    }
+
+    /// Installs or upgrades the tables, and says whether there was anything to do.
+    pub async fn migrate(&self) -> Result<bool> {
+        let found = self.0.migrate().await?;
+        if found < self.0.migrations().len() { Ok(true) } else { self.check_version(found).map(|()| false) }
+    }
+
+    /// Fails unless the tables are the ones that this version expects.
+    pub async fn check_schema(&self) -> Result<()> {
+        self.check_version(self.0.schema_version().await?)
+    }
+
+    fn check_version(&self, found: usize) -> Result<()> {
+        let known = self.0.migrations().len();
+        let message = match found {
+            _ if found == known => return Ok(()),
+            0 => "this database has no Estorno tables yet: run `estorno migrate`".to_owned(),
+            _ if found < known => {
+                format!("the tables are at version {found}, not {known}: run `estorno migrate`")
+            }
+            _ => format!(
+                "the tables are at version {found}, newer than this binary's {known}: upgrade Estorno"
+            ),
+        };
+        Err(Error::Setup(message))
+    }
+}

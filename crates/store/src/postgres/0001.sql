@@ -1,0 +1,213 @@
+CREATE SCHEMA IF NOT EXISTS estorno;
+
+CREATE TABLE estorno.migrations (
+    version    integer PRIMARY KEY,
+    applied_at timestamptz NOT NULL DEFAULT now()
+);
+
+-- Tables that applications write.
+
+-- Append-only. It has no CHECK, so that a bad event is parked rather than failing the business transaction.
+CREATE TABLE estorno.outbox (
+    -- CACHE 1 makes seq follow the order of inserts across sessions.
+    seq            bigint GENERATED ALWAYS AS IDENTITY (CACHE 1) PRIMARY KEY,
+    txid           xid8 NOT NULL DEFAULT pg_current_xact_id(),
+    created_at     timestamptz NOT NULL DEFAULT clock_timestamp(),
+    id             text NOT NULL DEFAULT gen_random_uuid()::text UNIQUE,
+    topic          text NOT NULL,
+    key            text,
+    type           text,
+    content_type   text DEFAULT 'application/json',
+    headers        text,
+    correlation_id text,
+    causation_id   text,
+    payload        text,
+    payload_bytes  bytea
+);
+CREATE INDEX outbox_txid ON estorno.outbox (txid, seq);
+
+CREATE TABLE estorno.inbox (
+    consumer     text NOT NULL,
+    message_id   text NOT NULL,
+    processed_at timestamptz NOT NULL DEFAULT now(),
+    PRIMARY KEY (consumer, message_id)
+);
+CREATE INDEX inbox_processed_at ON estorno.inbox (processed_at);
+
+-- The step guard. Both phases share one row, so that they queue on its lock.
+CREATE TABLE estorno.steps (
+    step_id           text PRIMARY KEY,
+    action_status     integer,
+    action_body       text,
+    compensate_status integer,
+    compensate_body   text,
+    created_at        timestamptz NOT NULL DEFAULT now()
+);
+CREATE INDEX steps_created_at ON estorno.steps (created_at);
+
+CREATE FUNCTION estorno.step_begin(step_id text, phase text, OUT verdict text, OUT status integer, OUT body text)
+LANGUAGE plpgsql AS $$
+DECLARE
+    step estorno.steps;
+BEGIN
+    IF coalesce(step_id, '') = '' OR phase IS NULL OR phase NOT IN ('action', 'compensate') THEN
+        RAISE invalid_parameter_value
+            USING MESSAGE = 'step_begin takes the Saga-Step-Id header and the phase, action or compensate';
+    END IF;
+    -- An update and not only a lock, so that a stricter isolation level sees the conflict.
+    INSERT INTO estorno.steps AS s (step_id) VALUES (step_begin.step_id)
+        ON CONFLICT ON CONSTRAINT steps_pkey DO UPDATE SET action_status = s.action_status
+        RETURNING s.* INTO step;
+    IF phase = 'action' AND step.compensate_status IS NOT NULL THEN
+        SELECT 'skip', 422, '{"error":"this step was already compensated"}' INTO verdict, status, body;
+    ELSIF phase = 'action' AND step.action_status IS NOT NULL THEN
+        SELECT 'replay', step.action_status, step.action_body INTO verdict, status, body;
+    ELSIF phase = 'compensate' AND coalesce(step.action_status, 0) NOT BETWEEN 200 AND 299 THEN
+        UPDATE estorno.steps s SET compensate_status = 200 WHERE s.step_id = step.step_id;
+        SELECT 'skip', 200, '{}' INTO verdict, status, body;
+    ELSIF phase = 'compensate' AND step.compensate_status IS NOT NULL THEN
+        SELECT 'replay', step.compensate_status, step.compensate_body INTO verdict, status, body;
+    ELSE
+        verdict := 'run';
+    END IF;
+END $$;
+
+CREATE FUNCTION estorno.step_finish(step_id text, phase text, status integer, body text) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    -- A stored answer is replayed for ever, so one that asks for a retry would never let the step end.
+    IF (status BETWEEN 200 AND 299 OR (phase = 'action' AND status BETWEEN 400 AND 499)) IS NOT TRUE THEN
+        RAISE invalid_parameter_value
+            USING MESSAGE = 'step_finish stores a 2xx, or a 4xx that refuses an action; roll back for anything else';
+    END IF;
+    IF phase = 'action' THEN
+        UPDATE estorno.steps s SET action_status = status, action_body = body
+        WHERE s.step_id = step_finish.step_id AND s.action_status IS NULL AND s.compensate_status IS NULL;
+    ELSIF phase = 'compensate' THEN
+        UPDATE estorno.steps s SET compensate_status = status, compensate_body = body
+        WHERE s.step_id = step_finish.step_id AND s.action_status IS NOT NULL AND s.compensate_status IS NULL;
+    END IF;
+    IF NOT FOUND THEN
+        RAISE object_not_in_prerequisite_state
+            USING MESSAGE = 'step_finish must follow a step_begin that said run, in the same transaction';
+    END IF;
+    RETURN true;
+END $$;
+
+-- Estorno's own tables. They are not an interface: use the commands.
+
+CREATE TABLE estorno.nodes (
+    id         text PRIMARY KEY,
+    expires_at timestamptz NOT NULL
+);
+
+CREATE TABLE estorno.leases (
+    name  text PRIMARY KEY,
+    node  text NOT NULL,
+    token bigint NOT NULL
+);
+
+CREATE TABLE estorno.routes (
+    id            bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    name          text NOT NULL UNIQUE,
+    topics        text NOT NULL,
+    patterns      text[] NOT NULL,
+    start_at      timestamptz,
+    paused        boolean NOT NULL DEFAULT false,
+    error         text,
+    -- Counts operators' changes, so that the owner knows to reload.
+    revision      bigint NOT NULL DEFAULT 0,
+    -- Counts the owner's commits, so that it notices a database that lost one.
+    version       bigint NOT NULL DEFAULT 0,
+    -- The cursor has passed all that done_snapshot sees, and up to last_seq all that open_snapshot sees.
+    done_snapshot pg_snapshot NOT NULL DEFAULT '1:1:',
+    open_snapshot pg_snapshot NOT NULL DEFAULT '1:1:',
+    last_seq      bigint NOT NULL DEFAULT 0
+);
+
+CREATE TABLE estorno.held (
+    route    bigint NOT NULL REFERENCES estorno.routes ON DELETE CASCADE,
+    position bigint NOT NULL,
+    lane     bigint NOT NULL,
+    seq      bigint NOT NULL,
+    state    text NOT NULL,
+    attempts bigint NOT NULL,
+    retry_at timestamptz,
+    error    text,
+    replayed boolean NOT NULL,
+    PRIMARY KEY (route, position)
+);
+CREATE INDEX held_lane ON estorno.held (route, lane, position);
+CREATE INDEX held_seq ON estorno.held (seq);
+
+CREATE TABLE estorno.replays (
+    route bigint NOT NULL REFERENCES estorno.routes ON DELETE CASCADE,
+    seq   bigint NOT NULL,
+    PRIMARY KEY (route, seq)
+);
+
+CREATE TABLE estorno.definitions (
+    hash text PRIMARY KEY,
+    toml text NOT NULL
+);
+
+-- JSON is kept as text: jsonb refuses \u0000, and one saga's value must not fail a shared commit.
+CREATE TABLE estorno.sagas (
+    name           text NOT NULL,
+    id             text NOT NULL,
+    nonce          text NOT NULL,
+    shard          bigint NOT NULL,
+    definition     text NOT NULL,
+    correlation_id text NOT NULL,
+    input          text NOT NULL,
+    progress       text NOT NULL,
+    state          text NOT NULL,
+    stuck          text,
+    version        bigint NOT NULL DEFAULT 0,
+    started_at     timestamptz NOT NULL,
+    -- Null once ended. It stays put while the saga runs, so most updates touch no index.
+    wake_at        timestamptz,
+    ended_at       timestamptz,
+    PRIMARY KEY (name, id)
+) WITH (fillfactor = 80);
+CREATE INDEX sagas_wake_at ON estorno.sagas (wake_at) WHERE wake_at IS NOT NULL;
+CREATE INDEX sagas_started_at ON estorno.sagas (started_at);
+
+CREATE FUNCTION estorno.clock(offset_ms bigint) RETURNS timestamptz LANGUAGE sql STABLE AS $$
+    SELECT statement_timestamp() + offset_ms * interval '1 millisecond'
+$$;
+
+-- Returns the tokens that still hold a lease, and keeps a takeover waiting until this transaction ends.
+CREATE FUNCTION estorno.fence(tokens bigint[]) RETURNS bigint[] LANGUAGE plpgsql AS $$
+BEGIN
+    IF current_setting('synchronous_commit') = 'off' THEN
+        PERFORM set_config('synchronous_commit', 'on', true);
+    END IF;
+    RETURN ARRAY(SELECT token FROM estorno.leases WHERE token = ANY (tokens) ORDER BY name FOR SHARE);
+END $$;
+
+-- The stretches of seq that hold events which `newer` sees and `older` does not. It visits only the
+-- transactions that ended between the two, so an open one costs nothing, however long or large.
+CREATE FUNCTION estorno.window_blocks(older pg_snapshot, newer pg_snapshot)
+RETURNS TABLE (first_seq bigint, last_seq bigint)
+LANGUAGE plpgsql STABLE SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN QUERY
+    WITH bounds AS (
+        SELECT x::text::bigint AS x FROM pg_snapshot_xip(newer) x WHERE x >= pg_snapshot_xmax(older)
+        UNION ALL
+        SELECT pg_snapshot_xmax(newer)::text::bigint
+    ), ended (low, high) AS (
+        SELECT coalesce(lag(x) OVER (ORDER BY x) + 1, pg_snapshot_xmax(older)::text::bigint), x FROM bounds
+        UNION ALL
+        SELECT x::text::bigint, x::text::bigint + 1 FROM pg_snapshot_xip(older) x
+        WHERE pg_visible_in_snapshot(x, newer)
+    )
+    SELECT min(o.seq), max(o.seq)
+    FROM ended, LATERAL (
+        SELECT seq FROM estorno.outbox WHERE txid >= low::text::xid8 AND txid < high::text::xid8 OFFSET 0
+    ) o
+    GROUP BY o.seq >> 10;
+END $$;
+
+INSERT INTO estorno.migrations (version) VALUES (1);

@@ -1,0 +1,55 @@
+//! Postgres's pieces of the shared SQL.
+
+use super::{Postgres, relay::snapshots};
+use crate::{Cursor, backend::Dialect, sql::Statement};
+
+impl Dialect for Postgres {
+    fn passed(&self) -> &'static str {
+        "(pg_visible_in_snapshot(o.txid, r.done_snapshot)
+          OR (o.seq <= r.last_seq AND pg_visible_in_snapshot(o.txid, r.open_snapshot)))"
+    }
+
+    fn ahead(&self) -> String {
+        format!("(o.txid >= pg_snapshot_xmin(r.done_snapshot) AND NOT {})", self.passed())
+    }
+
+    fn cursor_columns(&self) -> &'static str {
+        "done_snapshot::text, open_snapshot::text, last_seq"
+    }
+
+    fn cursor_at_end(&self) -> (&'static str, &'static str) {
+        ("done_snapshot, open_snapshot", "pg_current_snapshot(), pg_current_snapshot()")
+    }
+
+    fn in_window(&self, cursor: &Cursor, statement: &mut Statement) -> String {
+        let snapshots = snapshots(cursor);
+        let (done, open) = (statement.bind(snapshots.done.as_str()), statement.bind(snapshots.open.as_str()));
+        // The subqueries parse each snapshot once, rather than once a row.
+        format!(
+            "pg_visible_in_snapshot(o.txid, (SELECT {open}::pg_snapshot))
+             AND NOT pg_visible_in_snapshot(o.txid, (SELECT {done}::pg_snapshot))"
+        )
+    }
+
+    fn pattern(&self, topic: &str) -> String {
+        topic.replace('\\', r"\\").replace('%', r"\%").replace('_', r"\_").replace('*', "%")
+    }
+
+    fn topic_matches(&self, patterns: &str) -> String {
+        format!("(o.topic LIKE ANY ({patterns}))")
+    }
+
+    fn is_in(&self, value: &str, list: &str) -> String {
+        format!("{value} = ANY ({list})")
+    }
+
+    fn fence(&self, token: &str) -> String {
+        format!("(SELECT {token} = ANY (estorno.fence(ARRAY[{token}])))")
+    }
+
+    fn start_of(&self, column: &str, length: usize) -> String {
+        format!(
+            "CASE WHEN octet_length({column}) > {length} THEN substr({column}, 1, {length}) ELSE {column} END"
+        )
+    }
+}

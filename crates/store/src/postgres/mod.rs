@@ -1,0 +1,147 @@
+//! Postgres 14 and later.
+//!
+//! Every fenced write is one statement, so a node that freezes holds no lock. No statement is named and no
+//! session state is set, so a pooler in transaction mode works.
+
+mod connect;
+mod dialect;
+mod relay;
+mod sagas;
+mod wire;
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use deadpool_postgres::Pool;
+use estorno_core::{environment::Environment, relay::Checkpoint};
+
+use self::{connect::Connection, wire::query};
+use crate::{
+    Cursor, Error, Result, SagaWrite,
+    backend::{Backend, Owner, Polled},
+    outbox::Window,
+    sql::{Row, Rows, Statement, millis, sql},
+};
+
+/// Frees the locks of a process that freezes in mid-transaction.
+const BEGIN: &str =
+    "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '5s'";
+/// "estorno" in ASCII.
+const MIGRATION_LOCK: i64 = 0x65_73_74_6f_72_6e_6f;
+
+pub(crate) struct Postgres {
+    pool: Pool,
+}
+
+impl Postgres {
+    pub fn open(url: &str, environment: &Environment) -> Result<Self> {
+        Ok(Self { pool: connect::pool(url, environment)? })
+    }
+}
+
+async fn schema_version(client: &tokio_postgres::Client) -> Result<usize> {
+    let exists =
+        sql!("SELECT 1 FROM pg_catalog.pg_tables WHERE schemaname = 'estorno' AND tablename = 'migrations'");
+    if query(client, &exists).await?.is_empty() {
+        return Ok(0);
+    }
+    query(client, &sql!("SELECT coalesce(max(version), 0) FROM estorno.migrations")).await?.one()?.take()
+}
+
+#[async_trait]
+impl Backend for Postgres {
+    fn migrations(&self) -> &'static [&'static str] {
+        &[include_str!("0001.sql")]
+    }
+
+    async fn schema_version(&self) -> Result<usize> {
+        let connection = Connection::take(&self.pool).await?;
+        let version = schema_version(&connection).await?;
+        connection.put_back();
+        Ok(version)
+    }
+
+    async fn migrate(&self) -> Result<usize> {
+        let connection = Connection::take(&self.pool).await?;
+        connection.batch_execute(&format!("{BEGIN}; SELECT pg_advisory_xact_lock({MIGRATION_LOCK})")).await?;
+        let found = schema_version(&connection).await?;
+        for migration in self.migrations().iter().skip(found) {
+            connection.batch_execute(migration).await?;
+        }
+        connection.batch_execute("COMMIT").await?;
+        connection.put_back();
+        Ok(found)
+    }
+
+    async fn read(&self, statement: Statement) -> Result<Vec<Row>> {
+        self.write(statement).await
+    }
+
+    async fn transact(&self, statements: Vec<Statement>) -> Result<Vec<Vec<Row>>> {
+        let connection = Connection::take(&self.pool).await?;
+        let is_block = statements.len() > 1;
+        if is_block {
+            connection.batch_execute(BEGIN).await?;
+        }
+        let mut results = Vec::new();
+        for statement in &statements {
+            let rows = query(&connection, statement).await?;
+            if statement.required && rows.is_empty() {
+                return Err(Error::Stale);
+            }
+            results.push(rows);
+        }
+        if is_block {
+            connection.batch_execute("COMMIT").await?;
+        }
+        connection.put_back();
+        Ok(results)
+    }
+
+    async fn join(&self, node: &str, lease: Duration) -> Result<()> {
+        let join = sql!(
+            "WITH expired AS (DELETE FROM estorno.nodes WHERE expires_at <= estorno.clock(0))
+             INSERT INTO estorno.nodes (id, expires_at) VALUES ($1, estorno.clock($2))",
+            node,
+            millis(lease)
+        );
+        self.write(join).await.map(drop)
+    }
+
+    async fn renew(&self, node: &str, lease: Duration) -> Result<bool> {
+        let renew = sql!(
+            "UPDATE estorno.nodes SET expires_at = estorno.clock($2) WHERE id = $1 AND expires_at > clock_timestamp() RETURNING 1",
+            node,
+            millis(lease)
+        );
+        Ok(!self.write(renew).await?.is_empty())
+    }
+
+    async fn live_nodes(&self) -> Result<u64> {
+        self.read(sql!("SELECT count(*) FROM estorno.nodes WHERE expires_at > estorno.clock(0)"))
+            .await?
+            .one()?
+            .take()
+    }
+
+    async fn reopen(&self, cursor: &Cursor) -> Result<Window> {
+        relay::reopen(self, cursor).await
+    }
+
+    async fn poll(&self, owner: Owner, cursor: &Cursor) -> Result<Polled> {
+        relay::poll(self, owner, cursor).await
+    }
+
+    async fn checkpoint(
+        &self,
+        owner: Owner,
+        checkpoint: Checkpoint<Cursor>,
+        error: Option<&str>,
+    ) -> Result<i64> {
+        self.write(relay::checkpoint(owner, checkpoint, error)).await?.one()?.take()
+    }
+
+    async fn write_sagas(&self, writes: &[SagaWrite]) -> Result<Vec<String>> {
+        self.write(sagas::write(writes)).await?.decode(Row::take)
+    }
+}

@@ -1,0 +1,118 @@
+//! Reading the outbox by snapshots. `docs/architecture.md` explains why.
+
+use std::sync::Arc;
+
+use estorno_core::relay::Checkpoint;
+
+use super::Postgres;
+use crate::{
+    Cursor, Error, Result,
+    backend::{Backend, Dialect, HELD_COLUMNS, HELD_UPSERT, Owner, Polled},
+    outbox::{Snapshots, Window},
+    sql::{Param, Rows, Statement, sql},
+};
+
+pub(super) fn snapshots(cursor: &Cursor) -> &Snapshots {
+    cursor.snapshots.as_deref().expect("a Postgres cursor has snapshots")
+}
+
+pub(super) async fn reopen(postgres: &Postgres, cursor: &Cursor) -> Result<Window> {
+    let Snapshots { done, open } = snapshots(cursor);
+    let is_ahead = sql!(
+        "SELECT pg_snapshot_xmax($1::pg_snapshot) > pg_snapshot_xmax(pg_current_snapshot())",
+        open.as_str()
+    );
+    if postgres.read(is_ahead).await?.one()?.take()? {
+        return Err(Error::Setup(
+            "the route's cursor names transactions that this cluster has not reached, as after a dump and \
+             restore; it stops rather than skip events"
+                .into(),
+        ));
+    }
+    let blocks = sql!(
+        "SELECT * FROM estorno.window_blocks($1::pg_snapshot, $2::pg_snapshot)",
+        done.as_str(),
+        open.as_str()
+    );
+    Ok(Window::new(
+        cursor.clone(),
+        postgres.read(blocks).await?.decode(|row| Ok((row.take()?, row.take()?)))?,
+    ))
+}
+
+/// After a crash, Postgres reuses transaction ids that left no trace in the WAL, and a snapshot that counts
+/// them as ended would hide their events. So a snapshot is kept only if this same statement then commits a
+/// write: its id is higher than all of them, and no lower one can be reused. An idle poll writes nothing.
+pub(super) async fn poll(postgres: &Postgres, owner: Owner, cursor: &Cursor) -> Result<Polled> {
+    let done = snapshots(cursor).open.clone();
+    let fence = postgres.fence("$3");
+    let poll = sql!(
+        "WITH blocks AS MATERIALIZED (SELECT * FROM estorno.window_blocks($4::pg_snapshot, pg_current_snapshot())),
+         barrier AS (
+             UPDATE estorno.routes SET version = version + 1
+             WHERE id = $1 AND version = $2 AND CASE WHEN EXISTS (SELECT FROM blocks) THEN {fence} ELSE false END
+             RETURNING version
+         )
+         SELECT first_seq, last_seq, NULL, NULL FROM blocks
+         UNION ALL
+         SELECT NULL, (SELECT version FROM barrier), revision, pg_current_snapshot()::text
+         FROM estorno.routes WHERE id = $1 AND version = $2",
+        owner.route,
+        owner.version,
+        owner.token.0,
+        done.as_str()
+    );
+    let (mut blocks, mut route) = (Vec::new(), None);
+    for mut row in postgres.write(poll).await? {
+        match row.take()? {
+            Some(first) => blocks.push((first, row.take()?)),
+            None => route = Some((row.take::<Option<i64>>()?, row.take()?, row.take()?)),
+        }
+    }
+    let (version, revision, open) = route.ok_or(Error::Stale)?;
+    if blocks.is_empty() {
+        return Ok(Polled { version: owner.version, revision, window: Window::new(cursor.clone(), blocks) });
+    }
+    let cursor = Cursor { snapshots: Some(Arc::new(Snapshots { done, open })), last_seq: 0 };
+    Ok(Polled { version: version.ok_or(Error::Stale)?, revision, window: Window::new(cursor, blocks) })
+}
+
+pub(super) fn checkpoint(owner: Owner, checkpoint: Checkpoint<Cursor>, error: Option<&str>) -> Statement {
+    let snapshots = checkpoint.mark.as_ref().map(snapshots);
+    let rows = || checkpoint.held.values().flatten();
+    let delivered = checkpoint.held.iter().filter(|(_, row)| row.is_none()).map(|(position, _)| *position);
+    sql!(
+        "WITH owned AS (
+             UPDATE estorno.routes SET version = version + 1, error = $4, last_seq = coalesce($7, last_seq),
+                 done_snapshot = coalesce($5::pg_snapshot, done_snapshot),
+                 open_snapshot = coalesce($6::pg_snapshot, open_snapshot)
+             WHERE id = $1 AND version = $2 AND (SELECT $3 = ANY (estorno.fence(ARRAY[$3])))
+             RETURNING id, revision
+         ), set_aside AS (
+             INSERT INTO estorno.held AS h ({HELD_COLUMNS})
+             SELECT owned.id, new.* FROM owned, unnest($8, $9, $10, $11, $12, $13, $14, $15) new {HELD_UPSERT}
+         ), delivered AS (
+             DELETE FROM estorno.held WHERE route = (SELECT id FROM owned) AND position = ANY ($16)
+         ), replayed AS (
+             DELETE FROM estorno.replays WHERE route = (SELECT id FROM owned) AND seq = ANY ($17)
+         )
+         SELECT revision FROM owned",
+        owner.route,
+        owner.version,
+        owner.token.0,
+        error,
+        snapshots.map(|snapshots| snapshots.done.as_str()),
+        snapshots.map(|snapshots| snapshots.open.as_str()),
+        checkpoint.mark.as_ref().map(|cursor| cursor.last_seq),
+        Param::ints(rows().map(|row| row.position)),
+        Param::ints(rows().map(|row| row.lane)),
+        Param::ints(rows().map(|row| row.seq)),
+        Param::texts(rows().map(|row| row.state.as_str())),
+        Param::ints(rows().map(|row| i64::from(row.attempts))),
+        Param::Times(rows().map(|row| row.retry_at).collect()),
+        Param::Texts(rows().map(|row| row.error.clone()).collect()),
+        Param::Bools(rows().map(|row| row.replayed).collect()),
+        Param::ints(delivered),
+        Param::ints(checkpoint.finished_replays.iter().copied()),
+    )
+}

@@ -1,0 +1,86 @@
+//! Parameters, rows and errors, to and from the driver.
+
+use std::error::Error as _;
+
+use estorno_core::text::one_line;
+use tokio_postgres::{
+    Client,
+    error::Severity,
+    types::{FromSql, ToSql, Type},
+};
+
+use crate::{
+    Error, Result,
+    sql::{Cell, Param, Row, Statement},
+};
+
+/// One round trip, with an unnamed statement.
+pub(super) async fn query(client: &Client, statement: &Statement) -> Result<Vec<Row>> {
+    let params: Vec<_> = statement.params.iter().map(typed).collect();
+    let rows = client.query_typed(&statement.sql, &params).await?;
+    let cells = |row: tokio_postgres::Row| {
+        (0..row.len()).map(|index| row.try_get(index)).collect::<std::result::Result<_, _>>()
+    };
+    rows.into_iter().map(|row| Ok(Row::new(cells(row)?))).collect()
+}
+
+fn typed(param: &Param) -> (&(dyn ToSql + Sync), Type) {
+    match param {
+        Param::Bool(value) => (value, Type::BOOL),
+        Param::Int(value) => (value, Type::INT8),
+        Param::Text(value) => (value, Type::TEXT),
+        Param::Time(value) => (value, Type::TIMESTAMPTZ),
+        Param::Bools(values) => (values, Type::BOOL_ARRAY),
+        Param::Ints(values) => (values, Type::INT8_ARRAY),
+        Param::Texts(values) => (values, Type::TEXT_ARRAY),
+        Param::Times(values) => (values, Type::TIMESTAMPTZ_ARRAY),
+    }
+}
+
+type Decoded<T> = std::result::Result<T, Box<dyn std::error::Error + Sync + Send>>;
+
+impl FromSql<'_> for Cell {
+    fn from_sql(kind: &Type, raw: &[u8]) -> Decoded<Self> {
+        Ok(match *kind {
+            Type::BOOL => Self::Int(bool::from_sql(kind, raw)?.into()),
+            Type::INT4 => Self::Int(i32::from_sql(kind, raw)?.into()),
+            Type::INT8 => Self::Int(i64::from_sql(kind, raw)?),
+            // An application can store 'infinity', which must park one event and not fail its page.
+            Type::TIMESTAMPTZ => FromSql::from_sql(kind, raw).map_or(Self::Null, Self::Time),
+            _ => Self::Bytes(raw.to_vec()),
+        })
+    }
+
+    fn from_sql_null(_: &Type) -> Decoded<Self> {
+        Ok(Self::Null)
+    }
+
+    fn accepts(kind: &Type) -> bool {
+        matches!(*kind, Type::BOOL | Type::INT4 | Type::INT8 | Type::TIMESTAMPTZ | Type::TEXT | Type::BYTEA)
+    }
+}
+
+impl From<tokio_postgres::Error> for Error {
+    fn from(error: tokio_postgres::Error) -> Self {
+        let Some(refusal) = error.as_db_error() else {
+            let message =
+                error.source().map_or_else(|| error.to_string(), |cause| format!("{error}: {cause}"));
+            let is_setup =
+                ["invalid configuration", "error performing TLS handshake"].contains(&&*error.to_string());
+            return if is_setup {
+                Self::Setup(format!("Postgres: {message}"))
+            } else {
+                Self::Unavailable(message)
+            };
+        };
+        // The detail is left out, because it quotes rows.
+        let message = one_line(refusal.message());
+        match (refusal.code().code(), refusal.parsed_severity()) {
+            ("28000" | "28P01" | "3D000" | "42501", _) => Self::Setup(format!("Postgres: {message}")),
+            (code, Some(Severity::Error)) if !["08", "53", "57", "58", "25"].contains(&&code[..2]) => {
+                Self::Rejected(message)
+            }
+            _ => Self::Unavailable(message),
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! Deleting what is old and no longer owed, in batches small enough not to hold up other writers.
+
+use std::time::Duration;
+
+use estorno_core::config::Retention;
+
+use crate::{
+    Result, Store,
+    sql::{Rows, millis, sql},
+};
+
+const BATCH: usize = 2000;
+
+impl Store {
+    /// One pass over every table. Returns how many rows it deleted.
+    pub async fn purge(&self, retention: Retention) -> Result<usize> {
+        let mut deleted = self.purge_outbox(retention.outbox).await?;
+        let inbox = "processed_at < estorno.clock($1)";
+        deleted += self.purge_table("inbox", "consumer, message_id", inbox, retention.inbox).await?;
+        let sagas = "started_at < estorno.clock($1) AND ended_at < estorno.clock($1)";
+        deleted += self.purge_table("sagas", "name, id", sagas, retention.sagas).await?;
+        if let Some(kept) = retention.steps {
+            deleted += self.purge_table("steps", "step_id", "created_at < estorno.clock($1)", kept).await?;
+        }
+        Ok(deleted)
+    }
+
+    /// Age alone is not enough: an old event may have committed a moment ago.
+    async fn purge_outbox(&self, kept: Duration) -> Result<usize> {
+        let (passed, routed) = (self.0.passed(), self.routed());
+        let is_spent = format!(
+            "o.created_at < estorno.clock($1) AND {routed}
+             AND NOT EXISTS (SELECT 1 FROM estorno.routes r WHERE NOT {passed}
+                 OR EXISTS (SELECT 1 FROM estorno.replays p WHERE p.route = r.id AND p.seq = o.seq))
+             AND NOT EXISTS (SELECT 1 FROM estorno.held h WHERE h.seq = o.seq AND h.state <> 'discarded')"
+        );
+        let (mut after, mut deleted) = (i64::MIN, 0);
+        loop {
+            let survey = sql!(
+                "SELECT max(seq) FILTER (WHERE is_old), count(*) FILTER (WHERE is_spent) FROM (
+                     SELECT o.seq, o.created_at < estorno.clock($1) AS is_old, {is_spent} AS is_spent
+                     FROM estorno.outbox o WHERE o.seq > $2 ORDER BY o.seq LIMIT {BATCH}) batch",
+                -millis(kept),
+                after
+            );
+            let mut row = self.0.read(survey).await?.one()?;
+            let Some(last) = row.take::<Option<i64>>()? else { return Ok(deleted) };
+            if row.take::<u64>()? > 0 {
+                let events = sql!(
+                    "DELETE FROM estorno.outbox AS o WHERE o.seq > $2 AND o.seq <= $3 AND {is_spent} RETURNING 1",
+                    -millis(kept),
+                    after,
+                    last
+                );
+                let discards = sql!(
+                    "DELETE FROM estorno.held AS h WHERE h.seq <= $2 AND h.seq > $1 AND h.state = 'discarded'
+                     AND NOT EXISTS (SELECT 1 FROM estorno.outbox o WHERE o.seq = h.seq)",
+                    after,
+                    last
+                );
+                deleted += self.0.transact(vec![events, discards]).await?[0].len();
+            }
+            after = last;
+        }
+    }
+
+    async fn purge_table(&self, table: &str, key: &str, is_expired: &str, kept: Duration) -> Result<usize> {
+        let expired = format!("SELECT {key} FROM estorno.{table} WHERE {is_expired}");
+        let mut deleted = 0;
+        // Reading first spares SQLite's writers the lock when there is nothing to do.
+        while !self.0.read(sql!("{expired} LIMIT 1", -millis(kept))).await?.is_empty() {
+            let delete = sql!(
+                "DELETE FROM estorno.{table} WHERE ({key}) IN ({expired} LIMIT {BATCH}) AND {is_expired} RETURNING 1",
+                -millis(kept)
+            );
+            deleted += self.0.write(delete).await?.len();
+        }
+        Ok(deleted)
+    }
+}

@@ -1,0 +1,168 @@
+//! The routes that the database knows, and what an operator does to them.
+
+use estorno_core::{
+    config::{Route, Start},
+    text,
+};
+use jiff::Timestamp;
+use serde::Serialize;
+
+use crate::{
+    Error, Result, Store,
+    sql::{Param, Row, Rows, sql},
+};
+
+#[derive(Debug, Serialize)]
+pub struct RouteStatus {
+    pub name: String,
+    pub topics: Vec<String>,
+    pub paused: bool,
+    /// Why the whole route is not moving.
+    pub error: Option<String>,
+    /// Events that it has yet to reach, counted up to [`RouteStatus::PENDING_CAP`].
+    pub pending: u64,
+    pub waiting: u64,
+    pub held: u64,
+    pub parked: u64,
+    pub oldest_undelivered: Option<Timestamp>,
+}
+
+impl RouteStatus {
+    pub const PENDING_CAP: u64 = 100_000;
+}
+
+impl Store {
+    /// Gives each new route a cursor, unless one of them looks like a rename.
+    pub async fn register_routes(&self, routes: &[Route]) -> Result<()> {
+        let backend = &*self.0;
+        let known = self.route_names().await?;
+        let new: Vec<_> = routes.iter().filter(|route| !known.contains(&route.name)).collect();
+        let gone = known.iter().find(|name| routes.iter().all(|route| route.name != **name));
+        if let (Some(Route { name: new, .. }), Some(gone)) =
+            (new.iter().find(|route| route.start.is_none()), gone)
+        {
+            return Err(Error::Refused(format!(
+                "the route `{new}` is new and `{gone}` has left the configuration, which looks like a rename. \
+                 If it is one, run `estorno routes rename {gone} {new}`. If not, give `{new}` a `start`, or run \
+                 `estorno routes forget {gone}`"
+            )));
+        }
+        for route in new {
+            let (columns, values) =
+                if route.start == Some(Start::Now) { backend.cursor_at_end() } else { ("last_seq", "0") };
+            let start_at = if let Some(Start::At(time)) = route.start { Some(time) } else { None };
+            // One statement for each: a snapshot may be stored only by a transaction that began after it.
+            let insert = sql!(
+                "INSERT INTO estorno.routes (name, topics, patterns, start_at, {columns})
+                 VALUES ($1, $2, $3, $4, {values}) ON CONFLICT DO NOTHING",
+                route.name.as_str(),
+                serde_json::json!(route.topics).to_string(),
+                Param::texts(route.topics.iter().map(|topic| backend.pattern(topic))),
+                start_at
+            );
+            backend.write(insert).await?;
+        }
+        Ok(())
+    }
+
+    async fn route_names(&self) -> Result<Vec<String>> {
+        self.0.read(sql!("SELECT name FROM estorno.routes ORDER BY name")).await?.decode(Row::take)
+    }
+
+    pub(crate) async fn check_route_exists(&self, name: &str) -> Result<()> {
+        let names = self.route_names().await?;
+        match text::nearest(name, names.iter().map(String::as_str)) {
+            _ if names.iter().any(|known| known == name) => Ok(()),
+            Some(nearest) => {
+                Err(Error::Refused(format!("no route is named `{name}`; did you mean `{nearest}`?")))
+            }
+            None => {
+                Err(Error::Refused("this database has no routes yet: `estorno run` registers them".into()))
+            }
+        }
+    }
+
+    pub async fn routes(&self) -> Result<Vec<RouteStatus>> {
+        let mut routes = Vec::new();
+        for name in self.route_names().await? {
+            routes.extend(self.route_status(name).await?);
+        }
+        Ok(routes)
+    }
+
+    async fn route_status(&self, name: String) -> Result<Option<RouteStatus>> {
+        let backend = &*self.0;
+        let (ahead, owed, cap) = (backend.ahead(), self.owed(), RouteStatus::PENDING_CAP);
+        let statement = sql!(
+            "WITH pending AS (
+                 SELECT count(*) AS events, min(created_at) AS oldest FROM (
+                     SELECT o.created_at FROM estorno.routes r, estorno.outbox o
+                     WHERE r.name = $1 AND {ahead} AND {owed}
+                         AND NOT EXISTS (SELECT 1 FROM estorno.held h WHERE h.route = r.id AND h.seq = o.seq)
+                     LIMIT {cap}) events
+             ), aside AS (
+                 SELECT count(*) FILTER (WHERE h.state = 'waiting') AS waiting, count(*) FILTER (WHERE h.state = 'held') AS held,
+                     count(*) FILTER (WHERE h.state = 'parked') AS parked, min(o.created_at) AS oldest
+                 FROM estorno.routes r JOIN estorno.held h ON h.route = r.id LEFT JOIN estorno.outbox o ON o.seq = h.seq
+                 WHERE r.name = $1 AND h.state <> 'discarded'
+             )
+             SELECT r.topics, r.paused, r.error, pending.events + (SELECT count(*) FROM estorno.replays WHERE route = r.id),
+                 aside.waiting, aside.held, aside.parked, pending.oldest, aside.oldest
+             FROM estorno.routes r, pending, aside WHERE r.name = $1",
+            name.as_str()
+        );
+        let Some(mut row) = backend.read(statement).await?.pop() else { return Ok(None) };
+        Ok(Some(RouteStatus {
+            name,
+            topics: serde_json::from_str(&row.take::<String>()?)
+                .map_err(|error| Error::Corrupt(error.to_string()))?,
+            paused: row.take()?,
+            error: row.take()?,
+            pending: row.take()?,
+            waiting: row.take()?,
+            held: row.take()?,
+            parked: row.take()?,
+            oldest_undelivered: [row.take().ok(), row.take().ok()].into_iter().flatten().min(),
+        }))
+    }
+
+    /// SQL: the route `r` is meant to deliver the event `o`.
+    pub(crate) fn owed(&self) -> String {
+        format!(
+            "{} AND (r.start_at IS NULL OR o.created_at >= r.start_at)",
+            self.0.topic_matches("r.patterns")
+        )
+    }
+
+    /// SQL: some route's topics match the event `o`.
+    pub(crate) fn routed(&self) -> String {
+        format!("EXISTS (SELECT 1 FROM estorno.routes r WHERE {})", self.0.topic_matches("r.patterns"))
+    }
+
+    pub async fn set_route_paused(&self, name: &str, paused: bool) -> Result<()> {
+        self.check_route_exists(name).await?;
+        let update = sql!(
+            "UPDATE estorno.routes SET paused = $2, revision = revision + 1 WHERE name = $1",
+            name,
+            paused
+        );
+        self.0.write(update).await.map(drop)
+    }
+
+    pub async fn rename_route(&self, old: &str, new: &str) -> Result<()> {
+        text::check_name("route", new).map_err(Error::Refused)?;
+        self.check_route_exists(old).await?;
+        if self.route_names().await?.iter().any(|name| name == new) {
+            return Err(Error::Refused(format!("a route named `{new}` exists already")));
+        }
+        let update =
+            sql!("UPDATE estorno.routes SET name = $2, revision = revision + 1 WHERE name = $1", old, new);
+        self.0.write(update).await.map(drop)
+    }
+
+    /// Drops a route's cursor and held rows. Its events stay in the outbox until retention takes them.
+    pub async fn forget_route(&self, name: &str) -> Result<()> {
+        self.check_route_exists(name).await?;
+        self.0.write(sql!("DELETE FROM estorno.routes WHERE name = $1", name)).await.map(drop)
+    }
+}

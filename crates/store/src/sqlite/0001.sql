@@ -1,0 +1,159 @@
+CREATE TABLE estorno_migrations (
+    version    INTEGER PRIMARY KEY,
+    applied_at TEXT NOT NULL DEFAULT (strftime('%Y-%m-%dT%H:%M:%fZ', 'now'))
+);
+
+-- Tables that applications write, with any SQLite from 3.35 on.
+
+-- Append-only. It has no CHECK, so that a bad event is parked rather than failing the business transaction.
+CREATE TABLE estorno_outbox (
+    -- Without AUTOINCREMENT, a purge would let new events take numbers that routes have passed.
+    seq            INTEGER PRIMARY KEY AUTOINCREMENT,
+    created_at     TEXT NOT NULL DEFAULT (strftime('%Y-%m-%dT%H:%M:%fZ', 'now')),
+    id             TEXT NOT NULL UNIQUE DEFAULT (lower(
+                       hex(randomblob(4)) || '-' || hex(randomblob(2)) || '-4' || substr(hex(randomblob(2)), 2)
+                       || '-' || substr('89ab', 1 + (random() & 3), 1) || substr(hex(randomblob(2)), 2)
+                       || '-' || hex(randomblob(6)))),
+    topic          TEXT NOT NULL,
+    key            TEXT,
+    type           TEXT,
+    content_type   TEXT DEFAULT 'application/json',
+    headers        TEXT,
+    correlation_id TEXT,
+    causation_id   TEXT,
+    payload        TEXT,
+    payload_bytes  BLOB
+);
+
+CREATE TABLE estorno_inbox (
+    consumer     TEXT NOT NULL,
+    message_id   TEXT NOT NULL,
+    processed_at TEXT NOT NULL DEFAULT (strftime('%Y-%m-%dT%H:%M:%fZ', 'now')),
+    PRIMARY KEY (consumer, message_id)
+) WITHOUT ROWID;
+CREATE INDEX estorno_inbox_processed_at ON estorno_inbox (processed_at);
+
+-- The step guard. The two views below stand in for Postgres's functions of the same names.
+CREATE TABLE estorno_steps (
+    step_id           TEXT NOT NULL PRIMARY KEY,
+    action_status     INTEGER,
+    action_body       TEXT,
+    compensate_status INTEGER,
+    compensate_body   TEXT,
+    created_at        TEXT NOT NULL DEFAULT (strftime('%Y-%m-%dT%H:%M:%fZ', 'now'))
+);
+CREATE INDEX estorno_steps_created_at ON estorno_steps (created_at);
+
+CREATE VIEW estorno_step_begin (step_id, phase, verdict, status, body) AS
+SELECT step_id, 'action',
+    iif(compensate_status IS NOT NULL, 'skip', iif(action_status IS NULL, 'run', 'replay')),
+    iif(compensate_status IS NOT NULL, 422, action_status),
+    iif(compensate_status IS NOT NULL, '{"error":"this step was already compensated"}', action_body)
+FROM estorno_steps
+UNION ALL
+SELECT step_id, 'compensate',
+    iif(action_status BETWEEN 200 AND 299, iif(compensate_status IS NULL, 'run', 'replay'), 'skip'),
+    compensate_status, compensate_body
+FROM estorno_steps;
+
+CREATE TRIGGER estorno_on_step_begin INSTEAD OF INSERT ON estorno_step_begin BEGIN
+    SELECT RAISE(ABORT, 'step_begin takes the Saga-Step-Id header and the phase, action or compensate')
+    WHERE coalesce(NEW.step_id, '') = '' OR coalesce(NEW.phase, '') NOT IN ('action', 'compensate');
+    INSERT INTO estorno_steps (step_id) VALUES (NEW.step_id) ON CONFLICT DO NOTHING;
+    UPDATE estorno_steps SET compensate_status = 200, compensate_body = '{}'
+    WHERE step_id = NEW.step_id AND NEW.phase = 'compensate' AND coalesce(action_status, 0) NOT BETWEEN 200 AND 299;
+END;
+
+CREATE VIEW estorno_step_finish (step_id, phase, status, body) AS SELECT NULL, NULL, NULL, NULL WHERE 0;
+
+CREATE TRIGGER estorno_on_step_finish INSTEAD OF INSERT ON estorno_step_finish BEGIN
+    -- A stored answer is replayed for ever, so one that asks for a retry would never let the step end.
+    SELECT RAISE(ABORT, 'step_finish stores a 2xx, or a 4xx that refuses an action; roll back for anything else')
+    WHERE (NEW.status / 100 = 2 OR (NEW.phase = 'action' AND NEW.status / 100 = 4)) IS NOT 1;
+    SELECT RAISE(ABORT, 'step_finish must follow a step_begin that said run, in the same transaction')
+    WHERE NOT EXISTS (
+        SELECT 1 FROM estorno_step_begin WHERE step_id = NEW.step_id AND phase = NEW.phase AND verdict = 'run'
+    );
+    UPDATE estorno_steps SET action_status = NEW.status, action_body = NEW.body
+    WHERE step_id = NEW.step_id AND NEW.phase = 'action';
+    UPDATE estorno_steps SET compensate_status = NEW.status, compensate_body = NEW.body
+    WHERE step_id = NEW.step_id AND NEW.phase = 'compensate';
+END;
+
+-- Estorno's own tables. They are not an interface: use the commands.
+
+CREATE TABLE estorno_nodes (
+    id         TEXT NOT NULL PRIMARY KEY,
+    expires_at TEXT NOT NULL
+);
+
+CREATE TABLE estorno_leases (
+    name  TEXT NOT NULL PRIMARY KEY,
+    node  TEXT NOT NULL,
+    token INTEGER NOT NULL
+);
+
+CREATE TABLE estorno_routes (
+    id       INTEGER PRIMARY KEY AUTOINCREMENT,
+    name     TEXT NOT NULL UNIQUE,
+    topics   TEXT NOT NULL,
+    patterns TEXT NOT NULL,
+    start_at TEXT,
+    paused   INTEGER NOT NULL DEFAULT 0,
+    error    TEXT,
+    -- Counts operators' changes, so that the owner knows to reload.
+    revision INTEGER NOT NULL DEFAULT 0,
+    -- Counts the owner's commits, so that it notices a database that lost one.
+    version  INTEGER NOT NULL DEFAULT 0,
+    -- The cursor. With one writer at a time, events commit in the order of seq.
+    last_seq INTEGER NOT NULL DEFAULT 0
+);
+
+CREATE TABLE estorno_held (
+    route    INTEGER NOT NULL REFERENCES estorno_routes ON DELETE CASCADE,
+    position INTEGER NOT NULL,
+    lane     INTEGER NOT NULL,
+    seq      INTEGER NOT NULL,
+    state    TEXT NOT NULL,
+    attempts INTEGER NOT NULL,
+    retry_at TEXT,
+    error    TEXT,
+    replayed INTEGER NOT NULL,
+    PRIMARY KEY (route, position)
+);
+CREATE INDEX estorno_held_lane ON estorno_held (route, lane, position);
+CREATE INDEX estorno_held_seq ON estorno_held (seq);
+
+CREATE TABLE estorno_replays (
+    route INTEGER NOT NULL REFERENCES estorno_routes ON DELETE CASCADE,
+    seq   INTEGER NOT NULL,
+    PRIMARY KEY (route, seq)
+) WITHOUT ROWID;
+
+CREATE TABLE estorno_definitions (
+    hash TEXT NOT NULL PRIMARY KEY,
+    toml TEXT NOT NULL
+);
+
+CREATE TABLE estorno_sagas (
+    name           TEXT NOT NULL,
+    id             TEXT NOT NULL,
+    nonce          TEXT NOT NULL,
+    shard          INTEGER NOT NULL,
+    definition     TEXT NOT NULL,
+    correlation_id TEXT NOT NULL,
+    state          TEXT NOT NULL,
+    stuck          TEXT,
+    version        INTEGER NOT NULL DEFAULT 0,
+    started_at     TEXT NOT NULL,
+    -- Null once ended.
+    wake_at        TEXT,
+    ended_at       TEXT,
+    progress       TEXT NOT NULL,
+    input          TEXT NOT NULL,
+    PRIMARY KEY (name, id)
+);
+CREATE INDEX estorno_sagas_wake_at ON estorno_sagas (wake_at) WHERE wake_at IS NOT NULL;
+CREATE INDEX estorno_sagas_started_at ON estorno_sagas (started_at);
+
+INSERT INTO estorno_migrations (version) VALUES (1);

@@ -1,0 +1,53 @@
+//! SQLite's pieces of the shared SQL.
+
+use super::Sqlite;
+use crate::{Cursor, backend::Dialect, sql::Statement};
+
+impl Dialect for Sqlite {
+    fn passed(&self) -> &'static str {
+        "(o.seq <= r.last_seq)"
+    }
+
+    fn ahead(&self) -> String {
+        "(o.seq > r.last_seq)".into()
+    }
+
+    fn cursor_columns(&self) -> &'static str {
+        "NULL, NULL, last_seq"
+    }
+
+    fn cursor_at_end(&self) -> (&'static str, &'static str) {
+        ("last_seq", "(SELECT coalesce(max(seq), 0) FROM estorno.outbox)")
+    }
+
+    fn in_window(&self, _: &Cursor, _: &mut Statement) -> String {
+        "1".into()
+    }
+
+    /// For GLOB, since LIKE ignores case.
+    fn pattern(&self, topic: &str) -> String {
+        topic.replace('[', "[[]").replace('?', "[?]")
+    }
+
+    fn topic_matches(&self, patterns: &str) -> String {
+        format!(
+            "EXISTS (SELECT 1 FROM json_each({patterns}) pattern WHERE CAST(o.topic AS TEXT) GLOB pattern.value)"
+        )
+    }
+
+    fn is_in(&self, value: &str, list: &str) -> String {
+        format!("{value} IN (SELECT value FROM json_each({list}))")
+    }
+
+    /// Writers take turns, so a check inside the transaction holds until its end.
+    fn fence(&self, token: &str) -> String {
+        format!("EXISTS (SELECT 1 FROM estorno.leases WHERE token = {token})")
+    }
+
+    /// As a blob, because text functions stop at a NUL.
+    fn start_of(&self, column: &str, length: usize) -> String {
+        format!(
+            "iif(octet_length({column}) > {length}, substr(CAST({column} AS BLOB), 1, {length}), {column})"
+        )
+    }
+}

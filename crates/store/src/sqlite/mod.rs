@@ -1,0 +1,164 @@
+//! SQLite, in a file that the application writes too.
+
+mod connection;
+mod dialect;
+mod writes;
+
+use std::{
+    fs::{File, TryLockError},
+    path::{Path, PathBuf},
+    sync::Mutex,
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use estorno_core::relay::Checkpoint;
+
+use self::connection::{Connections, query};
+use crate::{
+    Cursor, Error, Result, SagaWrite,
+    backend::{Backend, Owner, Polled},
+    outbox::Window,
+    sql::{Row, Rows, Statement, sql},
+};
+
+/// Long enough for `status` to finish its look at the lock, and for a killed process to lose it.
+const LOCK_TRIES: u32 = 20;
+const LOCK_PAUSE: Duration = Duration::from_millis(50);
+
+pub(crate) struct Sqlite {
+    path: PathBuf,
+    connections: Connections,
+    /// Held by the one process that runs on this file. It replaces lease renewals, so an idle node writes nothing.
+    run_lock: Mutex<Option<File>>,
+}
+
+impl Sqlite {
+    pub fn open(path: &Path) -> Self {
+        Self { path: path.to_owned(), connections: Connections::new(path), run_lock: Mutex::default() }
+    }
+
+    fn lock_path(&self) -> std::io::Result<PathBuf> {
+        let mut path = self.path.canonicalize()?.into_os_string();
+        path.push("-lock");
+        Ok(path.into())
+    }
+
+    fn try_take_run_lock(&self) -> std::io::Result<bool> {
+        let mut held = self.run_lock.lock().expect("no panic holds this lock");
+        if held.is_none() {
+            let file = File::create(self.lock_path()?)?;
+            match file.try_lock() {
+                Ok(()) => *held = Some(file),
+                Err(TryLockError::WouldBlock) => return Ok(false),
+                Err(TryLockError::Error(error)) => return Err(error),
+            }
+        }
+        Ok(true)
+    }
+}
+
+fn schema_version(connection: &rusqlite::Connection) -> Result<usize> {
+    if query(connection, &sql!("SELECT 1 FROM sqlite_master WHERE name = 'estorno_migrations'"))?.is_empty() {
+        return Ok(0);
+    }
+    query(connection, &sql!("SELECT coalesce(max(version), 0) FROM estorno.migrations"))?.one()?.take()
+}
+
+#[async_trait]
+impl Backend for Sqlite {
+    fn migrations(&self) -> &'static [&'static str] {
+        &[include_str!("0001.sql")]
+    }
+
+    async fn schema_version(&self) -> Result<usize> {
+        if self.path.exists() { self.connections.read(schema_version).await } else { Ok(0) }
+    }
+
+    async fn migrate(&self) -> Result<usize> {
+        let migrations = self.migrations();
+        let migrate = move |connection: &rusqlite::Connection| {
+            let found = schema_version(connection)?;
+            migrations.iter().skip(found).try_for_each(|migration| connection.execute_batch(migration))?;
+            Ok(found)
+        };
+        self.connections.write(migrate).await
+    }
+
+    async fn read(&self, statement: Statement) -> Result<Vec<Row>> {
+        self.connections.read(move |connection| query(connection, &statement)).await
+    }
+
+    async fn transact(&self, statements: Vec<Statement>) -> Result<Vec<Vec<Row>>> {
+        let run =
+            |connection: &rusqlite::Connection, statement: &Statement| match query(connection, statement)? {
+                rows if statement.required && rows.is_empty() => Err(Error::Stale),
+                rows => Ok(rows),
+            };
+        self.connections
+            .write(move |connection| statements.iter().map(|each| run(connection, each)).collect())
+            .await
+    }
+
+    async fn join(&self, node: &str, _: Duration) -> Result<()> {
+        let path = self.path.display();
+        for _ in 0..LOCK_TRIES {
+            if self
+                .try_take_run_lock()
+                .map_err(|error| Error::Setup(format!("cannot lock {path}: {error}")))?
+            {
+                let join = sql!(
+                    "INSERT INTO estorno.nodes (id, expires_at) VALUES ($1, '9999-01-01T00:00:00.000Z')",
+                    node
+                );
+                return self.transact(vec![sql!("DELETE FROM estorno.nodes"), join]).await.map(drop);
+            }
+            tokio::time::sleep(LOCK_PAUSE).await;
+        }
+        Err(Error::Setup(format!("another `estorno run` is using {path}; several nodes need Postgres")))
+    }
+
+    async fn renew(&self, node: &str, _: Duration) -> Result<bool> {
+        Ok(!self.read(sql!("SELECT 1 FROM estorno.nodes WHERE id = $1", node)).await?.is_empty())
+    }
+
+    async fn live_nodes(&self) -> Result<u64> {
+        let lock = self.lock_path().and_then(File::open);
+        Ok(lock.is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock))).into())
+    }
+
+    async fn reopen(&self, cursor: &Cursor) -> Result<Window> {
+        Ok(Window::new(cursor.clone(), Vec::new()))
+    }
+
+    async fn poll(&self, owner: Owner, cursor: &Cursor) -> Result<Polled> {
+        let poll = sql!(
+            "SELECT revision, (SELECT min(seq) FROM estorno.outbox WHERE seq > $3), (SELECT max(seq) FROM estorno.outbox)
+             FROM estorno.routes WHERE id = $1 AND version = $2",
+            owner.route,
+            owner.version,
+            cursor.last_seq
+        );
+        let mut row = self.read(poll).await?.one()?;
+        let (revision, block) = (row.take()?, Option::zip(row.take()?, row.take()?));
+        Ok(Polled {
+            version: owner.version,
+            revision,
+            window: Window::new(cursor.clone(), block.into_iter().collect()),
+        })
+    }
+
+    async fn checkpoint(
+        &self,
+        owner: Owner,
+        checkpoint: Checkpoint<Cursor>,
+        error: Option<&str>,
+    ) -> Result<i64> {
+        self.transact(writes::checkpoint(self, owner, checkpoint, error)).await?.swap_remove(0).one()?.take()
+    }
+
+    async fn write_sagas(&self, writes: &[SagaWrite]) -> Result<Vec<String>> {
+        let statements = writes.iter().map(|write| writes::saga(self, write)).collect();
+        self.transact(statements).await?.into_iter().flatten().map(|mut row| row.take()).collect()
+    }
+}

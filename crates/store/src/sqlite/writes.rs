@@ -1,0 +1,87 @@
+//! The relay's and the orchestrator's fenced writes, as statements of one transaction.
+
+use estorno_core::relay::Checkpoint;
+
+use super::Sqlite;
+use crate::{
+    Cursor, SagaWrite,
+    backend::{Dialect, HELD_COLUMNS, HELD_UPSERT, Owner, SAGA_COLUMNS},
+    sql::{Param, Statement, sql},
+};
+
+pub(super) fn checkpoint(
+    sqlite: &Sqlite,
+    owner: Owner,
+    checkpoint: Checkpoint<Cursor>,
+    error: Option<&str>,
+) -> Vec<Statement> {
+    let (fence, listed) = (sqlite.fence("$3"), sqlite.is_in("seq", "$2"));
+    let cursor = sql!(
+        "UPDATE estorno.routes SET version = version + 1, error = $4, last_seq = coalesce($5, last_seq)
+         WHERE id = $1 AND version = $2 AND {fence} RETURNING revision",
+        owner.route,
+        owner.version,
+        owner.token.0,
+        error,
+        checkpoint.mark.map(|cursor| cursor.last_seq)
+    );
+    let replays = sql!(
+        "DELETE FROM estorno.replays WHERE route = $1 AND {listed}",
+        owner.route,
+        Param::ints(checkpoint.finished_replays)
+    );
+    let held = checkpoint.held.into_iter().map(|(position, row)| match row {
+        None => sql!("DELETE FROM estorno.held WHERE route = $1 AND position = $2", owner.route, position),
+        Some(row) => sql!(
+            "INSERT INTO estorno.held AS h ({HELD_COLUMNS}) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9) {HELD_UPSERT}",
+            owner.route,
+            position,
+            row.lane,
+            row.seq,
+            row.state.as_str(),
+            i64::from(row.attempts),
+            row.retry_at,
+            row.error.as_deref(),
+            row.replayed
+        ),
+    });
+    [cursor.required(), replays].into_iter().chain(held).collect()
+}
+
+pub(super) fn saga(sqlite: &Sqlite, write: &SagaWrite) -> Statement {
+    let (saga, run) = (&write.saga, &write.saga.run);
+    let mut statement = sql!(
+        "",
+        write.fence.map(|token| token.0),
+        run.name.as_str(),
+        run.id.as_str(),
+        run.nonce.as_str(),
+        saga.progress_json(),
+        saga.progress.state.as_str(),
+        saga.progress.stuck.as_deref(),
+        saga.wake_at,
+        saga.ended_at
+    );
+    let fence = sqlite.fence("$1");
+    statement.sql = if saga.version == 0 {
+        let (definition, correlation_id) = (saga.definition.as_str(), run.correlation_id.as_str());
+        statement.params.extend([
+            saga.shard.into(),
+            definition.into(),
+            correlation_id.into(),
+            run.input.get().into(),
+            run.started_at.into(),
+        ]);
+        format!(
+            "INSERT INTO estorno.sagas ({SAGA_COLUMNS}) SELECT $2, $3, $4, $10, $11, $12, $13, $14, $5, $6, $7, $8, $9
+             WHERE $1 IS NULL OR {fence} ON CONFLICT DO NOTHING RETURNING nonce"
+        )
+    } else {
+        statement.bind(saga.version);
+        format!(
+            "UPDATE estorno.sagas SET progress = $5, state = $6, stuck = $7, wake_at = $8, ended_at = $9, version = $10
+             WHERE name = $2 AND id = $3 AND nonce = $4 AND version = $10 - 1 AND {fence} RETURNING nonce"
+        )
+    };
+    statement
+}
