@@ -1,0 +1,34 @@
+//! Applies retention, on one node at a time.
+
+use std::time::{Duration, Instant};
+
+use estorno_core::config::Retention;
+
+use crate::{Context, throttle::Throttle};
+
+pub(crate) const LEASE: &str = "janitor";
+/// A pass over a large backlog that cannot be deleted yet takes at most this share of the time.
+const REST_PER_WORK: u32 = 10;
+
+pub(crate) async fn run(context: Context, retention: Retention) {
+    let shortest = retention.outbox.min(retention.steps.unwrap_or(Duration::MAX));
+    let gap = (shortest / 4).clamp(Duration::from_millis(500), Duration::from_secs(60));
+    let throttle = Throttle::default();
+    let passes = async {
+        loop {
+            // No fence is needed: each delete checks its own conditions.
+            context.leases.acquired(LEASE).await;
+            let started = Instant::now();
+            let rest = match context.store.purge(retention).await {
+                Ok(0) => started.elapsed() * REST_PER_WORK,
+                Ok(_) => started.elapsed(),
+                Err(error) => {
+                    throttle.warn(format_args!("cannot apply retention: {error}"));
+                    gap
+                }
+            };
+            tokio::time::sleep(rest.max(gap)).await;
+        }
+    };
+    context.stop.run_until_cancelled(passes).await;
+}

@@ -1,0 +1,140 @@
+//! The loops that join the core's decisions to the store and the transports: decide, commit, act.
+//!
+//! This crate is internal and its API changes between releases.
+
+pub mod files;
+mod janitor;
+mod node;
+pub mod orchestrator;
+mod relay;
+mod throttle;
+
+use std::{sync::Arc, time::Duration};
+
+use estorno_core::environment::Environment;
+use estorno_store::{Error, Result, Store};
+use estorno_transport::HttpClient;
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    files::Project,
+    node::{Leases, Node},
+    orchestrator::Orchestrator,
+    throttle::Throttle,
+};
+
+/// The wait before asking a database that has just failed.
+const DATABASE_PAUSE: Duration = Duration::from_millis(500);
+/// How long a stopping node waits for calls and deliveries in flight.
+const GRACE: Duration = Duration::from_secs(5);
+/// How long it then waits for the database.
+const LAST_COMMIT: Duration = Duration::from_secs(3);
+
+/// One node: everything that a configuration asks for, except the API.
+pub struct Engine {
+    project: Project,
+    context: Context,
+    orchestrator: Arc<Orchestrator>,
+}
+
+/// What every loop of a node shares.
+#[derive(Clone)]
+struct Context {
+    store: Store,
+    leases: Leases,
+    client: HttpClient,
+    environment: Arc<Environment>,
+    stop: CancellationToken,
+}
+
+impl Engine {
+    /// Nothing runs until [`Self::run`], which ends gracefully once `stop` is cancelled.
+    pub fn new(project: Project, environment: Environment, stop: CancellationToken) -> Result<Self> {
+        let store = Store::open(&project.config.database, &environment)?;
+        let context = Context {
+            store,
+            leases: Leases::default(),
+            client: HttpClient::default(),
+            environment: environment.into(),
+            stop,
+        };
+        Ok(Self { orchestrator: Orchestrator::new(context.clone(), project.sagas.clone()), project, context })
+    }
+
+    pub fn orchestrator(&self) -> &Arc<Orchestrator> {
+        &self.orchestrator
+    }
+
+    /// Why this node cannot take work now, if it cannot.
+    pub async fn check_ready(&self) -> std::result::Result<(), &'static str> {
+        if self.context.stop.is_cancelled() {
+            return Err("this node is shutting down");
+        }
+        if !self.context.leases.has_started() {
+            return Err("this node is waiting for its database");
+        }
+        match tokio::time::timeout(Duration::from_secs(2), self.context.store.check_schema()).await {
+            Ok(Ok(())) => Ok(()),
+            _ => Err("the database is unavailable"),
+        }
+    }
+
+    /// Waits for a database that is down, and fails only on what waiting cannot fix.
+    pub async fn run(&self) -> Result<()> {
+        let (config, context) = (&self.project.config, &self.context);
+        let routes = config.routes.iter().map(|route| relay::lease_name(&route.name));
+        let wanted = routes.chain(orchestrator::lease_names()).chain([janitor::LEASE.to_owned()]).collect();
+        let mut node = Node::new(context.store.clone(), context.leases.clone(), wanted, config.lease);
+        let started = context.stop.run_until_cancelled(self.start(&mut node)).await;
+        if let Some(Ok(())) = started {
+            tracing::info!(routes = config.routes.len(), sagas = self.project.sagas.len(), "running");
+            tokio::select! {
+                () = node.keep_leases() => {}
+                () = self.work() => {}
+            }
+        }
+        let _ = tokio::time::timeout(LAST_COMMIT, node.leave()).await;
+        started.unwrap_or(Ok(()))
+    }
+
+    async fn start(&self, node: &mut Node) -> Result<()> {
+        let store = &self.context.store;
+        let throttle = Throttle::default();
+        loop {
+            let attempt = async {
+                store.check_schema().await?;
+                node.join().await?;
+                store.register_routes(&self.project.config.routes).await?;
+                for definition in self.project.sagas.values() {
+                    store.pin_definition(definition).await?;
+                }
+                node.refresh().await
+            };
+            match attempt.await {
+                Err(error @ Error::Unavailable(_)) => throttle.warn(format_args!("{error}; waiting for it")),
+                done => return done,
+            }
+            tokio::time::sleep(DATABASE_PAUSE).await;
+        }
+    }
+
+    async fn work(&self) {
+        let (config, context) = (&self.project.config, &self.context);
+        let mut loops = JoinSet::new();
+        for index in 0..config.routes.len() {
+            loops.spawn(relay::run(context.clone(), config.clone(), index, self.orchestrator.clone()));
+        }
+        loops.spawn(self.orchestrator.clone().run());
+        loops.spawn(janitor::run(context.clone(), config.retention));
+        let overdue = async {
+            context.stop.cancelled().await;
+            tokio::time::sleep(GRACE + LAST_COMMIT).await;
+        };
+        // A panic in a loop ends the process, rather than leaving a node that holds leases and does nothing.
+        tokio::select! {
+            _ = loops.join_all() => {}
+            () = overdue => tracing::warn!("stopping without a last commit; work in flight will be repeated"),
+        }
+    }
+}

@@ -1,0 +1,50 @@
+//! Group commit: whatever gathered during one commit goes into the next.
+
+use estorno_store::{Error, Result, SagaWrite, Store};
+use tokio::sync::{mpsc, oneshot};
+
+const GROUP: usize = 512;
+
+type Reply = oneshot::Sender<Result<bool>>;
+
+pub(super) struct Committer(mpsc::Sender<(SagaWrite, Reply)>);
+
+impl Committer {
+    /// Its task ends when it is dropped.
+    pub fn spawn(store: Store) -> Self {
+        let (sender, mut queue) = mpsc::channel(GROUP);
+        tokio::spawn(async move {
+            let mut group = Vec::new();
+            while queue.recv_many(&mut group, GROUP).await > 0 {
+                let (writes, replies): (Vec<_>, Vec<Reply>) = group.drain(..).unzip();
+                for (reply, result) in replies.into_iter().zip(commit(&store, &writes).await) {
+                    let _ = reply.send(result);
+                }
+            }
+        });
+        Self(sender)
+    }
+
+    /// Whether the write applied. After an error it may have, so the caller must reload.
+    pub async fn write(&self, write: SagaWrite) -> Result<bool> {
+        let (reply, result) = oneshot::channel();
+        let _ = self.0.send((write, reply)).await;
+        result.await.unwrap_or_else(|_| Err(Error::Unavailable("this node is stopping".into())))
+    }
+}
+
+/// Halves a group that the database rejects, so that one saga's bad value fails no other.
+async fn commit(store: &Store, writes: &[SagaWrite]) -> Vec<Result<bool>> {
+    let (mut results, mut groups) = (Vec::with_capacity(writes.len()), vec![writes]);
+    while let Some(group) = groups.pop() {
+        match store.write_sagas(group).await {
+            Ok(applied) => results.extend(applied.into_iter().map(Ok)),
+            Err(Error::Rejected(_)) if group.len() > 1 => {
+                let (first, second) = group.split_at(group.len() / 2);
+                groups.extend([second, first]);
+            }
+            Err(error) => results.extend(std::iter::repeat_n(Err(error), group.len())),
+        }
+    }
+    results
+}

@@ -1,0 +1,189 @@
+//! Drives a route's dispatcher: many deliveries at once, beside one database job at a time.
+
+use std::{pin::pin, time::Duration};
+
+use estorno_core::{
+    config::Route,
+    relay::{Attempt, Checkpoint, Dispatcher, Failure, Load, Loaded, Room},
+    retry::until,
+};
+use estorno_store::{Cursor, Page, Result, RouteSession};
+use futures_util::{
+    FutureExt, StreamExt,
+    future::{Fuse, FusedFuture},
+    stream::FuturesUnordered,
+};
+use jiff::Timestamp;
+use tokio::time::{Instant, sleep_until, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::{REFRESH_GAP, courier::Courier};
+use crate::{GRACE, throttle::Throttle};
+
+/// A crash repeats about this much of a route's work.
+const COMMIT_GAP: Duration = Duration::from_millis(100);
+const BUSY_POLL: Duration = Duration::from_millis(5);
+const IDLE_POLL: Duration = Duration::from_millis(100);
+/// How long an operator's command waits for deliveries in flight.
+const HANDOVER: Duration = Duration::from_secs(2);
+
+pub(super) struct Pump<'a> {
+    route: &'a Route,
+    throttle: &'a Throttle,
+    dispatcher: Dispatcher<Cursor>,
+    poll_gap: Duration,
+    next_poll: Instant,
+    next_commit: Instant,
+    next_refresh: Instant,
+}
+
+/// Done in this order, so that a load sees the rows that the checkpoint wrote.
+struct Job {
+    commit: Option<(Checkpoint<Cursor>, Option<String>)>,
+    loads: Vec<Load>,
+    read: Option<Room>,
+}
+
+impl Job {
+    async fn run(self, mut session: RouteSession) -> Result<(RouteSession, Vec<Loaded>, Option<Page>)> {
+        match self.commit {
+            Some((checkpoint, error)) => session.commit(checkpoint, error).await?,
+            None if self.read.is_none() => session.refresh().await?,
+            None => {}
+        }
+        let loaded = session.load(&self.loads, Dispatcher::<Cursor>::LOAD_BYTES).await?;
+        let page = match self.read {
+            Some(room) => Some(session.read(room).await?),
+            None => None,
+        };
+        Ok((session, loaded, page))
+    }
+}
+
+impl<'a> Pump<'a> {
+    pub async fn new(route: &'a Route, session: &RouteSession, throttle: &'a Throttle) -> Result<Self> {
+        let (held, next_position) = session.held_lanes().await?;
+        let dispatcher = Dispatcher::new(route.retry, route.concurrency, held, next_position);
+        let now = Instant::now();
+        let next_commit = now + COMMIT_GAP;
+        Ok(Self {
+            route,
+            throttle,
+            dispatcher,
+            poll_gap: BUSY_POLL,
+            next_poll: now,
+            next_commit,
+            next_refresh: now,
+        })
+    }
+
+    pub async fn run(
+        mut self,
+        session: RouteSession,
+        courier: &Courier<'_>,
+        stop: &CancellationToken,
+    ) -> Result<()> {
+        let mut deliveries = FuturesUnordered::new();
+        let mut idle = Some(session);
+        let mut job = pin!(Fuse::terminated());
+        let mut stopped = pin!(stop.cancelled().fuse());
+        let mut session = loop {
+            if let Some(session) = idle.take_if(|session| session.outdated || stopped.is_terminated()) {
+                break session;
+            }
+            let now = Timestamp::now();
+            self.dispatcher.tick(now);
+            while let Some(attempt) = self.dispatcher.next_attempt(now) {
+                deliveries.push(async move { (courier.deliver(&attempt.event).await, attempt) });
+            }
+            if let Some(planned) = idle.as_ref().and_then(|session| self.plan(session)) {
+                job.set(planned.run(idle.take().expect("a job is planned for an idle session")).fuse());
+            }
+            tokio::select! {
+                Some(delivery) = deliveries.next() => {
+                    self.finish(delivery);
+                    while let Some(Some(delivery)) = deliveries.next().now_or_never() {
+                        self.finish(delivery);
+                    }
+                }
+                done = &mut job => {
+                    let (session, loaded, page) = done?;
+                    self.absorb(loaded, page);
+                    idle = Some(session);
+                }
+                () = sleep_until(self.wake_at(idle.as_ref(), now)) => {}
+                () = &mut stopped => {}
+            }
+        };
+        let drained = async {
+            while let Some(delivery) = deliveries.next().await {
+                self.finish(delivery);
+            }
+        };
+        let _ = timeout(if stop.is_cancelled() { GRACE } else { HANDOVER }, drained).await;
+        self.dispatcher.prepare_handover();
+        session.commit(self.dispatcher.take_checkpoint(), self.dispatcher.trouble().map(str::to_owned)).await
+    }
+
+    fn is_dirty(&self, session: &RouteSession) -> bool {
+        self.dispatcher.has_changes() || self.dispatcher.trouble() != session.error.as_deref()
+    }
+
+    fn plan(&mut self, session: &RouteSession) -> Option<Job> {
+        let now = Instant::now();
+        let loads = self.dispatcher.take_loads();
+        let commit = (self.is_dirty(session) && (now >= self.next_commit || !loads.is_empty())).then(|| {
+            self.next_commit = now + COMMIT_GAP;
+            let trouble = self.dispatcher.trouble().map(str::to_owned);
+            if session.error.is_some() && trouble.is_none() {
+                tracing::info!("route `{}` has no outage any more", self.route.name);
+            }
+            (self.dispatcher.take_checkpoint(), trouble)
+        });
+        let read = self.dispatcher.room().filter(|_| now >= self.next_poll);
+        if commit.is_none() && loads.is_empty() && read.is_none() && now < self.next_refresh {
+            return None;
+        }
+        self.next_refresh = now + REFRESH_GAP;
+        Some(Job { commit, loads, read })
+    }
+
+    fn wake_at(&self, idle: Option<&RouteSession>, now: Timestamp) -> Instant {
+        let dispatcher = self.dispatcher.wake_at().map_or(REFRESH_GAP, |time| until(time, now));
+        let jobs = idle.into_iter().flat_map(|session| {
+            let poll = self.dispatcher.room().map(|_| self.next_poll);
+            [poll, self.is_dirty(session).then_some(self.next_commit), Some(self.next_refresh)]
+        });
+        jobs.flatten().fold(Instant::now() + dispatcher, Instant::min)
+    }
+
+    fn absorb(&mut self, loaded: Vec<Loaded>, page: Option<Page>) {
+        loaded.into_iter().for_each(|loaded| self.dispatcher.load(loaded));
+        let Some(page) = page else { return };
+        let found_some = page.passed.is_some() || page.has_more;
+        self.poll_gap = if found_some { BUSY_POLL } else { IDLE_POLL.min(self.poll_gap * 3 / 2) };
+        self.next_poll = Instant::now() + if page.has_more { Duration::ZERO } else { self.poll_gap };
+        for (event, origin) in page.events {
+            self.dispatcher.accept(event, origin);
+        }
+        page.passed.into_iter().for_each(|cursor| self.dispatcher.pass(cursor));
+    }
+
+    fn finish(&mut self, (result, attempt): (std::result::Result<(), Failure>, Attempt)) {
+        let cause = result.as_ref().err().map(|failure| failure.message.clone());
+        let parked = self.dispatcher.finish(attempt.lane, result, Timestamp::now());
+        let (route, id) = (&self.route.name, attempt.event.id.escape_debug());
+        match (cause, self.dispatcher.trouble()) {
+            (None, _) => {}
+            (Some(cause), _) if parked => {
+                self.throttle.warn(format_args!("route `{route}` parked event {id}: {cause}"))
+            }
+            (Some(_), Some(trouble)) => {
+                self.throttle.warn(format_args!("route `{route}` is waiting: {trouble}"))
+            }
+            (Some(cause), None) => {
+                self.throttle.warn(format_args!("route `{route}` will retry event {id}: {cause}"))
+            }
+        }
+    }
+}

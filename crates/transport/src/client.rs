@@ -1,0 +1,138 @@
+//! An HTTP client that follows no redirect, and knows whether a failed request may have arrived.
+
+use std::{
+    error::Error,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use bytes::{Bytes, BytesMut};
+use estorno_core::saga::{Outcome, Request, Response};
+use http::{HeaderName, HeaderValue, Method, header};
+use http_body_util::{BodyExt, Full};
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::{
+    client::legacy::{
+        Client,
+        connect::{HttpConnector, capture_connection},
+    },
+    rt::{TokioExecutor, TokioTimer},
+};
+use percent_encoding::percent_decode_str;
+
+/// Below the keep-alive time of common servers. A request on a connection that the server is closing would
+/// be in doubt for no reason.
+const IDLE_CONNECTION: Duration = Duration::from_millis(1500);
+
+#[derive(Clone)]
+pub struct HttpClient(Client<HttpsConnector<HttpConnector>, Full<Bytes>>);
+
+impl Default for HttpClient {
+    /// Trusts the system's certificates, or those in `SSL_CERT_FILE`.
+    fn default() -> Self {
+        let mut roots = rustls::RootCertStore::empty();
+        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        #[allow(deprecated, reason = "ring builds with a C compiler alone")]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let tls = rustls::ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+        let tls = tls
+            .expect("ring supports the default versions")
+            .with_root_certificates(roots)
+            .with_no_client_auth();
+        let mut tcp = HttpConnector::new();
+        tcp.enforce_http(false);
+        tcp.set_nodelay(true);
+        let connector = HttpsConnectorBuilder::new()
+            .with_tls_config(tls)
+            .https_or_http()
+            .enable_http1()
+            .wrap_connector(tcp);
+        let mut builder = Client::builder(TokioExecutor::new());
+        Self(builder.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_CONNECTION).build(connector))
+    }
+}
+
+impl HttpClient {
+    /// Reads at most `body_limit` bytes of the answer. No error quotes the URL, which may hold a secret.
+    pub async fn send(&self, request: Request, body_limit: usize) -> Outcome {
+        let timeout = request.timeout;
+        let mut request = match build(request) {
+            Ok(request) => request,
+            Err(error) => return Outcome::NotSent(error),
+        };
+        let connection = capture_connection(&mut request);
+        match tokio::time::timeout(timeout, self.exchange(request, body_limit)).await {
+            Ok(Ok(response)) => Outcome::Answered(response),
+            Ok(Err(error)) if connection.connection_metadata().is_none() => {
+                Outcome::NotSent(format!("cannot connect: {}", root_cause(&*error)))
+            }
+            Ok(Err(error)) => Outcome::Unanswered(format!("no answer: {}", root_cause(&*error))),
+            Err(_) if connection.connection_metadata().is_none() => {
+                Outcome::NotSent(format!("cannot connect within {timeout:?}"))
+            }
+            Err(_) => Outcome::Unanswered(format!("timed out: no answer within {timeout:?}")),
+        }
+    }
+
+    async fn exchange(
+        &self,
+        request: http::Request<Full<Bytes>>,
+        limit: usize,
+    ) -> Result<Response, Box<dyn Error + Send + Sync>> {
+        let (head, mut stream) = self.0.request(request).await?.into_parts();
+        let mut body = BytesMut::new();
+        while body.len() <= limit
+            && let Some(frame) = stream.frame().await
+        {
+            body.extend_from_slice(&frame?.into_data().unwrap_or_default());
+        }
+        Ok(Response {
+            status: head.status,
+            retry_after: head
+                .headers
+                .get(header::RETRY_AFTER)
+                .and_then(|value| retry_after(value.to_str().ok()?)),
+            headers: head.headers,
+            truncated: body.len() > limit,
+            body: body.freeze(),
+        })
+    }
+}
+
+fn build(request: Request) -> Result<http::Request<Full<Bytes>>, String> {
+    let mut url = url::Url::parse(&request.url).map_err(|error| format!("the URL is invalid: {error}"))?;
+    let mut headers = http::HeaderMap::with_capacity(request.headers.len() + 4);
+    headers
+        .insert(header::USER_AGENT, HeaderValue::from_static(concat!("estorno/", env!("CARGO_PKG_VERSION"))));
+    if request.method != Method::GET {
+        headers.insert(header::CONTENT_LENGTH, request.body.len().into());
+    }
+    let credentials = (!url.username().is_empty() || url.password().is_some()).then(|| {
+        let pair: Vec<_> =
+            percent_decode_str(&format!("{}:{}", url.username(), url.password().unwrap_or_default()))
+                .collect();
+        let _ = (url.set_username(""), url.set_password(None));
+        (header::AUTHORIZATION.to_string(), format!("Basic {}", BASE64_STANDARD.encode(pair)))
+    });
+    for (name, value) in request.headers.into_iter().chain(credentials) {
+        let invalid = || format!("the header `{name}` has a character that HTTP cannot carry");
+        let value = HeaderValue::try_from(value).map_err(|_| invalid())?;
+        headers.insert(HeaderName::try_from(&name).map_err(|_| invalid())?, value);
+    }
+    let mut built = http::Request::new(Full::new(request.body));
+    *built.method_mut() = request.method;
+    *built.uri_mut() = url.as_str().parse().map_err(|error| format!("the URL is invalid: {error}"))?;
+    *built.headers_mut() = headers;
+    Ok(built)
+}
+
+/// Seconds, or an HTTP date.
+fn retry_after(value: &str) -> Option<Duration> {
+    let date = || httpdate::parse_http_date(value).ok()?.duration_since(SystemTime::now()).ok();
+    value.parse().ok().map(Duration::from_secs).or_else(date)
+}
+
+fn root_cause(error: &(dyn Error + 'static)) -> String {
+    std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string()
+}

@@ -1,0 +1,26 @@
+//! The ways in which an event or a saga's call leaves the process.
+//!
+//! This crate is internal and its API changes between releases.
+
+mod client;
+mod envelope;
+mod server;
+mod stdout;
+mod webhook;
+
+use async_trait::async_trait;
+pub use client::HttpClient;
+pub use envelope::Envelope;
+use estorno_core::relay::Failure;
+pub use server::serve;
+pub use stdout::Stdout;
+pub use webhook::Webhook;
+
+/// A route's destination.
+#[async_trait]
+pub trait Transport: Send + Sync {
+    /// `Ok` means that the destination has taken responsibility for the event.
+    ///
+    /// The relay calls this for many keys at once, and for one event of a key at a time.
+    async fn send(&self, envelope: Envelope<'_>) -> Result<(), Failure>;
+}

@@ -1,0 +1,98 @@
+//! `http://` and `https://` routes: CloudEvents binary mode, signed as in Standard Webhooks.
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use base64::{Engine, prelude::BASE64_STANDARD};
+use estorno_core::{
+    relay::{Failure, Fault},
+    saga::{Outcome, Request},
+    template::is_framing_header,
+};
+use hmac::{Hmac, KeyInit, Mac};
+use http::{HeaderName, HeaderValue, Method};
+use jiff::Timestamp;
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use sha2::Sha256;
+
+use crate::{Envelope, HttpClient, Transport};
+
+/// What the CloudEvents HTTP binding escapes, besides all that is not ASCII.
+const ATTRIBUTE: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'%');
+/// The answer's body matters only as the text of an error.
+const ANSWER_BYTES: usize = 64 << 10;
+
+pub struct Webhook {
+    pub client: HttpClient,
+    pub url: url::Url,
+    pub signing_key: Option<Vec<u8>>,
+    pub timeout: Duration,
+}
+
+impl Webhook {
+    fn headers(&self, envelope: Envelope) -> Result<Vec<(String, String)>, String> {
+        let event = envelope.event;
+        let attributes = envelope.attributes();
+        let mut headers = vec![("content-type".to_owned(), event.content_type.clone())];
+        for (name, value) in &event.headers {
+            let (Ok(header), Ok(_)) = (HeaderName::try_from(name), HeaderValue::try_from(value)) else {
+                return Err(format!("`headers` has `{name}`, whose name or value HTTP cannot carry"));
+            };
+            let header = header.as_str();
+            let is_attribute =
+                attributes.iter().any(|(attribute, _)| header.strip_prefix("ce-") == Some(attribute));
+            let is_signature = matches!(header, "webhook-id" | "webhook-timestamp" | "webhook-signature");
+            if is_attribute || is_signature || is_framing_header(header) || header == "idempotency-key" {
+                return Err(format!("`headers` has `{name}`, which Estorno sets itself"));
+            }
+            headers.push((name.clone(), value.clone()));
+        }
+        for (name, value) in attributes {
+            headers.extend(
+                value.map(|value| (format!("ce-{name}"), utf8_percent_encode(&value, ATTRIBUTE).to_string())),
+            );
+        }
+        headers.extend(envelope.headers.into_iter().map(|(name, value)| (name.to_owned(), value)));
+        let id = utf8_percent_encode(&event.id, CONTROLS).to_string();
+        if let Some(key) = &self.signing_key {
+            let timestamp = Timestamp::now().as_second().to_string();
+            let mut mac = Hmac::<Sha256>::new_from_slice(key).expect("HMAC takes a key of any length");
+            mac.update(format!("{id}.{timestamp}.").as_bytes());
+            mac.update(&event.body());
+            let signature = format!("v1,{}", BASE64_STANDARD.encode(mac.finalize().into_bytes()));
+            let signed = [
+                ("webhook-id", id.clone()),
+                ("webhook-timestamp", timestamp),
+                ("webhook-signature", signature),
+            ];
+            headers.extend(signed.map(|(name, value)| (name.to_owned(), value)));
+        }
+        headers.push(("idempotency-key".to_owned(), id));
+        Ok(headers)
+    }
+}
+
+#[async_trait]
+impl Transport for Webhook {
+    async fn send(&self, envelope: Envelope<'_>) -> Result<(), Failure> {
+        let body = envelope.event.body();
+        let headers = self.headers(envelope).map_err(|cause| Failure::new(Fault::Unsendable, cause))?;
+        let request =
+            Request { method: Method::POST, url: self.url.to_string(), headers, body, timeout: self.timeout };
+        let response = match self.client.send(request, ANSWER_BYTES).await {
+            Outcome::Answered(response) => response,
+            Outcome::NotSent(cause) => return Err(Failure::new(Fault::Unreachable, cause)),
+            Outcome::Unanswered(cause) => return Err(Failure::new(Fault::Unavailable, cause)),
+        };
+        let fault = match response.status.as_u16() {
+            200..=299 => return Ok(()),
+            429 => Fault::Throttled,
+            408 | 502..=504 => Fault::Unavailable,
+            // A wrong URL or credential gives every event one of these.
+            401 | 403..=405 | 407 | 410 => Fault::Failed,
+            400..=499 => Fault::Rejected,
+            _ => Fault::Failed,
+        };
+        Err(Failure { fault, message: response.describe(), retry_after: response.retry_after })
+    }
+}
