@@ -1,0 +1,31 @@
+//! `estorno check`.
+
+use estorno_engine::files::{self, Project};
+use serde_json::json;
+
+use crate::{Options, failure::Outcome, output::count};
+
+pub fn run(options: &Options) -> Outcome {
+    let environment = files::environment();
+    let project = Project::load(&options.config, &environment);
+    if let (true, Err(problems)) = (options.json, &project) {
+        let problems = problems.iter().map(|problem| {
+            json!({"file": problem.path, "line": problem.line.as_ref().map(|(number, _)| number), "message": problem.message})
+        });
+        options.report(&json!({"valid": false, "problems": problems.collect::<Vec<_>>()}), String::new)?;
+    }
+    let Project { config, sagas } = project?;
+    super::open(&config.database, &environment)?;
+    let routes: Vec<_> = config.routes.iter().map(|route| &route.name).collect();
+    options.report(
+        &json!({"valid": true, "problems": [], "routes": routes, "sagas": sagas.keys().collect::<Vec<_>>()}),
+        || {
+            format!(
+                "{} is valid: {}, {}.",
+                options.config.display(),
+                count(routes.len(), "route"),
+                count(sagas.len(), "saga")
+            )
+        },
+    )
+}

@@ -1,0 +1,65 @@
+//! `estorno init`.
+
+use std::{fs, io::Write, path::Path};
+
+use estorno_core::{
+    config::{Basics, Database},
+    source::Source,
+};
+use estorno_engine::files;
+use serde_json::json;
+
+use crate::{
+    Options,
+    failure::{Doing, Failure, Outcome},
+};
+
+const CONFIG: &str = include_str!("init/estorno.toml");
+const SAGA: &str = include_str!("init/order.toml");
+const DEFAULT_DATABASE: &str = "sqlite://estorno.db";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Your service's own database: postgres://user@host/name or sqlite://file.db
+    #[arg(long, value_name = "URL", default_value = DEFAULT_DATABASE)]
+    database: String,
+}
+
+pub async fn run(options: &Options, args: Args) -> Outcome {
+    let path = &options.config;
+    if path.exists() {
+        return Err(Failure::usage(format!(
+            "{} exists already; edit it, and run `estorno migrate`",
+            path.display()
+        )));
+    }
+    let (folder, environment) = (path.parent().unwrap_or(Path::new("")), files::environment());
+    let text =
+        CONFIG.replacen(&format!("\"{DEFAULT_DATABASE}\""), &toml::Value::from(args.database).to_string(), 1);
+    let basics = Basics::parse(Source { path: "--database", text: &text }, folder, &environment)
+        .map_err(|problem| Failure::usage(format!("--database: {}", problem.message)))?;
+
+    // The tables come first, so that a wrong URL leaves no file to clean up before the next try.
+    fs::create_dir_all(folder).doing(format_args!("create {}", folder.display()))?;
+    super::open(&basics.database, &environment)?.migrate().await?;
+    let saga = basics.sagas.path.join("order.toml");
+    fs::create_dir_all(&basics.sagas.path).doing("create the folder of sagas")?;
+    let mut written = Vec::new();
+    for (file, text) in [(path, text.as_str()), (&saga, SAGA)].into_iter().filter(|(file, _)| !file.exists())
+    {
+        fs::File::create_new(file)
+            .and_then(|mut file| file.write_all(text.as_bytes()))
+            .doing(format_args!("write {}", file.display()))?;
+        written.push(file.display().to_string());
+    }
+
+    let outbox =
+        if matches!(basics.database, Database::Sqlite { .. }) { "estorno_outbox" } else { "estorno.outbox" };
+    options.report(&json!({"written": written}), || {
+        format!(
+            "Wrote {}, and installed the tables.\n\nNext, start `estorno run`, and commit an event to see it printed:\n\n  \
+             INSERT INTO {outbox} (topic, key, payload) VALUES ('orders', '42', '{{\"id\": 42}}');",
+            written.join(" and ")
+        )
+    })
+}

@@ -1,0 +1,82 @@
+//! `estorno status`.
+
+use estorno_store::SagaCounts;
+use serde::Serialize;
+
+use super::routes::{self, RouteReport};
+use crate::{
+    Options,
+    failure::{Failure, Outcome},
+    output::count,
+};
+
+#[derive(Serialize)]
+struct Status {
+    nodes: u64,
+    routes: Vec<RouteReport>,
+    unrouted: u64,
+    sagas: SagaCounts,
+    /// Each needs an operator, and says what to do.
+    problems: Vec<String>,
+}
+
+pub async fn run(options: &Options) -> Outcome {
+    let (store, basics) = super::connect(options).await?;
+    let routes = routes::list(&store, &basics).await?;
+    let is_new = |name: &&String| routes.iter().all(|route| route.status.name != **name);
+    let new_routes: Vec<_> = basics.route_names.iter().filter(is_new).collect();
+    let (nodes, unrouted, sagas) =
+        (store.live_nodes().await?, store.count_unrouted().await?, store.count_sagas().await?);
+
+    let mut problems: Vec<_> = routes.iter().flat_map(route_problems).collect();
+    // A route that has yet to start may match them.
+    if unrouted > 0 && new_routes.is_empty() {
+        problems.push(format!(
+            "No route matches {}: see `estorno events list --state unrouted`.",
+            count(unrouted, "event")
+        ));
+    }
+    if sagas.stuck > 0 {
+        problems.push(format!("{} stuck: see `estorno sagas list --stuck`.", count(sagas.stuck, "saga")));
+    }
+
+    let status = Status { nodes, routes, unrouted, sagas, problems };
+    options.report(&status, || describe(&status, &new_routes))?;
+    if status.problems.is_empty() { Ok(()) } else { Err(Failure::Found) }
+}
+
+fn route_problems(RouteReport { status, configured }: &RouteReport) -> impl Iterator<Item = String> {
+    let name = &status.name;
+    let waiting = status.error.as_ref().map(|error| format!("The route `{name}` is waiting: {error}"));
+    let parked = (status.parked > 0).then(|| {
+        format!(
+            "The route `{name}` has {}: see `estorno events list --route {name}`.",
+            count(status.parked, "parked event")
+        )
+    });
+    let orphaned = (!configured).then(|| {
+        format!("The route `{name}` has left the configuration, and keeps events from being purged: put it back, or run `estorno routes forget {name}`.")
+    });
+    [waiting, parked, orphaned].into_iter().flatten()
+}
+
+fn describe(status: &Status, new_routes: &[&String]) -> String {
+    let mut parts = vec![match status.nodes {
+        0 => "No node is running: nothing moves until `estorno run` starts.".to_owned(),
+        nodes => format!("{} running.", count(nodes, "node")),
+    }];
+    parts.extend((!status.routes.is_empty()).then(|| routes::describe(&status.routes)));
+    parts.extend(
+        new_routes
+            .iter()
+            .map(|name| format!("The route `{name}` is new, and starts with the next `estorno run`.")),
+    );
+    let SagaCounts { running, compensating, stuck } = status.sagas;
+    parts.push(format!("Sagas: {running} running, {compensating} compensating, {stuck} stuck."));
+    parts.push(if status.problems.is_empty() {
+        "Nothing needs attention.".to_owned()
+    } else {
+        status.problems.join("\n")
+    });
+    parts.join("\n\n")
+}

@@ -1,0 +1,61 @@
+//! How a command ends badly.
+
+use std::process::ExitCode;
+
+use estorno_core::source::Problem;
+
+pub type Outcome<T = ()> = Result<T, Failure>;
+
+#[derive(Debug)]
+pub enum Failure {
+    /// Wrong usage or configuration.
+    Usage(Vec<String>),
+    Failed(String),
+    /// The report, which has been printed, shows a problem.
+    Found,
+}
+
+impl Failure {
+    pub fn usage(message: impl Into<String>) -> Self {
+        Self::Usage(vec![message.into()])
+    }
+
+    pub fn report(self) -> ExitCode {
+        let (status, messages) = match self {
+            Self::Usage(messages) => (2, messages),
+            Self::Failed(message) => (1, vec![message]),
+            Self::Found => (1, Vec::new()),
+        };
+        messages.iter().for_each(|message| eprintln!("error: {message}"));
+        status.into()
+    }
+}
+
+impl From<Vec<Problem>> for Failure {
+    fn from(problems: Vec<Problem>) -> Self {
+        Self::Usage(problems.iter().map(Problem::to_string).collect())
+    }
+}
+
+impl From<Problem> for Failure {
+    fn from(problem: Problem) -> Self {
+        Self::usage(problem.to_string())
+    }
+}
+
+impl From<estorno_store::Error> for Failure {
+    fn from(error: estorno_store::Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
+/// Says what was being done when an error came.
+pub trait Doing<T> {
+    fn doing(self, what: impl std::fmt::Display) -> Outcome<T>;
+}
+
+impl<T, E: std::error::Error> Doing<T> for Result<T, E> {
+    fn doing(self, what: impl std::fmt::Display) -> Outcome<T> {
+        self.map_err(|error| Failure::Failed(format!("cannot {what}: {error}")))
+    }
+}

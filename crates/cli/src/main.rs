@@ -1,0 +1,88 @@
+//! The `estorno` binary.
+
+mod api;
+mod commands;
+mod demo;
+mod failure;
+mod output;
+
+use std::{path::PathBuf, process::ExitCode};
+
+use clap::{Parser, Subcommand};
+
+use crate::{commands::*, failure::Outcome};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// A transactional outbox, idempotent consumers and sagas, beside your own database.
+#[derive(Parser)]
+#[command(
+    name = "estorno",
+    version,
+    after_help = "Exit status: 0 fine, 1 failed or found a problem, 2 wrong usage or configuration."
+)]
+struct Cli {
+    #[command(flatten)]
+    options: Options,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Args)]
+struct Options {
+    /// The configuration file
+    #[arg(short, long, global = true, value_name = "FILE", default_value = "estorno.toml")]
+    config: PathBuf,
+    /// Report in JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a small shop under faults, with no set-up
+    Demo(demo::Args),
+    /// Write a configuration and an example saga, and install the tables
+    Init(init::Args),
+    /// Install or upgrade the tables
+    Migrate(migrate::Args),
+    /// Validate the configuration and the saga files, offline
+    Check,
+    /// Run the relay, the orchestrator and the API
+    Run,
+    /// Show where routes and sagas stand
+    Status,
+    /// Manage routes' stored progress
+    #[command(subcommand)]
+    Routes(routes::Command),
+    /// Inspect and repair deliveries
+    #[command(subcommand)]
+    Events(events::Command),
+    /// Start and inspect sagas
+    #[command(subcommand)]
+    Sagas(sagas::Command),
+}
+
+async fn dispatch(Cli { options, command }: Cli) -> Outcome {
+    match command {
+        Command::Demo(args) => demo::run(&options, args).await,
+        Command::Init(args) => init::run(&options, args).await,
+        Command::Migrate(args) => migrate::run(&options, args).await,
+        Command::Check => check::run(&options),
+        Command::Run => run::run(&options).await,
+        Command::Status => status::run(&options).await,
+        Command::Routes(command) => routes::run(&options, command).await,
+        Command::Events(command) => events::run(&options, command).await,
+        Command::Sagas(command) => sagas::run(&options, command).await,
+    }
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let runtime = tokio::runtime::Runtime::new().expect("the system should allow a few threads");
+    let outcome = runtime.block_on(dispatch(cli));
+    // A write to a full pipe must not keep the process alive.
+    runtime.shutdown_timeout(std::time::Duration::from_secs(1));
+    outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
+}
