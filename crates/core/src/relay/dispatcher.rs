@@ -36,7 +36,7 @@ pub struct Dispatcher<M> {
     pub(super) lanes: HashMap<LaneId, Lane>,
     pub(super) untried: VecDeque<LaneId>,
     tried: VecDeque<LaneId>,
-    to_load: VecDeque<LaneId>,
+    pub(super) to_load: VecDeque<LaneId>,
     sleeping: BinaryHeap<Reverse<(Timestamp, LaneId)>>,
     pub(super) flights: HashMap<LaneId, Flight>,
     retries_in_flight: usize,

@@ -105,7 +105,7 @@ impl World {
                 self.attempts += 1;
                 self.flights.push((after(self.now, takes), attempt, fault));
             }
-            let has_work = self.dispatcher.lanes.values().any(|lane| lane.status == lane::Status::Loading(0));
+            let has_work = !self.dispatcher.to_load.is_empty();
             let soon = has_work.then(|| after(self.now, QUICK));
             let times =
                 self.flights.iter().map(|flight| flight.0).chain(self.dispatcher.wake_at()).chain(soon);
