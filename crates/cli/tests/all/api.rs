@@ -1,0 +1,61 @@
+//! The HTTP API's answers to repeats, bad requests and strangers.
+
+use futures_util::future::join_all;
+
+use crate::{
+    sagas::{order, shop},
+    support::*,
+};
+
+on_both_databases!(concurrent_puts_of_one_id_are_one_saga, a_bad_request_gets_a_problem_that_names_the_cause);
+
+async fn concurrent_puts_of_one_id_are_one_saga(database: Database) {
+    let endpoint = Endpoint::accepting();
+    let (project, _) = shop(database, &endpoint, &order("")).await;
+    let node = project.start().await;
+    let inputs = [r#"{"a": 1, "b": 2}"#, r#"{"b":2,"a":1}"#];
+    let answers = join_all((0..50).map(|copy| node.put("order/1?wait=60s", inputs[copy % 2]))).await;
+    assert!(answers.iter().all(|answer| answer.status == 200), "{answers:?}");
+    assert_eq!(endpoint.paths(), ["/reserve", "/charge", "/ship"]);
+    node.put("order/1", r#"{"a": 2}"#).await.assert_problem(422, "another input");
+}
+
+async fn a_bad_request_gets_a_problem_that_names_the_cause(database: Database) {
+    let endpoint = Endpoint::accepting();
+    let (project, _) = shop(database, &endpoint, &order("")).await;
+    let node = project.start().await;
+    node.put("order/1", "{oops").await.assert_problem(400, "not JSON");
+    node.put("order/1", "[".repeat(100_000)).await.assert_problem(400, "recursion limit");
+    node.put("order/1", " ".repeat(2 << 20)).await.assert_problem(413, "over the limit");
+    node.put("order/1?wait=soon", "{}").await.assert_problem(400, "`wait` is not a duration");
+    node.put("order/1?wait=1h", "{}").await.assert_problem(400, "at most");
+    node.put("order/a%00b", "{}").await.assert_problem(400, "control characters");
+    node.put(&format!("order/{}", "x".repeat(256)), "{}").await.assert_problem(400, "255 bytes");
+    node.put("ordre/1", "{}").await.assert_problem(404, "did you mean `order`");
+    node.get("/v1/sagas/order/1").await.assert_problem(404, "no saga");
+    node.get("/v2").await.assert_problem(404, "nothing at this path");
+    request("POST", &format!("{}/v1/sagas/order/1", node.url), &[], "{}").await.assert_problem(405, "method");
+    assert!(endpoint.calls().is_empty());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_token_guards_all_but_the_probes() {
+    let (project, _) = Project::new(Database::new(Kind::Sqlite).await, "token = 'right'").await;
+    let node = project.start().await;
+    let url = format!("{}/v1/sagas/order/1", node.url);
+    request("GET", &url, &[], "").await.assert_problem(401, "Bearer");
+    request("GET", &url, &[("authorization", "Bearer wrong")], "").await.assert_problem(401, "Bearer");
+    request("GET", &url, &[("authorization", "Bearer right")], "").await.assert_problem(404, "no saga");
+    assert_eq!([node.get("/healthz").await.status, node.get("/readyz").await.status], [200, 200]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn without_a_token_another_sites_page_is_refused() {
+    let (project, _) = Project::new(Database::new(Kind::Sqlite).await, "").await;
+    let node = project.start().await;
+    for header in [("origin", "https://other.example"), ("host", "rebound.example")] {
+        request("PUT", &format!("{}/v1/sagas/a/1", node.url), &[header], "")
+            .await
+            .assert_problem(403, "loopback");
+    }
+}

@@ -1,0 +1,16 @@
+//! Every test that needs a database or the binary. Run them with `scripts/test`.
+
+#[macro_use]
+mod support;
+
+mod api;
+mod bad_rows;
+mod commands;
+mod crashes;
+mod delivery;
+mod docs;
+mod examples;
+mod reading;
+mod repair;
+mod sagas;
+mod store;

@@ -1,0 +1,112 @@
+//! An event is delivered if and only if its transaction committed.
+
+use std::time::Duration;
+
+use crate::support::*;
+
+on_both_databases!(a_rolled_back_event_is_never_sent, a_backlog_drains_in_order_with_no_repeats);
+
+async fn a_rolled_back_event_is_never_sent(database: Database) {
+    let endpoint = Endpoint::accepting();
+    let (project, app) = Project::routing_to(database, &endpoint.url, "").await;
+    let _node = project.start().await;
+    let idle = project.database.session().await;
+    match project.database.kind {
+        Kind::Postgres => idle.run("BEGIN; SELECT pg_current_xact_id()").await,
+        Kind::Sqlite => idle.run("BEGIN DEFERRED; SELECT count(*) FROM estorno.outbox").await,
+    };
+    app.run("BEGIN;").await;
+    app.emit("rolled-back", "k").await;
+    app.run("ROLLBACK").await;
+    app.emit("committed", "k").await;
+    endpoint.wait_for_event("committed").await;
+    assert_eq!(endpoint.ids(), ["committed"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_commit_that_comes_after_later_events_were_sent_arrives_even_across_a_restart() {
+    let endpoint = Endpoint::accepting();
+    let (project, app) = Project::routing_to(Database::new(Kind::Postgres).await, &endpoint.url, "").await;
+    let node = project.start().await;
+    let (slow, slower) = (project.database.session().await, project.database.session().await);
+    for (session, id) in [(&slower, "slower"), (&slow, "slow")] {
+        session.run("BEGIN; SAVEPOINT inner_work").await;
+        session.emit(id, id).await;
+    }
+    app.emit("quick", "quick").await;
+    endpoint.wait_for_event("quick").await;
+    slow.run("COMMIT").await;
+    endpoint.wait_for_event("slow").await;
+    node.stop().await;
+    slower.run("COMMIT").await;
+    let _node = project.start().await;
+    endpoint.wait_for_event("slower").await;
+    assert_eq!(endpoint.ids(), ["quick", "slow", "slower"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn transaction_ids_reused_after_a_postgres_crash_hide_no_event() {
+    let (cluster, endpoint) = (Cluster::new(), Endpoint::accepting());
+    let (project, app) = Project::routing_to(cluster.database().await, &endpoint.url, "").await;
+    // A renewal would flush the WAL, and so make the rolled-back ids durable.
+    project.shell("sed -i.old 's/2s/1h/' estorno.toml").await.ok();
+    let node = project.start().await;
+    app.emit("before", "k").await;
+    project.wait_until_drained().await;
+    let wal_writer = app.number("SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'").await;
+    project.shell(&format!("kill -STOP {wal_writer}")).await.ok();
+    let last_poll = "SELECT count(*) FROM pg_stat_activity WHERE query LIKE 'WITH blocks%' AND query_start >";
+    let burned =
+        app.column(&"BEGIN; SELECT pg_current_xact_id(); ROLLBACK;".repeat(200)).await.pop().unwrap();
+    let now = app.column("SELECT clock_timestamp()").await.remove(0);
+    eventually("the relay has polled", async || app.number(&format!("{last_poll} '{now}'")).await > 0).await;
+
+    node.signal("STOP").await;
+    project.shell(&format!("kill -KILL {wal_writer}")).await.ok();
+    cluster.crash();
+    cluster.start();
+    let app = project.database.session().await;
+    app.emit("after", "k").await;
+    let reused = app.number("SELECT txid FROM estorno.outbox WHERE id = 'after'").await;
+    assert!(reused <= burned.parse().unwrap(), "this test must make Postgres reuse an id");
+    node.signal("CONT").await;
+    endpoint.wait_for_event("after").await;
+}
+
+async fn a_backlog_drains_in_order_with_no_repeats(database: Database) {
+    let (project, app) = Project::routing_to(database, "stdout:", "").await;
+    app.emit_many("e", 30_000, 7).await;
+    let node = project.start().await;
+    project.wait_until_drained().await;
+    let mut last = [0; 7];
+    for line in node.stdout().lines() {
+        let number = serde_json::from_str::<serde_json::Value>(line).unwrap()["data"].as_u64().unwrap();
+        assert!(std::mem::replace(&mut last[number as usize % 7], number) < number);
+    }
+    assert_eq!(node.stdout().lines().count(), 30_000);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_busy_node_leaves_sqlite_room_for_the_application() {
+    let endpoint = Endpoint::accepting();
+    let (project, app) = Project::routing_to(Database::new(Kind::Sqlite).await, "saga:order", "").await;
+    project.write(
+        "sagas/order.toml",
+        format!("[[step]]\nname = 'a'\nread_only = true\naction = '{}'", endpoint.url),
+    );
+    app.emit_many("e", 20_000, 1000).await;
+    let _node = project.start().await;
+    let Session::Sqlite(connection) = &app else { unreachable!() };
+    // Counting tries rather than time keeps a slow machine from failing this.
+    let patient_for_100_tries = |tries| {
+        std::thread::sleep(Duration::from_millis(10));
+        tries < 100
+    };
+    connection.lock().unwrap().busy_handler(Some(patient_for_100_tries)).unwrap();
+    for write in 1..=30 {
+        endpoint.wait_for_calls(write * 50).await;
+        app.emit(&format!("own{write}"), "k").await;
+    }
+    assert_eq!(app.column("PRAGMA journal_mode").await, ["wal"]);
+    assert_eq!(app.number("SELECT count(*) FROM estorno.outbox").await, 20_030);
+}

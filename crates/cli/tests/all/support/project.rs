@@ -1,0 +1,234 @@
+//! A folder with a configuration, and the real binary run in it.
+
+use std::{
+    fs::{self, File},
+    path::{Path, PathBuf},
+    process::Stdio,
+};
+
+use serde_json::Value;
+use tokio::process::{Child, Command};
+
+use super::{Database, PATIENCE, Session, endpoint::Answer, eventually, request};
+
+pub struct Project {
+    pub database: Database,
+    pub environment: Vec<(&'static str, String)>,
+}
+
+#[derive(Debug)]
+pub struct Output {
+    pub status: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Output {
+    pub async fn of(mut command: Command) -> Self {
+        let output = tokio::time::timeout(PATIENCE, command.output()).await.unwrap().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Self {
+            status: output.status.code().unwrap(),
+            stdout: text(output.stdout),
+            stderr: text(output.stderr),
+        }
+    }
+
+    #[track_caller]
+    pub fn ok(self) -> String {
+        assert_eq!(self.status, 0, "{self:?}");
+        self.stdout
+    }
+
+    #[track_caller]
+    pub fn fails(self, status: i32, cause: &str) -> Self {
+        assert_eq!(self.status, status, "{self:?}");
+        super::assert_has(format!("{}{}", self.stdout, self.stderr), cause);
+        self
+    }
+}
+
+impl Project {
+    pub fn empty(database: Database) -> Self {
+        Self { database, environment: Vec::new() }
+    }
+
+    /// With its tables installed, and an application's connection to them.
+    pub async fn new(database: Database, config: &str) -> (Self, Session) {
+        let project = Self::empty(database);
+        project.database.store().await;
+        project.configure(config);
+        let session = project.database.session().await;
+        (project, session)
+    }
+
+    /// With one route, named `main`.
+    pub async fn routing_to(database: Database, to: &str, settings: &str) -> (Self, Session) {
+        Self::new(database, &format!("[[route]]\nname = 'main'\nto = '{to}'\n{settings}")).await
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.database.folder.path()
+    }
+
+    pub fn configure(&self, config: &str) {
+        let url = &self.database.url;
+        self.write(
+            "estorno.toml",
+            format!("database = '{url}'\nlisten = '127.0.0.1:0'\nlease = '2s'\n{config}"),
+        );
+    }
+
+    pub fn write(&self, file: &str, contents: impl AsRef<[u8]>) {
+        let path = self.folder().join(file);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, contents).unwrap();
+    }
+
+    /// Runs in the project's folder, with the binary on its PATH.
+    pub fn command(&self, program: &str) -> Command {
+        let binaries = Path::new(env!("CARGO_BIN_EXE_estorno")).parent().unwrap().display();
+        let mut command = Command::new(program);
+        command.env("PATH", format!("{binaries}:{}", std::env::var("PATH").unwrap()));
+        command
+            .current_dir(self.folder())
+            .envs(self.environment.clone())
+            .stdin(Stdio::null())
+            .kill_on_drop(true);
+        command
+    }
+
+    pub async fn shell(&self, script: &str) -> Output {
+        let mut command = self.command("bash");
+        command.args(["-ec", script]);
+        Output::of(command).await
+    }
+
+    /// The arguments are split as a shell would.
+    pub async fn estorno(&self, arguments: &str) -> Output {
+        self.shell(&format!("exec estorno {arguments}")).await
+    }
+
+    pub async fn json(&self, arguments: &str) -> Value {
+        let output = self.estorno(&format!("{arguments} --json")).await;
+        serde_json::from_str(&output.stdout).unwrap_or_else(|_| panic!("not JSON: {output:?}"))
+    }
+
+    /// Waits until that many deliveries are in `state`, and returns them.
+    pub async fn wait_for_state(&self, state: &str, count: usize) -> Vec<Value> {
+        let mut found = Vec::new();
+        eventually(&format!("{count} events are {state}"), async || {
+            found = self
+                .json(&format!("events list --state {state} --limit 100000"))
+                .await
+                .as_array()
+                .unwrap()
+                .clone();
+            found.len() == count
+        })
+        .await;
+        found
+    }
+
+    pub async fn wait_until_drained(&self) {
+        eventually("no route owes an event", async || {
+            let routes = self.json("routes list").await;
+            routes
+                .as_array()
+                .unwrap()
+                .iter()
+                .all(|route| route["oldest_undelivered"].is_null() && route["pending"] == 0)
+        })
+        .await;
+    }
+
+    /// Starts `estorno run`, and waits until it listens.
+    pub async fn launch(&self) -> Node {
+        let log = self.folder().join(format!("{}.log", uuid::Uuid::new_v4()));
+        let mut command = self.command("estorno");
+        command
+            .arg("run")
+            .stdout(File::create(log.with_extension("out")).unwrap())
+            .stderr(File::create(&log).unwrap());
+        let mut node = Node { process: command.spawn().unwrap(), log, url: String::new() };
+        node.wait_for_log("listening on ").await;
+        let log = node.log();
+        node.url = log.split("listening on ").nth(1).unwrap().split_whitespace().next().unwrap().to_owned();
+        node
+    }
+
+    /// Starts `estorno run`, and waits until it is ready.
+    pub async fn start(&self) -> Node {
+        let mut node = self.launch().await;
+        node.wait_for_log(" running ").await;
+        node
+    }
+}
+
+/// It is killed when dropped.
+pub struct Node {
+    pub url: String,
+    process: Child,
+    log: PathBuf,
+}
+
+impl Node {
+    pub fn log(&self) -> String {
+        fs::read_to_string(&self.log).unwrap()
+    }
+
+    pub fn stdout(&self) -> String {
+        fs::read_to_string(self.log.with_extension("out")).unwrap()
+    }
+
+    pub async fn wait_for_log(&mut self, text: &str) {
+        eventually(&format!("the log says `{text}`"), async || {
+            assert!(self.process.try_wait().unwrap().is_none(), "`estorno run` ended");
+            self.log().contains(text)
+        })
+        .await;
+    }
+
+    pub async fn signal(&self, name: &str) {
+        let kill = format!("kill -{name} {}", self.process.id().unwrap());
+        assert!(Command::new("sh").args(["-c", &kill]).status().await.unwrap().success());
+    }
+
+    pub async fn kill(mut self) {
+        assert!(self.process.try_wait().unwrap().is_none(), "`estorno run` had ended by itself");
+        self.process.kill().await.unwrap();
+    }
+
+    pub async fn stop(self) {
+        self.signal("TERM").await;
+        self.exits_cleanly().await;
+    }
+
+    pub async fn exits_cleanly(mut self) {
+        assert!(tokio::time::timeout(PATIENCE, self.process.wait()).await.unwrap().unwrap().success());
+    }
+
+    pub async fn get(&self, path: &str) -> Answer {
+        request("GET", &format!("{}{path}", self.url), &[], "").await
+    }
+
+    /// `target` is what follows `/v1/sagas/`.
+    pub async fn put(&self, target: &str, input: impl Into<bytes::Bytes>) -> Answer {
+        request("PUT", &format!("{}/v1/sagas/{target}", self.url), &[], input).await
+    }
+
+    /// Waits for the saga `order` with this id to end.
+    pub async fn ended(&self, id: &str) -> Value {
+        let saga = self.get(&format!("/v1/sagas/order/{id}?wait=60s")).await.json();
+        assert!(!saga["ended_at"].is_null(), "{saga}");
+        saga
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            println!("The log of `estorno run`:\n{}", self.log());
+        }
+    }
+}

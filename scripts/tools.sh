@@ -1,0 +1,48 @@
+# shellcheck shell=bash
+# Finds or installs the programs that the tests and the linters need. Source it from the project's root.
+
+tools=$PWD/target/tools
+
+# Takes the names of Debian's packages, and after `--` those of Homebrew's.
+install_packages() {
+    local debian=() as_root=()
+    while [ "$1" != -- ]; do debian+=("$1") && shift; done
+    shift
+    if command -v apt-get >/dev/null; then
+        [ "$(id -u)" = 0 ] || as_root=(sudo)
+        ${as_root[@]+"${as_root[@]}"} sh -c \
+            'apt-get update -qq; DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "$@"' \
+            sh "${debian[@]}" >&2
+    elif command -v brew >/dev/null; then
+        brew install "$@" >&2
+    else
+        echo "Install these, and run this again: ${debian[*]}" >&2
+        exit 1
+    fi
+}
+
+# need COMMAND DEBIAN_PACKAGE HOMEBREW_PACKAGE
+need() {
+    command -v "$1" >/dev/null || install_packages "$2" -- "$3"
+}
+
+postgres_folder() {
+    local initdb
+    initdb=$(command -v initdb || find /usr/lib/postgresql /opt/homebrew/Cellar /usr/local/Cellar \
+        -path '*/bin/initdb' 2>/dev/null | sort -V | tail -1)
+    [ -z "$initdb" ] || dirname "$(realpath "$initdb")"
+}
+
+need_postgres() {
+    [ -n "$(postgres_folder)" ] || install_packages postgresql -- postgresql@17
+    PATH=$(postgres_folder):$PATH
+}
+
+# Puts a Python with these packages first on the PATH.
+need_python() {
+    need python3 python3 python
+    python3 -c 'import ensurepip' 2>/dev/null || install_packages python3-venv -- python
+    [ -x "$tools/python/bin/pip" ] || python3 -m venv "$tools/python"
+    PATH=$tools/python/bin:$PATH
+    [ $# = 0 ] || pip install --quiet --disable-pip-version-check "$@"
+}
