@@ -31,6 +31,10 @@ impl RouteStatus {
     pub const PENDING_CAP: u64 = 100_000;
 }
 
+pub(crate) fn topics_json(route: &Route) -> String {
+    serde_json::json!(route.topics).to_string()
+}
+
 impl Store {
     /// Gives each new route a cursor, unless one of them looks like a rename.
     pub async fn register_routes(&self, routes: &[Route]) -> Result<()> {
@@ -56,7 +60,7 @@ impl Store {
                 "INSERT INTO estorno.routes (name, topics, patterns, start_at, {columns})
                  VALUES ($1, $2, $3, $4, {values}) ON CONFLICT DO NOTHING",
                 route.name.as_str(),
-                serde_json::json!(route.topics).to_string(),
+                topics_json(route),
                 Param::texts(route.topics.iter().map(|topic| backend.pattern(topic))),
                 start_at
             );

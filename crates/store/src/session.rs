@@ -13,6 +13,7 @@ use crate::{
     Cursor, Error, Result, Store, Token,
     backend::Owner,
     outbox::{Window, event_columns, row_size, take_event},
+    routes::topics_json,
     sql::{Param, Row, Rows, sql},
 };
 
@@ -60,7 +61,7 @@ impl Store {
         let mut row = backend.write(claim).await?.one()?;
         let owner = Owner { route: row.take()?, token, version: row.take()? };
         let (revision, paused, error, start_at) = (row.take()?, row.take()?, row.take()?, row.take()?);
-        if row.take::<String>()? != serde_json::json!(route.topics).to_string() {
+        if row.take::<String>()? != topics_json(route) {
             self.change_topics(owner, route).await?;
         }
         let window = backend.reopen(&Cursor::take(&mut row)?).await?;
@@ -102,7 +103,7 @@ impl Store {
             "UPDATE estorno.routes SET patterns = $2, topics = $3 WHERE id = $1 AND {fence} RETURNING id",
             owner.route,
             patterns,
-            serde_json::json!(route.topics).to_string(),
+            topics_json(route),
             owner.token.0
         );
         backend.transact(vec![owe, change.required()]).await.map(drop)

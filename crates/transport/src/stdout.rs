@@ -1,17 +1,32 @@
 //! `stdout:` routes: one CloudEvent in JSON on each line.
 
-use std::{collections::BTreeMap, sync::LazyLock};
+use std::{collections::BTreeMap, io::Write, sync::LazyLock};
 
 use async_trait::async_trait;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use estorno_core::relay::{Failure, Fault};
 use serde_json::{Value, json, value::RawValue};
-use tokio::{io::AsyncWriteExt, sync::Mutex};
+use tokio::sync::{mpsc, oneshot};
 
 use crate::{Envelope, Transport};
 
-/// Shared by all routes, so that lines never mix.
-static OUTPUT: LazyLock<Mutex<tokio::io::Stdout>> = LazyLock::new(|| Mutex::new(tokio::io::stdout()));
+const LINES_PER_WRITE: usize = 256;
+
+type Line = (String, oneshot::Sender<Result<(), String>>);
+
+/// One thread writes for all routes, so that lines never mix and a full pipe blocks nothing else.
+static OUTPUT: LazyLock<mpsc::Sender<Line>> = LazyLock::new(|| {
+    let (sender, mut queue) = mpsc::channel::<Line>(LINES_PER_WRITE);
+    std::thread::spawn(move || {
+        let mut lines = Vec::new();
+        while queue.blocking_recv_many(&mut lines, LINES_PER_WRITE) > 0 {
+            let text: String = lines.iter().map(|(line, _)| line.as_str()).collect();
+            let written = std::io::stdout().write_all(text.as_bytes()).map_err(|error| error.to_string());
+            lines.drain(..).for_each(|(_, reply)| _ = reply.send(written.clone()));
+        }
+    });
+    sender
+});
 
 pub struct Stdout;
 
@@ -43,11 +58,11 @@ fn line(envelope: Envelope) -> String {
 #[async_trait]
 impl Transport for Stdout {
     async fn send(&self, envelope: Envelope<'_>) -> Result<(), Failure> {
-        let line = line(envelope);
-        let mut output = OUTPUT.lock().await;
-        let written = async { output.write_all(line.as_bytes()).await.and(output.flush().await) };
+        let (reply, written) = oneshot::channel();
+        let _ = OUTPUT.send((line(envelope), reply)).await;
         written
             .await
+            .expect("the writing thread never ends")
             .map_err(|error| Failure::new(Fault::Unreachable, format!("cannot write to stdout: {error}")))
     }
 }

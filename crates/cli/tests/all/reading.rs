@@ -77,6 +77,7 @@ async fn a_backlog_drains_in_order_with_no_repeats(database: Database) {
     let (project, app) = Project::routing_to(database, "stdout:", "").await;
     app.emit_many("e", 30_000, 7).await;
     let node = project.start().await;
+    eventually("all are printed", async || node.stdout().lines().count() >= 30_000).await;
     project.wait_until_drained().await;
     let mut last = [0; 7];
     for line in node.stdout().lines() {
