@@ -49,7 +49,7 @@ enum Command {
     Migrate(migrate::Args),
     /// Validate the configuration and the saga files, offline
     Check,
-    /// Run the relay, the orchestrator and the API
+    /// Run the relay, the orchestrator, the proxies and the API
     Run,
     /// Show where routes and sagas stand
     Status,
@@ -62,6 +62,11 @@ enum Command {
     /// Start and inspect sagas
     #[command(subcommand)]
     Sagas(sagas::Command),
+    /// Inspect and repair idempotency keys
+    #[command(subcommand)]
+    Idempotency(idempotency::Command),
+    /// Apply retention once, for a database with no running node
+    Purge,
 }
 
 async fn dispatch(Cli { options, command }: Cli) -> Outcome {
@@ -75,6 +80,8 @@ async fn dispatch(Cli { options, command }: Cli) -> Outcome {
         Command::Routes(command) => routes::run(&options, command).await,
         Command::Events(command) => events::run(&options, command).await,
         Command::Sagas(command) => sagas::run(&options, command).await,
+        Command::Idempotency(command) => idempotency::run(&options, command).await,
+        Command::Purge => purge::run(&options).await,
     }
 }
 

@@ -6,6 +6,7 @@ pub mod config;
 pub mod environment;
 pub mod event;
 pub mod expression;
+pub mod idempotency;
 pub mod limits;
 pub mod relay;
 pub mod retry;

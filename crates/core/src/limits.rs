@@ -13,6 +13,11 @@ pub const RESPONSE_BYTES: usize = 1 << 20;
 pub const STEPS: usize = 100;
 pub const URL_BYTES: usize = 16 << 10;
 
+/// The most that a proxy's `max_body` may be.
+pub const PROXY_BODY_BYTES: usize = 64 << 20;
+/// Requests with a key that one proxy has in flight.
+pub const PROXY_REQUESTS: usize = 1024;
+
 pub const FILE_BYTES: usize = 1 << 20;
 pub const NAME_BYTES: usize = 64;
 pub const EXPRESSION_BYTES: usize = 4096;

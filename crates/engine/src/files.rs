@@ -36,7 +36,25 @@ pub fn environment() -> Environment {
 impl Project {
     /// Reports the first problem of each file.
     pub fn load(path: &Path, environment: &Environment) -> Result<Self, Vec<Problem>> {
-        let config = parse_config(path, environment, Config::parse).map_err(|problem| vec![problem])?;
+        Self::with_sagas(parse_config(path, environment, Config::parse), path, environment)
+    }
+
+    /// For a configuration that is no file. Its paths start from the working folder.
+    pub fn parse(text: &str, environment: &Environment) -> Result<Self, Vec<Problem>> {
+        let path = "the configuration";
+        Self::with_sagas(
+            Config::parse(Source { path, text }, Path::new(""), environment),
+            path.as_ref(),
+            environment,
+        )
+    }
+
+    fn with_sagas(
+        config: Result<Config, Problem>,
+        path: &Path,
+        environment: &Environment,
+    ) -> Result<Self, Vec<Problem>> {
+        let config = config.map_err(|problem| vec![problem])?;
         let sagas = load_sagas(&config.sagas, Some(environment))?;
         for route in &config.routes {
             if let Destination::Saga { name, .. } = &route.to

@@ -11,7 +11,7 @@ pub(crate) const LEASE: &str = "janitor";
 const REST_PER_WORK: u32 = 10;
 
 pub(crate) async fn run(context: Context, retention: Retention) {
-    let shortest = retention.outbox.min(retention.steps.unwrap_or(Duration::MAX));
+    let shortest = retention.outbox.min(retention.idempotency).min(retention.steps.unwrap_or(Duration::MAX));
     let gap = (shortest / 4).clamp(Duration::from_millis(500), Duration::from_secs(60));
     let throttle = Throttle::default();
     let passes = async {

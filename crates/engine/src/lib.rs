@@ -2,10 +2,12 @@
 //!
 //! This crate is internal and its API changes between releases.
 
+mod committer;
 pub mod files;
 mod janitor;
 mod node;
 pub mod orchestrator;
+mod proxy;
 mod relay;
 mod throttle;
 
@@ -62,6 +64,10 @@ impl Engine {
         Ok(Self { orchestrator: Orchestrator::new(context.clone(), project.sagas.clone()), project, context })
     }
 
+    pub fn store(&self) -> &Store {
+        &self.context.store
+    }
+
     pub fn orchestrator(&self) -> &Arc<Orchestrator> {
         &self.orchestrator
     }
@@ -86,12 +92,14 @@ impl Engine {
         let routes = config.routes.iter().map(|route| relay::lease_name(&route.name));
         let wanted = routes.chain(orchestrator::lease_names()).chain([janitor::LEASE.to_owned()]).collect();
         let mut node = Node::new(context.store.clone(), context.leases.clone(), wanted, config.lease);
+        // Requests with no key need no database, so the proxies do not wait for it.
+        let proxies = proxy::listen(context, &config.proxies).await?;
         let started = context.stop.run_until_cancelled(self.start(&mut node)).await;
         if let Some(Ok(())) = started {
             tracing::info!(routes = config.routes.len(), sagas = self.project.sagas.len(), "running");
             tokio::select! {
                 () = node.keep_leases() => {}
-                () = self.work() => {}
+                _ = futures_util::future::join(self.work(), proxies.join_all()) => {}
             }
         }
         let _ = tokio::time::timeout(LAST_COMMIT, node.leave()).await;

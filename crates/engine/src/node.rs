@@ -20,6 +20,7 @@ pub(crate) struct Leases(watch::Sender<Held>);
 #[derive(Default)]
 struct Held {
     tokens: HashMap<String, Token>,
+    node: Option<String>,
     /// No other node can have taken over before this. `None` until the node has started.
     trusted_until: Option<Instant>,
 }
@@ -27,6 +28,11 @@ struct Held {
 impl Leases {
     pub fn has_started(&self) -> bool {
         self.0.borrow().trusted_until.is_some()
+    }
+
+    /// The id under which this node has joined.
+    pub fn node(&self) -> Option<String> {
+        self.0.borrow().node.clone()
     }
 
     pub fn get(&self, name: &str) -> Option<Token> {
@@ -88,7 +94,7 @@ impl Node {
             }
             tracing::warn!("this node's lease ran out; it drops its work and joins again");
             self.member = None;
-            self.leases.0.send_modify(|held| held.tokens.clear());
+            self.leases.0.send_modify(|held| (held.tokens, held.node) = (HashMap::new(), None));
         }
         let id = uuid::Uuid::new_v4().to_string();
         self.store.join(&id, self.lease).await?;
@@ -115,7 +121,11 @@ impl Node {
         } else if tokens.len() > had && started {
             tracing::info!(leases = tokens.len() - had, "took over work");
         }
-        self.leases.0.send_replace(Held { tokens, trusted_until: Some(renewed + self.lease) });
+        self.leases.0.send_replace(Held {
+            tokens,
+            node: Some(id),
+            trusted_until: Some(renewed + self.lease),
+        });
         Ok(())
     }
 

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use estorno_core::relay::Checkpoint;
 
 use crate::{
-    Cursor, Result, SagaWrite, Token,
+    Cursor, KeyWrite, Result, SagaWrite, Token,
     outbox::Window,
     sql::{Row, Statement},
 };
@@ -82,6 +82,8 @@ pub(crate) trait Backend: Dialect + Send + Sync {
     ) -> Result<i64>;
     /// Commits the writes together, and returns the nonces of those that applied.
     async fn write_sagas(&self, writes: &[SagaWrite]) -> Result<Vec<String>>;
+    /// Commits the writes together, and returns the tokens of those that applied.
+    async fn write_keys(&self, writes: &[KeyWrite]) -> Result<Vec<i64>>;
 }
 
 /// Ends an insert into `held`. An operator's discard outranks what the owner last knew.

@@ -6,6 +6,7 @@
 mod backend;
 mod error;
 mod events;
+mod keys;
 mod leases;
 mod outbox;
 mod postgres;
@@ -22,6 +23,7 @@ use backend::Backend;
 pub use error::{Error, Result};
 use estorno_core::{config::Database, environment::Environment};
 pub use events::{Delivery, DeliveryState, EventFilter, EventSummary};
+pub use keys::{Claim, KeyChange, KeyFilter, KeyState, KeySummary, KeyWrite};
 pub use leases::{Holder, Token};
 pub use outbox::Cursor;
 pub use routes::RouteStatus;

@@ -19,6 +19,9 @@ impl Store {
         deleted += self.purge_table("inbox", "consumer, message_id", inbox, retention.inbox).await?;
         let sagas = "started_at < estorno.clock($1) AND ended_at < estorno.clock($1)";
         deleted += self.purge_table("sagas", "name, id", sagas, retention.sagas).await?;
+        // A key whose outcome is unknown waits for an operator, however long.
+        let keys = "created_at < estorno.clock($1) AND status IS NOT NULL";
+        deleted += self.purge_table("idempotency", "key, scope", keys, retention.idempotency).await?;
         if let Some(kept) = retention.steps {
             deleted += self.purge_table("steps", "step_id", "created_at < estorno.clock($1)", kept).await?;
         }

@@ -13,7 +13,7 @@ use crate::{
     sql::{Param, Row, Rows, sql},
 };
 
-/// Sagas are owned in this many groups, each under one lease.
+/// Sagas are owned in this many groups, each under one lease. `saga_start` in the schema knows it too.
 pub const SHARDS: i64 = 16;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -26,7 +26,7 @@ pub struct SagaKey {
 pub struct StoredSaga {
     pub run: Run,
     pub shard: i64,
-    /// The hash of its definition.
+    /// The hash of its definition. It is empty from `saga_start` until a node first runs the saga.
     pub definition: String,
     pub progress: Progress,
     /// When it next needs its owner. `None` once it has ended.

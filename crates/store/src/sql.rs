@@ -14,11 +14,13 @@ pub(crate) enum Param {
     Int(Option<i64>),
     Text(Option<String>),
     Time(Option<Timestamp>),
+    Blob(Vec<u8>),
     // Lists are arrays on Postgres, and JSON on SQLite.
     Bools(Vec<bool>),
     Ints(Vec<Option<i64>>),
     Texts(Vec<Option<String>>),
     Times(Vec<Option<Timestamp>>),
+    Blobs(Vec<Option<Vec<u8>>>),
 }
 
 macro_rules! param_from {
@@ -145,7 +147,7 @@ macro_rules! integer_from_cell {
         }
     )*};
 }
-integer_from_cell!(i64, u32, u64, usize);
+integer_from_cell!(i64, u16, u32, u64, usize);
 
 impl FromCell for bool {
     fn from_cell(cell: Cell) -> Option<Self> {

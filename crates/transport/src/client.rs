@@ -7,10 +7,10 @@ use std::{
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use estorno_core::saga::{Outcome, Request, Response};
 use http::{HeaderName, HeaderValue, Method, header};
-use http_body_util::{BodyExt, Full};
+use http_body_util::Full;
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::{
     client::legacy::{
@@ -25,31 +25,33 @@ use percent_encoding::percent_decode_str;
 /// be in doubt for no reason.
 const IDLE_CONNECTION: Duration = Duration::from_millis(1500);
 
+pub(crate) type Pool<B> = Client<HttpsConnector<HttpConnector>, B>;
+
+/// Trusts the system's certificates, or those in `SSL_CERT_FILE`.
+pub(crate) fn pool<B: hyper::body::Body<Data: Send> + Send>(connect_timeout: Option<Duration>) -> Pool<B> {
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    #[allow(deprecated, reason = "ring builds with a C compiler alone")]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let tls = rustls::ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+    let tls =
+        tls.expect("ring supports the default versions").with_root_certificates(roots).with_no_client_auth();
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    tcp.set_connect_timeout(connect_timeout);
+    let connector =
+        HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http().enable_http1().wrap_connector(tcp);
+    let mut builder = Client::builder(TokioExecutor::new());
+    builder.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_CONNECTION).build(connector)
+}
+
 #[derive(Clone)]
-pub struct HttpClient(Client<HttpsConnector<HttpConnector>, Full<Bytes>>);
+pub struct HttpClient(Pool<Full<Bytes>>);
 
 impl Default for HttpClient {
-    /// Trusts the system's certificates, or those in `SSL_CERT_FILE`.
     fn default() -> Self {
-        let mut roots = rustls::RootCertStore::empty();
-        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        #[allow(deprecated, reason = "ring builds with a C compiler alone")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let tls = rustls::ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
-        let tls = tls
-            .expect("ring supports the default versions")
-            .with_root_certificates(roots)
-            .with_no_client_auth();
-        let mut tcp = HttpConnector::new();
-        tcp.enforce_http(false);
-        tcp.set_nodelay(true);
-        let connector = HttpsConnectorBuilder::new()
-            .with_tls_config(tls)
-            .https_or_http()
-            .enable_http1()
-            .wrap_connector(tcp);
-        let mut builder = Client::builder(TokioExecutor::new());
-        Self(builder.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_CONNECTION).build(connector))
+        Self(pool(None))
     }
 }
 
@@ -81,12 +83,7 @@ impl HttpClient {
         limit: usize,
     ) -> Result<Response, Box<dyn Error + Send + Sync>> {
         let (head, mut stream) = self.0.request(request).await?.into_parts();
-        let mut body = BytesMut::new();
-        while body.len() <= limit
-            && let Some(frame) = stream.frame().await
-        {
-            body.extend_from_slice(&frame?.into_data().unwrap_or_default());
-        }
+        let body = estorno_protocol::body::read_start(&mut stream, limit).await?;
         Ok(Response {
             status: head.status,
             retry_after: head
@@ -95,7 +92,7 @@ impl HttpClient {
                 .and_then(|value| retry_after(value.to_str().ok()?)),
             headers: head.headers,
             truncated: body.len() > limit,
-            body: body.freeze(),
+            body,
         })
     }
 }
@@ -133,6 +130,6 @@ fn retry_after(value: &str) -> Option<Duration> {
     value.parse().ok().map(Duration::from_secs).or_else(date)
 }
 
-fn root_cause(error: &(dyn Error + 'static)) -> String {
+pub(crate) fn root_cause(error: &(dyn Error + 'static)) -> String {
     std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string()
 }

@@ -6,6 +6,7 @@ mod client;
 mod envelope;
 mod server;
 mod stdout;
+mod upstream;
 mod webhook;
 
 use async_trait::async_trait;
@@ -14,6 +15,7 @@ pub use envelope::Envelope;
 use estorno_core::relay::Failure;
 pub use server::serve;
 pub use stdout::Stdout;
+pub use upstream::{Streamed, Undelivered, Upstream, whole};
 pub use webhook::Webhook;
 
 /// A route's destination.

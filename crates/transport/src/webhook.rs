@@ -3,17 +3,16 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
-use base64::{Engine, prelude::BASE64_STANDARD};
+
 use estorno_core::{
     relay::{Failure, Fault},
     saga::{Outcome, Request},
     template::is_framing_header,
 };
-use hmac::{Hmac, KeyInit, Mac};
+use estorno_protocol::signature::SigningKey;
 use http::{HeaderName, HeaderValue, Method};
 use jiff::Timestamp;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
-use sha2::Sha256;
 
 use crate::{Envelope, HttpClient, Transport};
 
@@ -25,7 +24,7 @@ const ANSWER_BYTES: usize = 64 << 10;
 pub struct Webhook {
     pub client: HttpClient,
     pub url: url::Url,
-    pub signing_key: Option<Vec<u8>>,
+    pub signing_key: Option<SigningKey>,
     pub timeout: Duration,
 }
 
@@ -55,17 +54,7 @@ impl Webhook {
         headers.extend(envelope.headers.into_iter().map(|(name, value)| (name.to_owned(), value)));
         let id = utf8_percent_encode(&event.id, CONTROLS).to_string();
         if let Some(key) = &self.signing_key {
-            let timestamp = Timestamp::now().as_second().to_string();
-            let mut mac = Hmac::<Sha256>::new_from_slice(key).expect("HMAC takes a key of any length");
-            mac.update(format!("{id}.{timestamp}.").as_bytes());
-            mac.update(&event.body());
-            let signature = format!("v1,{}", BASE64_STANDARD.encode(mac.finalize().into_bytes()));
-            let signed = [
-                ("webhook-id", id.clone()),
-                ("webhook-timestamp", timestamp),
-                ("webhook-signature", signature),
-            ];
-            headers.extend(signed.map(|(name, value)| (name.to_owned(), value)));
+            headers.extend(key.headers(&id, Timestamp::now().as_second(), &event.body()));
         }
         headers.push(("idempotency-key".to_owned(), id));
         Ok(headers)

@@ -9,20 +9,19 @@ use axum::{
     http::{HeaderMap, StatusCode, request::Parts},
     response::{IntoResponse, Response},
 };
-use bytes::Bytes;
+
 use estorno_core::{limits, saga::check_id, source::parse_duration, text::check_name};
 use estorno_engine::{
     Engine,
     orchestrator::{NewSaga, SagaView},
 };
 use estorno_store::SagaKey;
-use http_body_util::{BodyExt, LengthLimitError, Limited};
+
 use serde::Deserialize;
 
 use super::problem::Problem;
 
 const LONGEST_WAIT: Duration = Duration::from_secs(300);
-const BODY_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The saga that a request names, and how long the caller will wait for it to end.
 pub struct Target {
@@ -72,7 +71,8 @@ pub async fn put(
     headers: HeaderMap,
     body: Body,
 ) -> Result<Response, Problem> {
-    let input = read(body).await?;
+    let input =
+        estorno_protocol::body::read_request(body, limits::SAGA_INPUT_BYTES).await.map_err(Problem)?;
     let correlation_id = headers.get("correlation-id").map(|value| String::from_utf8_lossy(value.as_bytes()));
     let new =
         NewSaga { name: &key.name, id: &key.id, input: &input, correlation_id: correlation_id.as_deref() };
@@ -83,20 +83,4 @@ pub async fn put(
     }
     let status = if saga.progress.state.has_ended() { StatusCode::OK } else { StatusCode::ACCEPTED };
     Ok((status, Json(SagaView::from(&*saga))).into_response())
-}
-
-async fn read(body: Body) -> Result<Bytes, Problem> {
-    let limit = limits::SAGA_INPUT_BYTES;
-    match tokio::time::timeout(BODY_TIMEOUT, Limited::new(body, limit).collect()).await {
-        Ok(Ok(collected)) => Ok(collected.to_bytes()),
-        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(Problem::new(
-            StatusCode::PAYLOAD_TOO_LARGE,
-            format!("the input is over the limit of {limit} bytes"),
-        )),
-        Ok(Err(error)) => Err(bad_request(error)),
-        Err(_) => Err(Problem::new(
-            StatusCode::REQUEST_TIMEOUT,
-            format!("the body did not arrive within {BODY_TIMEOUT:?}"),
-        )),
-    }
 }

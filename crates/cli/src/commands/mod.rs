@@ -2,8 +2,10 @@
 
 pub mod check;
 pub mod events;
+pub mod idempotency;
 pub mod init;
 pub mod migrate;
+pub mod purge;
 pub mod routes;
 pub mod run;
 pub mod sagas;

@@ -16,6 +16,7 @@ struct Status {
     routes: Vec<RouteReport>,
     unrouted: u64,
     sagas: SagaCounts,
+    unknown_keys: u64,
     /// Each needs an operator, and says what to do.
     problems: Vec<String>,
 }
@@ -40,7 +41,15 @@ pub async fn run(options: &Options) -> Outcome {
         problems.push(format!("{} stuck: see `estorno sagas list --stuck`.", count(sagas.stuck, "saga")));
     }
 
-    let status = Status { nodes, routes, unrouted, sagas, problems };
+    let unknown_keys = store.count_unknown_keys().await?;
+    if unknown_keys > 0 {
+        problems.push(format!(
+            "The outcome of {} is unknown: see `estorno idempotency show`.",
+            count(unknown_keys, "idempotency key")
+        ));
+    }
+
+    let status = Status { nodes, routes, unrouted, sagas, unknown_keys, problems };
     options.report(&status, || describe(&status, &new_routes))?;
     if status.problems.is_empty() { Ok(()) } else { Err(Failure::Found) }
 }

@@ -1,6 +1,7 @@
 //! `estorno.toml`.
 
 mod database;
+mod proxy;
 mod route;
 
 use std::{
@@ -11,6 +12,7 @@ use std::{
 };
 
 pub use database::Database;
+pub use proxy::{OnUnknown, Proxy};
 pub use route::{Destination, Route, Start};
 use serde::Deserialize;
 use toml::Spanned;
@@ -39,6 +41,8 @@ struct File {
     retention: RetentionTable,
     #[serde(default)]
     route: Vec<route::RouteTable>,
+    #[serde(default)]
+    proxy: Vec<proxy::ProxyTable>,
 }
 
 #[derive(Default, Deserialize)]
@@ -54,6 +58,7 @@ struct RetentionTable {
     inbox: Option<Text>,
     sagas: Option<Text>,
     steps: Option<Text>,
+    idempotency: Option<Text>,
 }
 
 /// The part of the configuration that an operator's command needs, so it runs without the other secrets.
@@ -61,6 +66,7 @@ pub struct Basics {
     pub database: Database,
     pub sagas: SagaFolder,
     pub route_names: Vec<String>,
+    pub retention: Retention,
 }
 
 pub struct SagaFolder {
@@ -78,6 +84,7 @@ pub struct Config {
     pub lease: Duration,
     pub retention: Retention,
     pub routes: Vec<Route>,
+    pub proxies: Vec<Proxy>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -86,6 +93,7 @@ pub struct Retention {
     pub inbox: Duration,
     pub sagas: Duration,
     pub steps: Option<Duration>,
+    pub idempotency: Duration,
 }
 
 /// Reads strings with their `${NAME}`s resolved.
@@ -131,6 +139,7 @@ impl Basics {
                 named: sagas.is_some(),
                 path: folder.join(sagas.as_deref().unwrap_or("sagas")),
             },
+            retention: Retention::read(file, reader)?,
             route_names: file.route.iter().map(|route| route.name.get_ref().clone()).collect(),
         })
     }
@@ -141,7 +150,7 @@ impl Config {
     pub fn parse(source: Source, folder: &Path, environment: &Environment) -> Result<Self, Problem> {
         let file: File = source.parse()?;
         let reader = Reader { source, environment };
-        let Basics { database, sagas, .. } = Basics::read(&file, reader, folder)?;
+        let Basics { database, sagas, retention, .. } = Basics::read(&file, reader, folder)?;
 
         let token = reader.optional(&file.token, not_empty)?;
         let listen = reader.optional(&file.listen, |text| match parse_address(&text)? {
@@ -165,7 +174,11 @@ impl Config {
             service: reader.optional(&file.service, not_empty)?.unwrap_or_else(|| database.name()),
             listen: listen.unwrap_or(SocketAddr::from(([127, 0, 0, 1], 7070))),
             lease: lease.unwrap_or(Duration::from_secs(10)),
-            retention: Retention::read(&file, reader)?,
+            retention,
+            proxies: (1..)
+                .zip(&file.proxy)
+                .map(|(place, proxy)| proxy.read(reader, place))
+                .collect::<Result<_, _>>()?,
             routes: file.route.iter().map(|route| route.read(reader)).collect::<Result<_, _>>()?,
             database,
             sagas,
@@ -202,6 +215,7 @@ impl Retention {
             inbox: outliving_repeats("inbox", &file.retention.inbox)?,
             sagas: outliving_repeats("sagas", &file.retention.sagas)?,
             steps: reader.duration(&file.retention.steps)?,
+            idempotency: reader.duration(&file.retention.idempotency)?.unwrap_or(DAY),
         })
     }
 }

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use base64::{Engine, prelude::BASE64_STANDARD};
+use estorno_protocol::signature::SigningKey;
 use jiff::Timestamp;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::{Reader, Text, not_empty};
+use super::{Reader, Text};
 use crate::{
     expression::Expression,
     limits,
@@ -49,7 +49,7 @@ pub struct Route {
 }
 
 pub enum Destination {
-    Http { url: url::Url, signing_key: Option<Vec<u8>> },
+    Http { url: url::Url, signing_key: Option<SigningKey> },
     Stdout,
     Saga { name: String, id: Option<Expression> },
 }
@@ -94,7 +94,7 @@ impl RouteTable {
     }
 
     fn destination(&self, reader: Reader) -> Result<Destination, Problem> {
-        let signing_key = reader.optional(&self.secret, |secret| signing_key(&not_empty(secret)?))?;
+        let signing_key = reader.optional(&self.secret, |secret| SigningKey::parse(&secret))?;
         let id = reader.source.read_optional(&self.saga_id, |id| Expression::parse(id))?;
         let destination = reader.read(&self.to, |to| match to.split_once(':') {
             Some(("stdout", "")) => Ok(Destination::Stdout),
@@ -124,16 +124,6 @@ impl RouteTable {
             Some((value, message)) => Err(reader.source.problem_at(value.span(), message)),
             None => Ok(destination),
         }
-    }
-}
-
-/// Standard Webhooks writes a key as `whsec_` and base64. Any other secret is the key as it stands.
-fn signing_key(secret: &str) -> Result<Vec<u8>, String> {
-    match secret.strip_prefix("whsec_") {
-        Some(encoded) => {
-            BASE64_STANDARD.decode(encoded).map_err(|_| "the secret after `whsec_` is not base64".into())
-        }
-        None => Ok(secret.into()),
     }
 }
 

@@ -3,7 +3,9 @@
 use std::{cell::LazyCell, time::Duration};
 
 use bytes::Bytes;
+use estorno_protocol::signature::SigningKey;
 use http::Method;
+use jiff::Timestamp;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde_json::Value as Json;
 
@@ -66,7 +68,7 @@ impl Saga {
         Ok(Call { step, phase, url: endpoint.url.render_url(|| &scope)?, headers, body })
     }
 
-    pub fn request(&self, call: &Call, environment: &Environment) -> Result<Request, String> {
+    pub fn request(&self, call: &Call, environment: &Environment, now: Timestamp) -> Result<Request, String> {
         let step = &self.definition.steps[call.step];
         let endpoint = self.endpoint(call.step, call.phase);
         let computed = |escape: fn(&str) -> String| {
@@ -81,12 +83,13 @@ impl Saga {
         };
         let encode = |value| utf8_percent_encode(value, HEADER_VALUE).to_string();
         let step_id = format!("{}-{}", self.run.nonce, call.step);
+        let key = format!("{step_id}-{}", call.phase.as_str());
         let own = [
             ("saga-name", encode(&self.run.name)),
             ("saga-id", encode(&self.run.id)),
             ("saga-step", encode(&step.name)),
             ("saga-phase", call.phase.as_str().to_owned()),
-            ("idempotency-key", format!("{step_id}-{}", call.phase.as_str())),
+            ("idempotency-key", key.clone()),
             ("saga-step-id", step_id),
             ("correlation-id", encode(&self.run.correlation_id)),
         ];
@@ -94,6 +97,13 @@ impl Saga {
         let mut headers: Vec<_> = own.map(|(name, value)| (name.to_owned(), value)).collect();
         for (name, value) in &call.headers {
             headers.push((name.clone(), value.resolve(environment)?));
+        }
+        if let Some(variable) = &step.secret {
+            headers.extend(SigningKey::parse(environment.get(variable)?)?.headers(
+                &key,
+                now.as_second(),
+                body.as_bytes(),
+            ));
         }
         let url = call.url.resolve(environment)?;
         Ok(Request {

@@ -9,6 +9,7 @@ use toml::Spanned;
 
 use super::lint;
 use crate::{
+    environment::{Piece, Unresolved},
     expression::Expression,
     retry::Retry,
     source::{Problem, RetryTable, Source},
@@ -41,6 +42,8 @@ pub struct Step {
     pub(super) timeout: Duration,
     pub(super) retry: Retry,
     pub(super) within: Option<Duration>,
+    /// The variable that holds the secret which signs its calls.
+    pub(super) secret: Option<String>,
 }
 
 #[derive(Debug)]
@@ -77,7 +80,7 @@ impl Definition {
             hash: Sha256::digest(source.text).iter().take(16).map(|byte| format!("{byte:02x}")).collect(),
             text: source.text.to_owned(),
             deadline: source.duration(&file.deadline)?,
-            steps: file.step.iter().map(|step| step.read(source)).collect::<Result<_, _>>()?,
+            steps: file.step.iter().map(|step| step.read(source, &file.secret)).collect::<Result<_, _>>()?,
         })
     }
 
@@ -108,6 +111,7 @@ impl Endpoint {
 #[serde(deny_unknown_fields)]
 struct File {
     deadline: Option<Text>,
+    secret: Option<Text>,
     #[serde(default)]
     step: Vec<StepTable>,
 }
@@ -118,6 +122,7 @@ struct StepTable {
     name: Text,
     when: Option<Text>,
     action: Spanned<UrlOrTable>,
+    secret: Option<Text>,
     compensate: Option<Spanned<UrlOrTable>>,
     refused_on: Option<Spanned<Vec<u16>>>,
     #[serde(default)]
@@ -173,7 +178,12 @@ impl<'de> Deserialize<'de> for UrlOrTable {
 }
 
 impl StepTable {
-    fn read(&self, source: Source) -> Result<Step, Problem> {
+    fn read(&self, source: Source, shared_secret: &Option<Text>) -> Result<Step, Problem> {
+        let secret = if self.secret.is_some() { &self.secret } else { shared_secret };
+        let secret = source.read_optional(secret, |text| match &Unresolved::parse(text)?.0[..] {
+  [Piece::Variable { variable }] => Ok(variable.clone()),
+  _ => Err("a saga's file is stored in the database, so `secret` must be a variable such as \"${SECRET}\"".to_owned()),
+})?;
         let refused_on = source.read_optional(&self.refused_on, |statuses| {
             if statuses.iter().all(|status| (300..600).contains(status)) {
                 Ok(statuses.clone())
@@ -198,6 +208,7 @@ impl StepTable {
             timeout: source.duration(&self.timeout)?.unwrap_or(Duration::from_secs(10)),
             retry: self.retry.read(source, Retry::STEP)?,
             within: source.duration(&self.retry.within)?,
+            secret,
         })
     }
 }

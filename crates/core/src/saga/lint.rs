@@ -5,6 +5,8 @@ use cel::{
     common::ast::{Expr, LiteralValue},
 };
 
+use estorno_protocol::signature::SigningKey;
+
 use super::definition::{Definition, Endpoint, Step};
 use crate::{
     environment::Environment,
@@ -43,11 +45,15 @@ pub fn missing_variables(
     let source = Source { path, text: &definition.text };
     let endpoints =
         definition.steps.iter().flat_map(|step| std::iter::once(&step.action).chain(&step.compensate));
+    let blame = |name: &str, message| {
+        let at = definition.text.find(&format!("${{{name}}}")).unwrap_or_default();
+        source.problem_at(at..at + 1, message)
+    };
     for name in endpoints.flat_map(Endpoint::variables) {
-        environment.get(name).map_err(|message| {
-            let at = definition.text.find(&format!("${{{name}}}")).unwrap_or_default();
-            source.problem_at(at..at + 1, message)
-        })?;
+        environment.get(name).map_err(|message| blame(name, message))?;
+    }
+    for name in definition.steps.iter().filter_map(|step| step.secret.as_deref()) {
+        environment.get(name).and_then(SigningKey::parse).map_err(|message| blame(name, message))?;
     }
     Ok(())
 }

@@ -69,7 +69,7 @@ fn play(text: &str, answers: &[&str]) -> Played {
             }
             Next::Halted | Next::Ended => return played,
         };
-        played.requests.push(saga.request(&call, &environment).unwrap());
+        played.requests.push(saga.request(&call, &environment, Timestamp::UNIX_EPOCH).unwrap());
         now += Duration::from_secs(1);
         let outcome = match answers.next().unwrap_or("200") {
             LOST => Outcome::Unanswered(LOST.into()),

@@ -1,6 +1,5 @@
 //! Runs sagas: one task for each that is live, and one commit for all their pending transitions.
 
-mod committer;
 mod live;
 mod start;
 mod task;
@@ -20,8 +19,8 @@ use tokio::{sync::oneshot, time::sleep};
 use tokio_util::task::TaskTracker;
 pub use view::SagaView;
 
-use self::{committer::Committer, live::Live, task::Task};
-use crate::{Context, files::Definitions, throttle::Throttle};
+use self::{live::Live, task::Task};
+use crate::{Context, committer::Committer, files::Definitions, throttle::Throttle};
 
 const POLL_GAP: Duration = Duration::from_millis(100);
 
@@ -42,7 +41,7 @@ pub struct Orchestrator {
     current: Definitions,
     /// What running sagas started on, by hash.
     pinned: Mutex<HashMap<String, Arc<Definition>>>,
-    committer: Committer,
+    committer: Committer<SagaWrite>,
     live: Arc<Live>,
     tasks: TaskTracker,
     throttle: Throttle,

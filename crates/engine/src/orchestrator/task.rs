@@ -16,6 +16,7 @@ use crate::{DATABASE_PAUSE, GRACE};
 
 /// A saga that must wait longer gives up its place in memory.
 const LONGEST_LIVE_WAIT: Duration = Duration::from_secs(1);
+const DEFINITION_POLL: Duration = Duration::from_secs(5);
 /// The year 9000: a halted saga has not ended, but is never due.
 const NEVER: Timestamp = Timestamp::constant(221_845_392_000, 0);
 
@@ -60,7 +61,14 @@ impl Task {
             // The poll that found it due may be older than its last task's last commit.
             let is_due =
                 |stored: &StoredSaga| stored.wake_at.is_some_and(|wake_at| wake_at <= Timestamp::now());
-            let Some(stored) = stored.filter(is_due) else { return Ok(()) };
+            let Some(mut stored) = stored.filter(is_due) else { return Ok(()) };
+            if stored.definition.is_empty() {
+                let Some(definition) = self.orchestrator.current.get(&stored.run.name) else {
+                    return self.await_definition(stored).await;
+                };
+                stored.progress = Saga::begin(stored.run.clone(), definition.clone()).progress;
+                stored.definition.clone_from(&definition.hash);
+            }
             let definition = self.orchestrator.pinned_definition(&stored.definition).await?;
             let mut saga =
                 Saga::resume(stored.run.clone(), definition, stored.progress.clone(), Timestamp::now());
@@ -68,6 +76,19 @@ impl Task {
             self.drive(saga, committed).await
         };
         self.finish(resumed.await).await;
+    }
+
+    /// An application may be deployed before the file of a saga that it starts.
+    async fn await_definition(&self, mut stored: StoredSaga) -> Result<()> {
+        stored.progress.stuck =
+            Some(format!("no saga is named `{}`; it begins once a node has that file", stored.run.name));
+        stored.wake_at = Some(Timestamp::now() + DEFINITION_POLL);
+        stored.version += 1;
+        self.orchestrator
+            .committer
+            .write(SagaWrite { saga: stored.into(), fence: Some(self.token) })
+            .await
+            .map(drop)
     }
 
     async fn drive(&self, mut saga: Saga, mut committed: Committed) -> Result<()> {
@@ -136,7 +157,7 @@ impl Task {
             if !context.leases.confirm(lease_name(shard), self.token).await {
                 return None;
             }
-            Some(match saga.request(call, &context.environment) {
+            Some(match saga.request(call, &context.environment, Timestamp::now()) {
                 Ok(request) => context.client.send(request, limits::RESPONSE_BYTES).await,
                 Err(cause) => Outcome::NotSent(cause),
             })

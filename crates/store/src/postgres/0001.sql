@@ -94,6 +94,111 @@ BEGIN
     RETURN true;
 END $$;
 
+CREATE TABLE estorno.idempotency (
+    key           text NOT NULL,
+    scope         text NOT NULL,
+    fingerprint   text,
+    created_at    timestamptz NOT NULL DEFAULT now(),
+    -- Null until the request has finished.
+    status        integer,
+    headers       text,
+    body          text,
+    body_bytes    bytea,
+    -- The proxy's, since its claim commits before the request runs.
+    claim         bigint,
+    node          text,
+    running_until timestamptz,
+    request       text,
+    error         text,
+    PRIMARY KEY (key, scope)
+);
+CREATE INDEX idempotency_created_at ON estorno.idempotency (created_at);
+CREATE INDEX idempotency_open ON estorno.idempotency (created_at) WHERE status IS NULL;
+
+CREATE FUNCTION estorno.idempotency_begin(
+    scope text, key text, fingerprint text, OUT verdict text, OUT status integer, OUT body text
+) LANGUAGE plpgsql AS $$
+DECLARE
+    earlier estorno.idempotency;
+BEGIN
+    IF (length(key) BETWEEN 1 AND 255 AND length(scope) <= 255) IS NOT TRUE THEN
+        RAISE invalid_parameter_value
+            USING MESSAGE = 'idempotency_begin takes a scope of up to 255 characters, and a key of 1 to 255';
+    END IF;
+    LOOP
+        SELECT * INTO earlier FROM estorno.idempotency i
+        WHERE i.key = idempotency_begin.key AND i.scope = idempotency_begin.scope;
+        EXIT WHEN FOUND;
+        -- The first request's row is not visible yet, and inserting would wait for it.
+        IF NOT pg_try_advisory_xact_lock(hashtextextended(key, hashtextextended(scope, 0))) THEN
+            verdict := 'busy';
+            RETURN;
+        END IF;
+        INSERT INTO estorno.idempotency (key, scope, fingerprint) VALUES (key, scope, fingerprint)
+            ON CONFLICT DO NOTHING;
+        IF FOUND THEN
+            verdict := 'run';
+            RETURN;
+        END IF;
+    END LOOP;
+    IF earlier.fingerprint IS DISTINCT FROM fingerprint THEN
+        verdict := 'mismatch';
+    ELSIF earlier.status IS NULL THEN
+        verdict := 'busy';
+    ELSE
+        SELECT 'replay', earlier.status, earlier.body INTO verdict, status, body;
+    END IF;
+END $$;
+
+CREATE FUNCTION estorno.idempotency_finish(
+    scope text, key text, status integer, body text, headers text DEFAULT NULL, body_bytes bytea DEFAULT NULL
+) RETURNS boolean LANGUAGE plpgsql AS $$
+#variable_conflict use_variable
+BEGIN
+    IF (status BETWEEN 100 AND 999) IS NOT TRUE THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'idempotency_finish takes an HTTP status';
+    END IF;
+    -- coalesce keeps the plan on the primary key: the index of open keys fills with dead entries.
+    UPDATE estorno.idempotency i SET status = status, body = body, headers = headers, body_bytes = body_bytes
+    WHERE i.key = key AND i.scope = scope AND coalesce(i.status, 0) = 0;
+    IF NOT FOUND THEN
+        RAISE object_not_in_prerequisite_state
+            USING MESSAGE = 'idempotency_finish must follow an idempotency_begin that said run, in the same transaction';
+    END IF;
+    RETURN true;
+END $$;
+
+-- It runs with its owner's rights, so that an application needs none on the table of sagas.
+CREATE FUNCTION estorno.saga_start(name text, id text, input text, correlation_id text DEFAULT NULL) RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+DECLARE
+    earlier text;
+BEGIN
+    IF (octet_length(name) BETWEEN 1 AND 64 AND octet_length(id) BETWEEN 1 AND 255
+        AND coalesce(octet_length(correlation_id), 0) <= 1024 AND concat(name, id, correlation_id) !~ '[[:cntrl:]]'
+        AND octet_length(input) <= 1048576 AND input::json IS NOT NULL) IS NOT TRUE
+    THEN
+        RAISE invalid_parameter_value
+            USING MESSAGE = 'saga_start takes a name, an id of 1 to 255 bytes, and JSON of up to 1 MiB';
+    END IF;
+    INSERT INTO estorno.sagas (
+        name, id, nonce, shard, definition, correlation_id, input, progress, state, started_at, wake_at
+    ) VALUES (
+        name, id, replace(gen_random_uuid()::text, '-', ''), floor(random() * 16), '',
+        coalesce(nullif(correlation_id, ''), id), input, '{}', 'running', clock_timestamp(), clock_timestamp()
+    ) ON CONFLICT DO NOTHING;
+    IF FOUND THEN
+        RETURN true;
+    END IF;
+    SELECT s.input INTO earlier FROM estorno.sagas s WHERE s.name = name AND s.id = id;
+    IF earlier <> input AND earlier::jsonb <> input::jsonb THEN
+        RAISE unique_violation USING MESSAGE = 'a saga with this name and id exists, with another input';
+    END IF;
+    RETURN false;
+END $$;
+REVOKE ALL ON FUNCTION estorno.saga_start FROM PUBLIC;
+
 -- Estorno's own tables. They are not an interface: use the commands.
 
 CREATE TABLE estorno.nodes (

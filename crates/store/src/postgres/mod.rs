@@ -5,6 +5,7 @@
 
 mod connect;
 mod dialect;
+mod keys;
 mod relay;
 mod sagas;
 mod wire;
@@ -17,7 +18,7 @@ use estorno_core::{environment::Environment, relay::Checkpoint};
 
 use self::{connect::Connection, wire::query};
 use crate::{
-    Cursor, Error, Result, SagaWrite,
+    Cursor, Error, KeyWrite, Result, SagaWrite,
     backend::{Backend, Owner, Polled},
     outbox::Window,
     sql::{Row, Rows, Statement, millis, sql},
@@ -139,6 +140,10 @@ impl Backend for Postgres {
         error: Option<&str>,
     ) -> Result<i64> {
         self.write(relay::checkpoint(owner, checkpoint, error)).await?.one()?.take()
+    }
+
+    async fn write_keys(&self, writes: &[KeyWrite]) -> Result<Vec<i64>> {
+        self.write(keys::write(writes)).await?.decode(Row::take)
     }
 
     async fn write_sagas(&self, writes: &[SagaWrite]) -> Result<Vec<String>> {

@@ -21,7 +21,7 @@ pub(super) fn write(writes: &[SagaWrite]) -> Statement {
              ON CONFLICT DO NOTHING RETURNING nonce
          ), updated AS (
              UPDATE estorno.sagas s SET progress = c.progress, state = c.state, stuck = c.stuck, wake_at = c.wake_at,
-                 ended_at = c.ended_at, version = c.version
+                 ended_at = c.ended_at, version = c.version, definition = c.definition
              FROM changes c
              WHERE c.version > 0 AND s.name = c.name AND s.id = c.id AND s.nonce = c.nonce AND s.version = c.version - 1
              RETURNING s.nonce

@@ -34,6 +34,8 @@ fn typed(param: &Param) -> (&(dyn ToSql + Sync), Type) {
         Param::Ints(values) => (values, Type::INT8_ARRAY),
         Param::Texts(values) => (values, Type::TEXT_ARRAY),
         Param::Times(values) => (values, Type::TIMESTAMPTZ_ARRAY),
+        Param::Blob(value) => (value, Type::BYTEA),
+        Param::Blobs(values) => (values, Type::BYTEA_ARRAY),
     }
 }
 

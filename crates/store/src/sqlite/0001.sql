@@ -80,6 +80,47 @@ CREATE TRIGGER estorno_on_step_finish INSTEAD OF INSERT ON estorno_step_finish B
     WHERE step_id = NEW.step_id AND NEW.phase = 'compensate';
 END;
 
+CREATE TABLE estorno_idempotency (
+    key           TEXT NOT NULL CONSTRAINT "a key has 1 to 255 characters" CHECK (length(key) BETWEEN 1 AND 255),
+    scope         TEXT NOT NULL CONSTRAINT "a scope has up to 255 characters" CHECK (length(scope) <= 255),
+    fingerprint   TEXT,
+    created_at    TEXT NOT NULL DEFAULT (strftime('%Y-%m-%dT%H:%M:%fZ', 'now')),
+    -- Null until the request has finished.
+    status        INTEGER CONSTRAINT "status is an HTTP status" CHECK (status BETWEEN 100 AND 999),
+    -- The proxy's, since its claim commits before the request runs.
+    claim         INTEGER,
+    node          TEXT,
+    running_until TEXT,
+    request       TEXT,
+    error         TEXT,
+    headers       TEXT,
+    body          TEXT,
+    body_bytes    BLOB,
+    PRIMARY KEY (key, scope)
+);
+CREATE INDEX estorno_idempotency_created_at ON estorno_idempotency (created_at);
+CREATE INDEX estorno_idempotency_open ON estorno_idempotency (created_at) WHERE status IS NULL;
+
+CREATE VIEW estorno_saga_start (name, id, input, correlation_id) AS SELECT NULL, NULL, NULL, NULL WHERE 0;
+
+CREATE TRIGGER estorno_on_saga_start INSTEAD OF INSERT ON estorno_saga_start BEGIN
+    SELECT RAISE(ABORT, 'saga_start takes a name, an id of 1 to 255 bytes, and JSON of up to 1 MiB')
+    WHERE (length(CAST(NEW.name AS BLOB)) BETWEEN 1 AND 64 AND length(CAST(NEW.id AS BLOB)) BETWEEN 1 AND 255
+        AND coalesce(length(CAST(NEW.correlation_id AS BLOB)), 0) <= 1024
+        AND NEW.name || NEW.id || coalesce(NEW.correlation_id, '') NOT GLOB '*[' || char(1, 45, 31, 127) || ']*'
+        AND length(CAST(NEW.input AS BLOB)) <= 1048576 AND json_valid(CAST(NEW.input AS TEXT))
+        AND instr(CAST(NEW.name || NEW.id || NEW.input AS BLOB), x'00') = 0) IS NOT 1;
+    SELECT RAISE(ABORT, 'a saga with this name and id exists, with another input') FROM estorno_sagas
+    WHERE name = NEW.name AND id = CAST(NEW.id AS TEXT) AND json(input) <> json(CAST(NEW.input AS TEXT));
+    INSERT INTO estorno_sagas (
+        name, id, nonce, shard, definition, correlation_id, input, progress, state, started_at, wake_at
+    ) VALUES (
+        NEW.name, NEW.id, lower(hex(randomblob(16))), random() & 15, '',
+        coalesce(nullif(NEW.correlation_id, ''), NEW.id), CAST(NEW.input AS TEXT), '{}', 'running',
+        strftime('%Y-%m-%dT%H:%M:%fZ', 'now'), strftime('%Y-%m-%dT%H:%M:%fZ', 'now')
+    ) ON CONFLICT DO NOTHING;
+END;
+
 -- Estorno's own tables. They are not an interface: use the commands.
 
 CREATE TABLE estorno_nodes (

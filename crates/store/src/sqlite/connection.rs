@@ -145,6 +145,8 @@ impl ToSql for Param {
             Self::Bool(value) => value.to_sql(),
             Self::Int(value) => value.to_sql(),
             Self::Text(value) => value.to_sql(),
+            Self::Blob(value) => value.to_sql(),
+            Self::Blobs(values) => owned(Some(json!(values).to_string())),
             Self::Time(value) => owned(value.map(time_text)),
             Self::Bools(values) => owned(Some(json!(values).to_string())),
             Self::Ints(values) => owned(Some(json!(values).to_string())),

@@ -16,7 +16,7 @@ use estorno_core::relay::Checkpoint;
 
 use self::connection::{Connections, query};
 use crate::{
-    Cursor, Error, Result, SagaWrite,
+    Cursor, Error, KeyWrite, Result, SagaWrite,
     backend::{Backend, Owner, Polled},
     outbox::Window,
     sql::{Row, Rows, Statement, sql},
@@ -155,6 +155,11 @@ impl Backend for Sqlite {
         error: Option<&str>,
     ) -> Result<i64> {
         self.transact(writes::checkpoint(self, owner, checkpoint, error)).await?.swap_remove(0).one()?.take()
+    }
+
+    async fn write_keys(&self, writes: &[KeyWrite]) -> Result<Vec<i64>> {
+        let statements = writes.iter().map(writes::key).collect();
+        self.transact(statements).await?.into_iter().flatten().map(|mut row| row.take()).collect()
     }
 
     async fn write_sagas(&self, writes: &[SagaWrite]) -> Result<Vec<String>> {

@@ -1,12 +1,12 @@
-//! The relay's and the orchestrator's fenced writes, as statements of one transaction.
+//! The writes of the relay, the orchestrator and the proxy, as statements of one transaction.
 
 use estorno_core::relay::Checkpoint;
 
 use super::Sqlite;
 use crate::{
-    Cursor, SagaWrite,
+    Cursor, KeyChange, KeyWrite, SagaWrite,
     backend::{Dialect, HELD_COLUMNS, HELD_UPSERT, Owner, SAGA_COLUMNS},
-    sql::{Param, Statement, sql},
+    sql::{Param, Statement, millis, sql},
 };
 
 pub(super) fn checkpoint(
@@ -77,11 +77,49 @@ pub(super) fn saga(sqlite: &Sqlite, write: &SagaWrite) -> Statement {
              WHERE $1 IS NULL OR {fence} ON CONFLICT DO NOTHING RETURNING nonce"
         )
     } else {
-        statement.bind(saga.version);
+        statement.params.extend([saga.version.into(), saga.definition.as_str().into()]);
         format!(
-            "UPDATE estorno.sagas SET progress = $5, state = $6, stuck = $7, wake_at = $8, ended_at = $9, version = $10
+            "UPDATE estorno.sagas SET progress = $5, state = $6, stuck = $7, wake_at = $8, ended_at = $9, version = $10,
+                 definition = $11
              WHERE name = $2 AND id = $3 AND nonce = $4 AND version = $10 - 1 AND {fence} RETURNING nonce"
         )
     };
     statement
+}
+
+pub(super) fn key(KeyWrite { claim, change }: &KeyWrite) -> Statement {
+    let claimed = "WHERE key = $1 AND scope = $2 AND claim = $3 AND status IS NULL RETURNING claim";
+    let (key, scope, token) = (claim.key.as_str(), claim.scope.as_str(), claim.token);
+    match change {
+        KeyChange::Take { fingerprint, request, node, at_most } => sql!(
+            "INSERT INTO estorno.idempotency (key, scope, claim, fingerprint, request, node, running_until)
+             VALUES ($1, $2, $3, $4, $5, $6, estorno.clock($7)) ON CONFLICT DO NOTHING RETURNING claim",
+            key,
+            scope,
+            token,
+            fingerprint.as_str(),
+            request.as_str(),
+            node.as_str(),
+            millis(*at_most)
+        ),
+        KeyChange::Finish(stored) => sql!(
+            "UPDATE estorno.idempotency SET status = $4, headers = $5, body_bytes = $6, running_until = NULL {claimed}",
+            key,
+            scope,
+            token,
+            i64::from(stored.status),
+            stored.headers.as_deref(),
+            Param::Blob(stored.body.to_vec())
+        ),
+        KeyChange::Abandon(error) => {
+            sql!(
+                "UPDATE estorno.idempotency SET error = $4, running_until = NULL {claimed}",
+                key,
+                scope,
+                token,
+                error.as_str()
+            )
+        }
+        KeyChange::Release => sql!("DELETE FROM estorno.idempotency {claimed}", key, scope, token),
+    }
 }

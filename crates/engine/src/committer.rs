@@ -1,15 +1,32 @@
 //! Group commit: whatever gathered during one commit goes into the next.
 
-use estorno_store::{Error, Result, SagaWrite, Store};
+use estorno_store::{Error, KeyWrite, Result, SagaWrite, Store};
 use tokio::sync::{mpsc, oneshot};
 
 const GROUP: usize = 512;
 
 type Reply = oneshot::Sender<Result<bool>>;
 
-pub(super) struct Committer(mpsc::Sender<(SagaWrite, Reply)>);
+pub(crate) trait Write: Sized + Send + Sync + 'static {
+    /// Commits the group, and says of each write whether it applied.
+    fn commit(store: &Store, group: &[Self]) -> impl Future<Output = Result<Vec<bool>>> + Send;
+}
 
-impl Committer {
+impl Write for SagaWrite {
+    async fn commit(store: &Store, group: &[Self]) -> Result<Vec<bool>> {
+        store.write_sagas(group).await
+    }
+}
+
+impl Write for KeyWrite {
+    async fn commit(store: &Store, group: &[Self]) -> Result<Vec<bool>> {
+        store.write_keys(group).await
+    }
+}
+
+pub(crate) struct Committer<W>(mpsc::Sender<(W, Reply)>);
+
+impl<W: Write> Committer<W> {
     /// Its task ends when it is dropped.
     pub fn spawn(store: Store) -> Self {
         let (sender, mut queue) = mpsc::channel(GROUP);
@@ -26,18 +43,18 @@ impl Committer {
     }
 
     /// Whether the write applied. After an error it may have, so the caller must reload.
-    pub async fn write(&self, write: SagaWrite) -> Result<bool> {
+    pub async fn write(&self, write: W) -> Result<bool> {
         let (reply, result) = oneshot::channel();
         let _ = self.0.send((write, reply)).await;
         result.await.unwrap_or_else(|_| Err(Error::Unavailable("this node is stopping".into())))
     }
 }
 
-/// Halves a group that the database rejects, so that one saga's bad value fails no other.
-async fn commit(store: &Store, writes: &[SagaWrite]) -> Vec<Result<bool>> {
+/// Halves a group that the database rejects, so that one bad value fails no other.
+async fn commit<W: Write>(store: &Store, writes: &[W]) -> Vec<Result<bool>> {
     let (mut results, mut groups) = (Vec::with_capacity(writes.len()), vec![writes]);
     while let Some(group) = groups.pop() {
-        match store.write_sagas(group).await {
+        match W::commit(store, group).await {
             Ok(applied) => results.extend(applied.into_iter().map(Ok)),
             Err(Error::Rejected(_)) if group.len() > 1 => {
                 let (first, second) = group.split_at(group.len() / 2);

@@ -1,0 +1,86 @@
+//! `[[proxy]]`.
+
+use std::{net::SocketAddr, time::Duration};
+
+use estorno_protocol::idempotency::{DEFAULT_RELEASE_ON, DEFAULT_REQUEST_BYTES, Rules};
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::{Reader, Text, parse_address};
+use crate::{limits, source::Problem, text::check_name};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct ProxyTable {
+    name: Option<Text>,
+    listen: Text,
+    upstream: Text,
+    #[serde(default)]
+    require_key: bool,
+    scope_header: Option<Text>,
+    release_on: Option<Spanned<Vec<u16>>>,
+    #[serde(default)]
+    on_unknown: OnUnknown,
+    timeout: Option<Text>,
+    max_body: Option<Spanned<usize>>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OnUnknown {
+    #[default]
+    Hold,
+    Retry,
+}
+
+#[derive(Clone)]
+pub struct Proxy {
+    /// Proxies of one name share their keys. Addresses would not do, since they differ from node to node.
+    pub name: String,
+    pub listen: SocketAddr,
+    pub upstream: url::Url,
+    pub rules: Rules,
+    pub release_on: Vec<u16>,
+    pub on_unknown: OnUnknown,
+    pub timeout: Duration,
+}
+
+impl ProxyTable {
+    /// `place` counts the file's proxies from 1.
+    pub(super) fn read(&self, reader: Reader, place: usize) -> Result<Proxy, Problem> {
+        let source = reader.source;
+        let name = reader.optional(&self.name, |name| check_name("proxy", &name).map(|()| name))?;
+        let scope_header = reader.optional(&self.scope_header, |name| {
+            name.parse().map_err(|_| format!("`{name}` is not a valid header name"))
+        })?;
+        let release_on = source.read_optional(&self.release_on, |statuses| {
+            let are_failures = statuses.iter().all(|status| (300..600).contains(status));
+            are_failures
+                .then(|| statuses.clone())
+                .ok_or("`release_on` takes statuses from 300 to 599".to_owned())
+        })?;
+        let max_body = source.read_optional(&self.max_body, |&bytes| match bytes {
+            1..=limits::PROXY_BODY_BYTES => Ok(bytes),
+            _ => Err(format!("`max_body` must be from 1 to {} bytes", limits::PROXY_BODY_BYTES)),
+        })?;
+        let max_body = max_body.unwrap_or(DEFAULT_REQUEST_BYTES);
+        Ok(Proxy {
+            name: name.unwrap_or_else(|| place.to_string()),
+            listen: reader.read(&self.listen, |text| parse_address(&text))?,
+            upstream: reader.read(&self.upstream, |text| parse_upstream(&text))?,
+            rules: Rules { require_key: self.require_key, scope_header, max_body },
+            release_on: release_on.unwrap_or(DEFAULT_RELEASE_ON.into()),
+            on_unknown: self.on_unknown,
+            timeout: reader.duration(&self.timeout)?.unwrap_or(Duration::from_secs(60)),
+        })
+    }
+}
+
+fn parse_upstream(text: &str) -> Result<url::Url, String> {
+    let is_origin = |url: &url::Url| {
+        matches!(url.scheme(), "http" | "https") && url.as_str() == url.origin().ascii_serialization() + "/"
+    };
+    let shape =
+        "`upstream` is a scheme, a host and a port, such as \"http://127.0.0.1:3000\", with no path or user";
+    text.parse().ok().filter(is_origin).ok_or(shape.to_owned())
+}

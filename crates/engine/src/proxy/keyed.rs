@@ -1,0 +1,128 @@
+//! One request with a key: claim it, forward the request, and store what became of it. That is two commits.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use estorno_core::{
+    idempotency::{Fate, Forwarded},
+    text::one_line,
+};
+use estorno_protocol::{
+    Problem,
+    idempotency::{Earlier, STORED_BYTES, Stored, fingerprint},
+};
+use estorno_store::{Claim, Error, KeyChange, KeyWrite};
+use estorno_transport::{Streamed, Undelivered, whole};
+use http::{Request, Response};
+use tokio::{sync::oneshot, time::timeout};
+
+use super::{Proxy, unavailable};
+use crate::DATABASE_PAUSE;
+
+/// How long a caller waits for the database, before the upstream's answer and after it.
+const DATABASE_PATIENCE: Duration = Duration::from_secs(10);
+/// A key that is freed again each time that this many claims fail is as good as running.
+const CLAIM_TRIES: usize = 3;
+
+type Answer = Result<Response<Streamed>, Problem>;
+
+impl Proxy {
+    pub(super) async fn run_once(
+        &self,
+        key: String,
+        request: Request<Bytes>,
+        reply: oneshot::Sender<Answer>,
+    ) {
+        let Some(node) = self.context.leases.node() else {
+            return drop(reply.send(Err(unavailable("this node is waiting for its database"))));
+        };
+        let scope = format!("proxy:{}:{}", self.config.name, self.config.rules.scope(request.headers()));
+        let claim = Arc::new(Claim { scope, key, token: rand::random() });
+        let claimed = timeout(DATABASE_PATIENCE, self.claim(&claim, &request, node)).await;
+        let (answer, change) = match claimed.unwrap_or(Err(Error::Unavailable("timed out".into()))) {
+            Ok(None) => self.forward(request).await,
+            Ok(Some(earlier)) => return drop(reply.send(Ok(earlier.response().map(whole)))),
+            Err(error) => {
+                self.throttle.warn(format_args!("proxy {} cannot claim a key: {error}", self.config.name));
+                let _ = reply.send(Err(unavailable("the store of idempotency keys is unavailable")));
+                // The claim may have committed all the same.
+                return self.settle(KeyWrite { claim, change: KeyChange::Release }).await;
+            }
+        };
+        // Withholding an answer that cannot be stored yet would only turn a known outcome into an unknown one.
+        let mut settled = std::pin::pin!(self.settle(KeyWrite { claim, change }));
+        let is_settled = timeout(DATABASE_PATIENCE, &mut settled).await.is_ok();
+        let _ = reply.send(answer);
+        if !is_settled {
+            settled.await;
+        }
+    }
+
+    /// `None` if the key is now this request's.
+    async fn claim(
+        &self,
+        claim: &Arc<Claim>,
+        request: &Request<Bytes>,
+        node: String,
+    ) -> Result<Option<Earlier>, Error> {
+        let fingerprint = fingerprint(request.method(), request.uri(), request.body());
+        let take = KeyChange::Take {
+            fingerprint: fingerprint.clone(),
+            // The query is left out, because it may hold a secret.
+            request: one_line(&format!("{} {}", request.method(), request.uri().path())),
+            node,
+            at_most: self.config.timeout + 2 * DATABASE_PATIENCE,
+        };
+        for _ in 0..CLAIM_TRIES {
+            if self.committer.write(KeyWrite { claim: claim.clone(), change: take.clone() }).await? {
+                return Ok(None);
+            }
+            match self.context.store.earlier_request(claim, &fingerprint).await? {
+                Some((earlier, token)) if self.config.takes_over(&earlier) => {
+                    let claim = Arc::new(Claim { token, ..Claim::clone(claim) });
+                    self.committer.write(KeyWrite { claim, change: KeyChange::Release }).await?;
+                }
+                Some((earlier, _)) => return Ok(Some(earlier)),
+                None => {}
+            }
+        }
+        Ok(Some(Earlier::Running))
+    }
+
+    async fn forward(&self, request: Request<Bytes>) -> (Answer, KeyChange) {
+        match self.upstream.fetch(request, STORED_BYTES, self.config.timeout).await {
+            Ok((head, start, body)) => {
+                let change = match self.config.fate(Forwarded::Answered(head.status.as_u16())) {
+                    Fate::Store => KeyChange::Finish(Stored::new(&head, &start)),
+                    Fate::Release => KeyChange::Release,
+                    Fate::Unknown => KeyChange::Abandon(format!("the upstream answered {}", head.status)),
+                };
+                (Ok(Response::from_parts(head, body)), change)
+            }
+            Err(failure) => {
+                let forwarded = if matches!(failure, Undelivered::NotSent(_)) {
+                    Forwarded::NotSent
+                } else {
+                    Forwarded::Unanswered
+                };
+                let problem = self.bad_gateway(failure);
+                let change = match self.config.fate(forwarded) {
+                    Fate::Release => KeyChange::Release,
+                    _ => KeyChange::Abandon(one_line(&problem.detail)),
+                };
+                (Err(problem), change)
+            }
+        }
+    }
+
+    /// Outlasts an outage. If it gives up, the key's outcome becomes unknown, which is safe.
+    async fn settle(&self, write: KeyWrite) {
+        while let Err(error) = self.committer.write(write.clone()).await {
+            self.throttle.warn(format_args!("proxy {} cannot settle a key: {error}", self.config.name));
+            if !matches!(error, Error::Unavailable(_)) || self.context.stop.is_cancelled() {
+                return;
+            }
+            tokio::time::sleep(DATABASE_PAUSE).await;
+        }
+    }
+}

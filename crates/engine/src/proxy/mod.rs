@@ -1,0 +1,119 @@
+//! `[[proxy]]`: idempotency keys in front of a service that knows nothing of them.
+
+mod keyed;
+
+use std::{convert::Infallible, sync::Arc};
+
+use estorno_core::{config, limits};
+use estorno_protocol::{Problem, body::read_request};
+use estorno_store::{Error, KeyWrite, Result};
+use estorno_transport::{Streamed, Undelivered, Upstream, serve, whole};
+use http::{Request, Response, StatusCode};
+use hyper::{body::Incoming, service::service_fn};
+use tokio::{net::TcpListener, sync::Semaphore, task::JoinSet, time::sleep};
+use tokio_util::task::TaskTracker;
+
+use crate::{Context, GRACE, LAST_COMMIT, committer::Committer, throttle::Throttle};
+
+struct Proxy {
+    config: config::Proxy,
+    context: Context,
+    upstream: Upstream,
+    committer: Committer<KeyWrite>,
+    room: Arc<Semaphore>,
+    /// Requests with a key, which outlive their callers.
+    keyed: TaskTracker,
+    throttle: Throttle,
+}
+
+/// Starts every proxy. Each task ends after the node is told to stop.
+pub(crate) async fn listen(context: &Context, proxies: &[config::Proxy]) -> Result<JoinSet<()>> {
+    let mut servers = JoinSet::new();
+    for config in proxies {
+        let bound = TcpListener::bind(config.listen)
+            .await
+            .and_then(|listener| Ok((listener.local_addr()?, listener)));
+        let (address, listener) =
+            bound.map_err(|error| Error::Setup(format!("cannot listen on {}: {error}", config.listen)))?;
+        tracing::info!("proxy {} is at http://{address}", config.name);
+        let proxy = Proxy {
+            config: config.clone(),
+            context: context.clone(),
+            upstream: Upstream::new(&config.upstream),
+            committer: Committer::spawn(context.store.clone()),
+            room: Arc::new(Semaphore::new(limits::PROXY_REQUESTS)),
+            keyed: TaskTracker::new(),
+            throttle: Throttle::default(),
+        };
+        servers.spawn(Arc::new(proxy).run(listener));
+    }
+    Ok(servers)
+}
+
+impl Proxy {
+    async fn run(self: Arc<Self>, listener: TcpListener) {
+        let (proxy, stop) = (self.clone(), &self.context.stop);
+        let service = service_fn(move |request| {
+            let answer = proxy.clone().answer(request);
+            async {
+                Ok::<_, Infallible>(answer.await.unwrap_or_else(|problem| problem.response().map(whole)))
+            }
+        });
+        let overdue = async {
+            stop.cancelled().await;
+            sleep(GRACE).await;
+        };
+        tokio::select! {
+            () = serve(listener, service, stop.clone()) => {}
+            () = overdue => {}
+        }
+        // Cutting one short would leave its key for an operator, so each gets its whole timeout.
+        self.keyed.close();
+        let _ = tokio::time::timeout(self.config.timeout + LAST_COMMIT, self.keyed.wait()).await;
+    }
+
+    async fn answer(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+    ) -> std::result::Result<Response<Streamed>, Problem> {
+        let rules = &self.config.rules;
+        let Some(key) = rules.key(request.method(), request.headers())? else {
+            return self.upstream.pass(request).await.map_err(|failure| self.bad_gateway(failure));
+        };
+        let place = self.room.clone().try_acquire_owned().map_err(|_| {
+            unavailable(&format!("{} requests with a key are in flight already", limits::PROXY_REQUESTS))
+        })?;
+        let (head, body) = request.into_parts();
+        let request = Request::from_parts(head, read_request(body, rules.max_body).await?);
+        let (reply, answer) = tokio::sync::oneshot::channel();
+        let proxy = self.clone();
+        self.keyed.spawn(async move {
+            proxy.run_once(key, request, reply).await;
+            drop(place);
+        });
+        answer.await.expect("a keyed request always replies")
+    }
+
+    fn bad_gateway(&self, failure: Undelivered) -> Problem {
+        let (status, detail) = match failure {
+            Undelivered::NotSent(cause) => {
+                (StatusCode::BAD_GATEWAY, format!("the upstream was not reached: {cause}"))
+            }
+            Undelivered::Unanswered(cause) => {
+                (StatusCode::BAD_GATEWAY, format!("the outcome is unknown: {cause}"))
+            }
+            Undelivered::TimedOut(after) => {
+                (StatusCode::GATEWAY_TIMEOUT, format!("the outcome is unknown: no answer within {after:?}"))
+            }
+        };
+        self.throttle.warn(format_args!("proxy {}: {detail}", self.config.name));
+        Problem::new(status, detail)
+    }
+}
+
+fn unavailable(cause: &str) -> Problem {
+    Problem::new(
+        StatusCode::SERVICE_UNAVAILABLE,
+        format!("{cause}; the request did not run, and is safe to repeat"),
+    )
+}

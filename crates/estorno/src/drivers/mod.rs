@@ -1,0 +1,66 @@
+//! The few things that this crate asks of a database driver.
+
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+mod sqlx;
+#[cfg(feature = "tokio-postgres")]
+mod tokio_postgres;
+
+use crate::Error;
+
+/// An open transaction of yours. It cannot be implemented outside this crate.
+///
+/// - sqlx: a `Transaction` on Postgres or SQLite, or a `PgConnection` or `SqliteConnection` on which one has
+///   been begun through sqlx. On SQLite, begin with `pool.begin_with("BEGIN IMMEDIATE")`.
+/// - tokio-postgres: a `Transaction`. For deadpool's, pass `&mut *tx`.
+/// - axum: the `Tx` that the idempotency layer gives to a handler.
+pub trait Transaction: Driver {}
+
+impl<T: Driver> Transaction for T {}
+
+pub trait Driver: Send {
+    /// SQLite has no arrays and no stored functions.
+    const IS_SQLITE: bool;
+
+    /// Returns how many rows it changed.
+    fn execute(
+        &mut self,
+        sql: &'static str,
+        params: &[Param],
+    ) -> impl Future<Output = Result<u64, Error>> + Send;
+
+    /// For a statement that returns one row, whose columns are the first three or all five of [`Verdict`].
+    fn ask(
+        &mut self,
+        sql: &'static str,
+        params: &[Param],
+    ) -> impl Future<Output = Result<Verdict, Error>> + Send;
+}
+
+#[derive(Clone, Copy)]
+pub enum Param<'a> {
+    Int(i32),
+    Text(Option<&'a str>),
+    Bytes(Option<&'a [u8]>),
+    Texts(&'a [Option<&'a str>]),
+    Blobs(&'a [Option<&'a [u8]>]),
+}
+
+impl<'a> From<&'a str> for Param<'a> {
+    fn from(text: &'a str) -> Self {
+        Self::Text(Some(text))
+    }
+}
+
+pub struct Verdict {
+    pub verdict: String,
+    pub status: Option<i32>,
+    pub body: Option<String>,
+    pub headers: Option<String>,
+    pub body_bytes: Option<Vec<u8>>,
+}
+
+impl Verdict {
+    pub fn status(&self) -> u16 {
+        self.status.and_then(|status| status.try_into().ok()).unwrap_or(500)
+    }
+}

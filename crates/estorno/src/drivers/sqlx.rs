@@ -1,0 +1,77 @@
+use sqlx::{Connection, Row};
+
+use super::{Driver, Param, Verdict};
+use crate::Error;
+
+/// sqlx's bounds for binding and decoding are longer than writing it once for each database.
+macro_rules! driver {
+    ($connection:ty, is_sqlite = $is_sqlite:literal, |$query:ident, $list:ident| $bind_list:expr) => {
+        const _: () = {
+            type Database = <$connection as Connection>::Database;
+            type Query<'a> = sqlx::query::Query<'a, Database, <Database as sqlx::Database>::Arguments>;
+
+            fn bound<'a>(
+                connection: &$connection,
+                sql: &'static str,
+                params: &[Param<'a>],
+            ) -> Result<Query<'a>, Error> {
+                if !connection.is_in_transaction() {
+                    return Err(Error::NoTransaction);
+                }
+                Ok(params.iter().fold(sqlx::query(sql), |$query, param| match *param {
+                    Param::Int(value) => $query.bind(value),
+                    Param::Text(value) => $query.bind(value),
+                    Param::Bytes(value) => $query.bind(value),
+                    Param::Texts($list) => $bind_list,
+                    Param::Blobs($list) => $bind_list,
+                }))
+            }
+
+            impl Driver for $connection {
+                const IS_SQLITE: bool = $is_sqlite;
+
+                async fn execute(&mut self, sql: &'static str, params: &[Param<'_>]) -> Result<u64, Error> {
+                    Ok(bound(self, sql, params)?.execute(self).await?.rows_affected())
+                }
+
+                async fn ask(&mut self, sql: &'static str, params: &[Param<'_>]) -> Result<Verdict, Error> {
+                    let row = bound(self, sql, params)?.fetch_one(self).await?;
+                    let (headers, body_bytes) =
+                        if row.len() > 3 { (row.try_get(3)?, row.try_get(4)?) } else { (None, None) };
+                    Ok(Verdict {
+                        verdict: row.try_get(0)?,
+                        status: row.try_get(1)?,
+                        body: row.try_get(2)?,
+                        headers,
+                        body_bytes,
+                    })
+                }
+            }
+        };
+    };
+}
+
+#[cfg(feature = "postgres")]
+driver!(sqlx::PgConnection, is_sqlite = false, |query, list| query.bind(list));
+#[cfg(feature = "sqlite")]
+driver!(sqlx::SqliteConnection, is_sqlite = true, |query, _list| unreachable!("SQLite is given no lists"));
+
+impl<DB: sqlx::Database<Connection: Driver>> Driver for sqlx::Transaction<'_, DB> {
+    const IS_SQLITE: bool = DB::Connection::IS_SQLITE;
+
+    fn execute(
+        &mut self,
+        sql: &'static str,
+        params: &[Param],
+    ) -> impl Future<Output = Result<u64, Error>> + Send {
+        Driver::execute(&mut **self, sql, params)
+    }
+
+    fn ask(
+        &mut self,
+        sql: &'static str,
+        params: &[Param],
+    ) -> impl Future<Output = Result<Verdict, Error>> + Send {
+        Driver::ask(&mut **self, sql, params)
+    }
+}

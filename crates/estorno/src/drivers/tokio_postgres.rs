@@ -1,0 +1,42 @@
+use tokio_postgres::{
+    Transaction,
+    types::{ToSql, Type},
+};
+
+use super::{Driver, Param, Verdict};
+use crate::Error;
+
+/// With its types stated, a statement takes one round trip.
+fn typed<'a>(params: &'a [Param]) -> Vec<(&'a (dyn ToSql + Sync), Type)> {
+    let typed = |param: &'a Param| -> (&(dyn ToSql + Sync), Type) {
+        match param {
+            Param::Int(value) => (value, Type::INT4),
+            Param::Text(value) => (value, Type::TEXT),
+            Param::Bytes(value) => (value, Type::BYTEA),
+            Param::Texts(values) => (values, Type::TEXT_ARRAY),
+            Param::Blobs(values) => (values, Type::BYTEA_ARRAY),
+        }
+    };
+    params.iter().map(typed).collect()
+}
+
+impl Driver for Transaction<'_> {
+    const IS_SQLITE: bool = false;
+
+    async fn execute(&mut self, sql: &'static str, params: &[Param<'_>]) -> Result<u64, Error> {
+        Ok(self.execute_typed(sql, &typed(params)).await?)
+    }
+
+    async fn ask(&mut self, sql: &'static str, params: &[Param<'_>]) -> Result<Verdict, Error> {
+        let row = self.query_typed_one(sql, &typed(params)).await?;
+        let (headers, body_bytes) =
+            if row.len() > 3 { (row.try_get(3)?, row.try_get(4)?) } else { (None, None) };
+        Ok(Verdict {
+            verdict: row.try_get(0)?,
+            status: row.try_get(1)?,
+            body: row.try_get(2)?,
+            headers,
+            body_bytes,
+        })
+    }
+}

@@ -1,0 +1,96 @@
+use bytes::Bytes;
+
+use crate::{Error, Transaction};
+
+/// An event that has arrived. With the feature `axum`, it is an extractor.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Message<T> {
+    /// The same on every repeat.
+    pub id: String,
+    /// The service that emitted it.
+    pub source: String,
+    /// The topic that it was emitted on.
+    pub topic: String,
+    /// Its CloudEvents type.
+    pub kind: String,
+    /// What it is about.
+    pub key: Option<String>,
+    /// Shared by everything that one first event caused.
+    pub correlation_id: String,
+    /// The id of the event that caused it.
+    pub causation_id: Option<String>,
+    /// Parsed from JSON, or [`Raw`].
+    pub payload: T,
+}
+
+impl<T> Message<T> {
+    /// For a test, or for a message that came some other way. Its correlation id is its id.
+    ///
+    /// ```
+    /// let mut message = estorno::Message::new("event-1", "orders", 42);
+    /// message.correlation_id = "checkout-7".into();
+    /// let next = estorno::Event::new("invoices").caused_by(&message);
+    /// ```
+    pub fn new(id: impl Into<String>, topic: impl Into<String>, payload: T) -> Self {
+        let (id, topic) = (id.into(), topic.into());
+        let (correlation_id, kind) = (id.clone(), topic.clone());
+        Self {
+            id,
+            source: String::new(),
+            topic,
+            kind,
+            key: None,
+            correlation_id,
+            causation_id: None,
+            payload,
+        }
+    }
+}
+
+/// A payload as it came, for one that is empty or is not JSON: `Message<Raw>`.
+#[derive(Debug, Clone)]
+pub struct Raw(pub Bytes);
+
+/// Runs `handler` unless `consumer` has handled this message already, in which case it returns `None`.
+///
+/// The record commits with the handler's writes. A concurrent copy waits for `tx` to end, and runs only if it
+/// rolls back. After an error, the handler's included, do not commit: that would mark the message as handled.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let pool = include!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/doctest.rs"));
+/// let message = estorno::Message::new("event-1", "orders", 42);
+/// for delivery in 1..=2 {
+///     let mut tx = pool.begin().await?;
+///     let handled = estorno::once(&mut tx, "billing", &message.id, async |tx| {
+///         sqlx::query("INSERT INTO invoices VALUES ($1)").bind(message.payload).execute(&mut **tx).await?;
+///         estorno::emit(tx, estorno::Event::new("invoices").caused_by(&message)).await
+///     })
+///     .await?;
+///     tx.commit().await?;
+///     assert_eq!(handled.is_some(), delivery == 1);
+/// }
+/// # Ok(()) }
+/// ```
+pub async fn once<T: Transaction, R, E: From<Error>>(
+    tx: &mut T,
+    consumer: &str,
+    message_id: &str,
+    handler: impl AsyncFnOnce(&mut T) -> Result<R, E>,
+) -> Result<Option<R>, E> {
+    if message_id.is_empty() {
+        return Err(Error::Invalid(
+            "the message's id is empty, so a repeat cannot be told from another".into(),
+        )
+        .into());
+    }
+    let sql = match T::IS_SQLITE {
+        true => "INSERT INTO estorno_inbox (consumer, message_id) VALUES (?, ?) ON CONFLICT DO NOTHING",
+        false => "INSERT INTO estorno.inbox (consumer, message_id) VALUES ($1, $2) ON CONFLICT DO NOTHING",
+    };
+    if tx.execute(sql, &[consumer.into(), message_id.into()]).await? == 0 {
+        return Ok(None);
+    }
+    handler(tx).await.map(Some)
+}

@@ -1,0 +1,59 @@
+//! A transactional outbox, idempotent consumers, idempotency keys and sagas, in your own transaction.
+//!
+//! ```
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let pool = include!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/doctest.rs"));
+//! use estorno::Event;
+//!
+//! let mut tx = pool.begin().await?;
+//! sqlx::query("INSERT INTO orders VALUES (42)").execute(&mut *tx).await?;
+//! estorno::emit(&mut tx, Event::json("orders", &serde_json::json!({"id": 42}))?.key(42)).await?;
+//! tx.commit().await?;
+//! # Ok(()) }
+//! ```
+//!
+//! `estorno migrate` installs the tables. `estorno run`, or the embedded `Engine`, delivers the events.
+//!
+//! | To | Use |
+//! |---|---|
+//! | Publish if and only if you commit | [`emit`], [`emit_all`] |
+//! | Handle a message once | [`once`] |
+//! | Take part in a saga | [`guard_step`] |
+//! | Start a saga if and only if you commit | [`start_saga`] |
+//!
+//! None of them commits. After any error, roll the transaction back: dropping it does.
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `postgres` (default), `sqlite` | sqlx's transactions. Choose sqlx's runtime and TLS in your own manifest |
+//! | `tokio-postgres` | Its transactions |
+//! | `axum` | The module `axum`: extractors and, with sqlx, the idempotency layer |
+//! | `engine` | `Engine`: the relay, the orchestrator and the proxies, in your process |
+//!
+//! # Versions
+//!
+//! `postgres` and `sqlite` mean sqlx 0.9, from 0.9.1 on. Earlier ones can return a connection to the pool with
+//! its transaction open. An incompatible sqlx will get features of its own, such as `postgres-sqlx-0-10`, so that
+//! upgrading Estorno never makes you upgrade sqlx. The same holds for tokio-postgres 0.7 and axum 0.8.
+
+#![warn(missing_docs)]
+
+#[cfg(feature = "axum")]
+pub mod axum;
+mod drivers;
+#[cfg(feature = "engine")]
+mod engine;
+mod error;
+mod inbox;
+mod outbox;
+mod saga;
+
+pub use drivers::Transaction;
+#[cfg(feature = "engine")]
+pub use engine::Engine;
+pub use error::Error;
+pub use inbox::{Message, Raw, once};
+pub use outbox::{Event, emit, emit_all};
+pub use saga::{NewSaga, Phase, Reply, SagaCall, guard_step, start_saga};

@@ -1,0 +1,146 @@
+//! Idempotency keys, as the proxy and operators use them. Applications use the schema's own SQL.
+
+use std::{collections::HashSet, sync::Arc, time::Duration};
+
+use estorno_protocol::idempotency::{Earlier, Stored};
+use jiff::Timestamp;
+use serde::Serialize;
+
+use crate::{
+    Result, Store,
+    sql::{Row, Rows, Statement, sql},
+};
+
+/// One request's hold on a key. Only it can settle the key, so one that has lost the key changes nothing.
+#[derive(Debug, Clone)]
+pub struct Claim {
+    pub scope: String,
+    pub key: String,
+    pub token: i64,
+}
+
+#[derive(Debug, Clone)]
+pub struct KeyWrite {
+    pub claim: Arc<Claim>,
+    pub change: KeyChange,
+}
+
+#[derive(Debug, Clone)]
+pub enum KeyChange {
+    /// Applies unless the key exists. It is running while `node` lives, for `at_most`.
+    Take {
+        fingerprint: String,
+        request: String,
+        node: String,
+        at_most: Duration,
+    },
+    Finish(Stored),
+    /// Leaves the outcome unknown, for this reason.
+    Abandon(String),
+    Release,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum KeyState {
+    Running,
+    Unknown,
+    Finished,
+}
+
+#[derive(Debug, Serialize)]
+pub struct KeySummary {
+    pub key: String,
+    pub scope: String,
+    pub state: KeyState,
+    /// The method and the path, where the proxy wrote it.
+    pub request: Option<String>,
+    pub status: Option<u32>,
+    pub error: Option<String>,
+    pub created_at: Timestamp,
+}
+
+#[derive(Debug, Default)]
+pub struct KeyFilter {
+    pub key: Option<String>,
+    pub scope: Option<String>,
+    pub only_unknown: bool,
+}
+
+const IS_RUNNING: &str = "EXISTS (SELECT 1 FROM estorno.nodes n
+    WHERE n.id = i.node AND n.expires_at > estorno.clock(0) AND i.running_until > estorno.clock(0))";
+
+impl KeyFilter {
+    fn conditions(&self, statement: &mut Statement) -> String {
+        let mut conditions = vec!["1 = 1".to_owned()];
+        conditions.extend(self.key.as_deref().map(|key| format!("key = {}", statement.bind(key))));
+        conditions.extend(self.scope.as_deref().map(|scope| format!("scope = {}", statement.bind(scope))));
+        conditions.extend(self.only_unknown.then(|| format!("status IS NULL AND NOT {IS_RUNNING}")));
+        conditions.join(" AND ")
+    }
+}
+
+impl Store {
+    /// Commits the writes together, and says of each whether it applied.
+    pub async fn write_keys(&self, writes: &[KeyWrite]) -> Result<Vec<bool>> {
+        let applied: HashSet<_> = self.0.write_keys(writes).await?.into_iter().collect();
+        Ok(writes.iter().map(|write| applied.contains(&write.claim.token)).collect())
+    }
+
+    /// What became of the request that has the key which `claim` wanted, and that request's token.
+    pub async fn earlier_request(&self, claim: &Claim, fingerprint: &str) -> Result<Option<(Earlier, i64)>> {
+        let select = sql!(
+            "SELECT coalesce(claim, 0), fingerprint = $3, {IS_RUNNING}, status, headers, body_bytes
+             FROM estorno.idempotency i WHERE key = $1 AND scope = $2",
+            claim.key.as_str(),
+            claim.scope.as_str(),
+            fingerprint
+        );
+        let Some(mut row) = self.0.read(select).await?.pop() else { return Ok(None) };
+        let token = row.take()?;
+        let earlier = match (row.take()?, row.take()?, row.take()?) {
+            (None | Some(false), ..) => Earlier::Different,
+            (_, true, None) => Earlier::Running,
+            (_, false, None) => Earlier::Unknown,
+            (.., Some(status)) => {
+                let (headers, body) = (row.take()?, row.take::<Option<Vec<u8>>>()?);
+                Earlier::Finished(Stored { status, headers, body: body.unwrap_or_default().into() })
+            }
+        };
+        Ok(Some((earlier, token)))
+    }
+
+    /// The oldest first.
+    pub async fn keys(&self, filter: &KeyFilter, limit: usize) -> Result<Vec<KeySummary>> {
+        let mut select = sql!("", limit);
+        let conditions = filter.conditions(&mut select);
+        select.sql = format!(
+            "SELECT status, {IS_RUNNING}, key, scope, request, error, created_at FROM estorno.idempotency i
+             WHERE {conditions} ORDER BY created_at LIMIT $1"
+        );
+        self.0.read(select).await?.decode(|row: &mut Row| {
+            let status: Option<u32> = row.take()?;
+            let state = match row.take()? {
+                _ if status.is_some() => KeyState::Finished,
+                true => KeyState::Running,
+                false => KeyState::Unknown,
+            };
+            let (key, scope, request, error) = (row.take()?, row.take()?, row.take()?, row.take()?);
+            Ok(KeySummary { key, scope, state, request, status, error, created_at: row.take()? })
+        })
+    }
+
+    pub async fn count_unknown_keys(&self) -> Result<u64> {
+        let count =
+            sql!("SELECT count(*) FROM estorno.idempotency i WHERE status IS NULL AND NOT {IS_RUNNING}");
+        self.0.read(count).await?.one()?.take()
+    }
+
+    /// Forgets keys, so that a repeat runs. Returns how many.
+    pub async fn release_keys(&self, filter: &KeyFilter) -> Result<usize> {
+        let mut delete = sql!("");
+        let conditions = filter.conditions(&mut delete);
+        delete.sql = format!("DELETE FROM estorno.idempotency AS i WHERE {conditions} RETURNING 1");
+        Ok(self.0.write(delete).await?.len())
+    }
+}
