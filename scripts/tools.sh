@@ -46,3 +46,10 @@ need_python() {
     PATH=$tools/python/bin:$PATH
     [ $# = 0 ] || pip install --quiet --disable-pip-version-check "$@"
 }
+
+# Installs a folder's locked packages, unless they are there.
+need_npm_packages() {
+    need npm npm node
+    [ "$1/node_modules/.package-lock.json" -nt "$1/package-lock.json" ] ||
+        (cd "$1" && npm ci --silent --ignore-scripts --no-audit --no-fund)
+}

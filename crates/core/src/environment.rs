@@ -26,10 +26,18 @@ impl Environment {
     pub fn scrub<'a>(&self, message: &str, names: impl IntoIterator<Item = &'a str>) -> String {
         // Shorter values are ports and flags, and replacing them would garble the message.
         const SHORTEST_SECRET: usize = 6;
-        names.into_iter().fold(message.to_owned(), |message, name| match self.0.get(name) {
-            Some(value) if value.len() >= SHORTEST_SECRET => message.replace(value, &format!("${{{name}}}")),
-            _ => message,
-        })
+        let mut message = message.to_owned();
+        for (name, value) in names.into_iter().filter_map(|name| self.0.get_key_value(name)) {
+            // A server that echoes a request quotes only the URL's path or query.
+            let url = url::Url::parse(value).ok();
+            let parts = url.iter().flat_map(|url| [Some(url.path()), url.query(), url.password()]).flatten();
+            for secret in
+                std::iter::once(value.as_str()).chain(parts).filter(|text| text.len() >= SHORTEST_SECRET)
+            {
+                message = message.replace(secret, &format!("${{{name}}}"));
+            }
+        }
+        message
     }
 }
 
@@ -111,6 +119,12 @@ mod tests {
     #[test]
     fn a_value_is_never_expanded_again() {
         assert_eq!(resolve("<${A}${B}> $${A} $5").unwrap(), "<${B}b> ${A} $5");
+    }
+
+    #[test]
+    fn the_echoed_path_of_a_secret_url_is_scrubbed() {
+        let environment = Environment::from_iter([("HOOK", "https://chat.example/T01/abcdef")]);
+        assert_eq!(environment.scrub("Cannot POST /T01/abcdef/x", ["HOOK"]), "Cannot POST ${HOOK}/x");
     }
 
     #[test]

@@ -6,7 +6,9 @@ use serde_json::{Value as Json, json};
 
 use crate::{
     expression::{Scope, scalar_text},
-    limits, text,
+    limits,
+    names::Known,
+    text,
 };
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -119,6 +121,23 @@ fn parse_headers(bytes: &[u8]) -> Result<Vec<(String, String)>, String> {
 }
 
 impl Event {
+    /// The names in [`Self::scope`].
+    pub(crate) const NAMES: [Known<'static>; 1] = [Known {
+        name: "event",
+        fields: Some(&[
+            "id",
+            "topic",
+            "key",
+            "type",
+            "time",
+            "content_type",
+            "headers",
+            "payload",
+            "correlation_id",
+            "causation_id",
+        ]),
+    }];
+
     /// Stands in for a row that somebody deleted while a route still owed it.
     pub fn missing(seq: i64) -> Self {
         Self { seq, defect: Some("its row was deleted from the outbox".into()), ..Self::default() }

@@ -129,6 +129,10 @@ impl Expression {
         self.variables.iter().map(String::as_str)
     }
 
+    pub fn source(&self) -> &str {
+        &self.source
+    }
+
     pub fn tree(&self) -> &IdedExpr {
         &self.tree
     }
@@ -149,8 +153,12 @@ impl Expression {
     }
 
     pub fn text(&self, scope: &Scope) -> Result<String, Failed> {
-        scalar_text(&self.json(scope)?)
-            .ok_or_else(|| self.failed("its value is not a string, number or boolean"))
+        match self.json(scope)? {
+            Json::Null => Err(self.failed("it has no value")),
+            value => {
+                scalar_text(&value).ok_or_else(|| self.failed("its value is not a string, number or boolean"))
+            }
+        }
     }
 
     /// Finds this expression's `${NAME}`s again in its encoded value.

@@ -8,6 +8,7 @@ pub mod event;
 pub mod expression;
 pub mod idempotency;
 pub mod limits;
+mod names;
 pub mod relay;
 pub mod retry;
 pub mod saga;

@@ -120,8 +120,22 @@ impl RetryTable {
 
 /// Rewords serde's "unknown field `x`, expected one of `a`, `b`".
 fn explain(message: &str) -> String {
+    const TOP_LEVEL: [&str; 7] = ["database", "service", "listen", "token", "sagas", "lease", "deadline"];
     let mut quoted = message.split('`').skip(1).step_by(2);
     match quoted.next() {
+        Some(key)
+            if message.starts_with("unknown field")
+                && TOP_LEVEL.contains(&key)
+                && !message.contains("`step`")
+                && !message.contains("`route`") =>
+        {
+            format!(
+                "unknown key `{key}` in this table; if it is for the whole file, move it above the first table"
+            )
+        }
+        _ if message.starts_with("invalid type") && message.ends_with("expected a string") => {
+            format!("{message}: put it in quotes, as in \"10s\" or \"{{'amount': 1}}\"")
+        }
         Some(key) if message.starts_with("unknown field") => {
             let valid: Vec<_> = quoted.collect();
             let nearest = text::nearest(key, valid.iter().copied()).unwrap_or_default();
@@ -133,7 +147,7 @@ fn explain(message: &str) -> String {
 
 fn hide_secrets(line: &str, message: &str) -> String {
     // The suggestion counts too: `secrte = "..."` holds a secret.
-    let context = format!("{line} {}", message.split('?').next().unwrap_or_default()).to_lowercase();
+    let context = format!("{line} {}", message.split_once('?').unwrap_or_default().0).to_lowercase();
     let sensitive = ["secret", "token", "password", "authorization", "api-key"];
     match line.split_once('=') {
         Some((key, value)) if sensitive.iter().any(|word| context.contains(word)) => {

@@ -64,7 +64,7 @@ pub struct Raw(pub Bytes);
 /// for delivery in 1..=2 {
 ///     let mut tx = pool.begin().await?;
 ///     let handled = estorno::once(&mut tx, "billing", &message.id, async |tx| {
-///         sqlx::query("INSERT INTO invoices VALUES ($1)").bind(message.payload).execute(&mut **tx).await?;
+///         sqlx::query("INSERT INTO invoices VALUES ($1)").bind(message.payload).execute(&mut *tx).await?;
 ///         estorno::emit(tx, estorno::Event::new("invoices").caused_by(&message)).await
 ///     })
 ///     .await?;
@@ -77,7 +77,7 @@ pub async fn once<T: Transaction, R, E: From<Error>>(
     tx: &mut T,
     consumer: &str,
     message_id: &str,
-    handler: impl AsyncFnOnce(&mut T) -> Result<R, E>,
+    handler: impl for<'t> AsyncFnOnce(&mut T::Connection<'t>) -> Result<R, E>,
 ) -> Result<Option<R>, E> {
     if message_id.is_empty() {
         return Err(Error::Invalid(
@@ -92,5 +92,5 @@ pub async fn once<T: Transaction, R, E: From<Error>>(
     if tx.execute(sql, &[consumer.into(), message_id.into()]).await? == 0 {
         return Ok(None);
     }
-    handler(tx).await.map(Some)
+    tx.lend(handler).await.map(Some)
 }

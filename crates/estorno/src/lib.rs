@@ -57,3 +57,7 @@ pub use error::Error;
 pub use inbox::{Message, Raw, once};
 pub use outbox::{Event, emit, emit_all};
 pub use saga::{NewSaga, Phase, Reply, SagaCall, guard_step, start_saga};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/library.md")]
+struct Manual;

@@ -163,7 +163,7 @@ impl Reply {
 ///             Phase::Action => "INSERT INTO invoices VALUES ($1)",
 ///             Phase::Compensate => "DELETE FROM invoices WHERE order_id = $1",
 ///         };
-///         sqlx::query(change).bind(call.body).execute(&mut **tx).await?;
+///         sqlx::query(change).bind(call.body).execute(&mut *tx).await?;
 ///         Reply::done(&call.body)
 ///     })
 ///     .await?;
@@ -175,7 +175,7 @@ impl Reply {
 pub async fn guard_step<T: Transaction, B, E: From<Error>>(
     tx: &mut T,
     call: &SagaCall<B>,
-    handler: impl AsyncFnOnce(&mut T) -> Result<Reply, E>,
+    handler: impl for<'t> AsyncFnOnce(&mut T::Connection<'t>) -> Result<Reply, E>,
 ) -> Result<Reply, E> {
     let step = [call.step_id.as_str().into(), call.phase.as_str().into()];
     let (begin, finish) = if T::IS_SQLITE {
@@ -194,7 +194,7 @@ pub async fn guard_step<T: Transaction, B, E: From<Error>>(
     if found.verdict != "run" {
         return Ok(Reply { status: found.status(), body: found.body.unwrap_or_default() });
     }
-    let reply = handler(tx).await?;
+    let reply = tx.lend(handler).await?;
     tx.execute(finish, &[step[0], step[1], Param::Int(reply.status.into()), reply.body.as_str().into()])
         .await?;
     Ok(reply)

@@ -33,7 +33,9 @@ pub(crate) trait Dialect {
     fn ahead(&self) -> String;
     /// The columns of a route's cursor, in the order of [`Cursor`]'s fields.
     fn cursor_columns(&self) -> &'static str;
-    /// Columns of a cursor, and values that put it after every committed event.
+    /// The event had committed when the route started "now".
+    fn before_start(&self) -> &'static str;
+    /// Columns of a cursor and of the start, and values that put them after every committed event.
     fn cursor_at_end(&self) -> (&'static str, &'static str);
     /// The event belongs to the window that `cursor` is in.
     fn in_window(&self, cursor: &Cursor, statement: &mut Statement) -> String;

@@ -132,10 +132,12 @@ impl Store {
 
     /// SQL: the route `r` is meant to deliver the event `o`.
     pub(crate) fn owed(&self) -> String {
-        format!(
-            "{} AND (r.start_at IS NULL OR o.created_at >= r.start_at)",
-            self.0.topic_matches("r.patterns")
-        )
+        format!("{} AND {}", self.0.topic_matches("r.patterns"), self.since_start())
+    }
+
+    /// SQL: the event `o` is not from before the start of the route `r`.
+    pub(crate) fn since_start(&self) -> String {
+        format!("(r.start_at IS NULL OR o.created_at >= r.start_at) AND NOT {}", self.0.before_start())
     }
 
     /// SQL: some route's topics match the event `o`.

@@ -90,11 +90,11 @@ impl Store {
     async fn change_topics(&self, owner: Owner, route: &Route) -> Result<()> {
         let backend = &*self.0;
         let patterns = Param::texts(route.topics.iter().map(|topic| backend.pattern(topic)));
-        let (passed, fence) = (backend.passed(), backend.fence("$4"));
+        let (passed, fence, since_start) = (backend.passed(), backend.fence("$4"), self.since_start());
         let (new, old) = (backend.topic_matches("$2"), backend.topic_matches("r.patterns"));
         let owe = sql!(
             "INSERT INTO estorno.replays (route, seq) SELECT r.id, o.seq FROM estorno.routes r, estorno.outbox o
-             WHERE r.id = $1 AND {passed} AND {new} AND NOT {old} AND (r.start_at IS NULL OR o.created_at >= r.start_at)
+             WHERE r.id = $1 AND {passed} AND {new} AND NOT {old} AND {since_start}
              ON CONFLICT DO NOTHING",
             owner.route,
             patterns.clone()
@@ -239,6 +239,19 @@ impl RouteSession {
         let events = backend.read(statement).await?.decode(take_event)?;
         let by_seq: HashMap<_, _> = events.into_iter().map(|event| (event.seq, event)).collect();
         Ok(seqs.iter().map(|&seq| by_seq.get(&seq).cloned().unwrap_or_else(|| Event::missing(seq))).collect())
+    }
+
+    /// Whether the route owes an event of any other key. It may scan the whole backlog.
+    pub async fn has_keys_besides(&self, keys: &[String]) -> Result<bool> {
+        let backend = &*self.store.0;
+        let (ahead, owed, listed) = (backend.ahead(), self.store.owed(), backend.is_in("o.key", "$2"));
+        let select = sql!(
+            "SELECT 1 FROM estorno.routes r, estorno.outbox o
+             WHERE r.id = $1 AND {ahead} AND {owed} AND (o.key IS NULL OR NOT {listed}) LIMIT 1",
+            self.owner.route,
+            Param::texts(keys)
+        );
+        Ok(!backend.read(select).await?.is_empty())
     }
 
     /// Commits the cursor, the held rows and the route's error together.

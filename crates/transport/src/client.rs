@@ -114,7 +114,7 @@ fn build(request: Request) -> Result<http::Request<Full<Bytes>>, String> {
     });
     for (name, value) in request.headers.into_iter().chain(credentials) {
         let invalid = || format!("the header `{name}` has a character that HTTP cannot carry");
-        let value = HeaderValue::try_from(value).map_err(|_| invalid())?;
+        let value = HeaderValue::from_bytes(value.as_bytes()).map_err(|_| invalid())?;
         headers.insert(HeaderName::try_from(&name).map_err(|_| invalid())?, value);
     }
     let mut built = http::Request::new(Full::new(request.body));

@@ -34,7 +34,8 @@ impl Webhook {
         let attributes = envelope.attributes();
         let mut headers = vec![("content-type".to_owned(), event.content_type.clone())];
         for (name, value) in &event.headers {
-            let (Ok(header), Ok(_)) = (HeaderName::try_from(name), HeaderValue::try_from(value)) else {
+            let (Ok(header), Ok(_)) = (HeaderName::try_from(name), HeaderValue::from_bytes(value.as_bytes()))
+            else {
                 return Err(format!("`headers` has `{name}`, whose name or value HTTP cannot carry"));
             };
             let header = header.as_str();

@@ -34,7 +34,7 @@ pub enum Command {
     Show { id: String },
     /// Try held or parked events again now, with a fresh allowance of attempts
     Retry(Selection),
-    /// Give up on parked events, so that their keys move on
+    /// Give up on parked events, or on held or waiting ones named by id, so that their keys move on
     Discard {
         #[command(flatten)]
         selection: Selection,
@@ -101,7 +101,8 @@ fn parse_states(text: &str) -> Result<Vec<DeliveryState>, String> {
 fn parse_time(text: &str) -> Result<Timestamp, String> {
     let ago = parse_duration(text).map(|age| Timestamp::now() - age);
     ago.or_else(|_| text.parse())
-        .map_err(|_| "use a time such as 2026-01-31T00:00:00Z, or an age such as 2h".to_owned())
+        .or_else(|_| format!("{text}T00:00:00Z").parse())
+        .map_err(|_| "use a time such as 2026-01-31T00:00:00Z, a day in UTC, or an age such as 2h".to_owned())
 }
 
 pub async fn run(options: &Options, command: Command) -> Outcome {
@@ -121,13 +122,15 @@ pub async fn run(options: &Options, command: Command) -> Outcome {
         Command::Discard { selection, unrouted: true } => {
             ("discarded", "unrouted", store.discard_unrouted(&filter(selection)).await?)
         }
-        Command::Discard { selection, unrouted: false } => {
-            ("discarded", "parked", store.discard_events(&filter(selection)).await?)
-        }
+        Command::Discard { selection, unrouted: false } => (
+            "discarded",
+            "parked (for unrouted ones, add --unrouted)",
+            store.discard_events(&filter(selection)).await?,
+        ),
     };
     if changed == 0 {
         return Err(Failure::Failed(format!(
-            "no {wanted} event matches; `estorno events show ID` tells where one stands"
+            "no matching event is {wanted}; `estorno events show ID` tells where one stands"
         )));
     }
     options.report(&json!({done: changed}), || format!("{} {done}.", count(changed, "event")))

@@ -30,6 +30,7 @@ pub(super) struct RouteReport {
     #[serde(flatten)]
     pub status: RouteStatus,
     pub configured: bool,
+    state: &'static str,
 }
 
 pub async fn run(options: &Options, command: Command) -> Outcome {
@@ -53,26 +54,28 @@ pub async fn run(options: &Options, command: Command) -> Outcome {
 }
 
 pub(super) async fn list(store: &Store, basics: &Basics) -> Outcome<Vec<RouteReport>> {
-    let report =
-        |status: RouteStatus| RouteReport { configured: basics.route_names.contains(&status.name), status };
+    let report = |status: RouteStatus| {
+        let configured = basics.route_names.contains(&status.name);
+        let state = match status {
+            _ if !configured => "unconfigured",
+            RouteStatus { paused: true, .. } => "paused",
+            RouteStatus { error: Some(_), .. } => "down",
+            _ if status.held + status.parked > 0 => "failing",
+            _ => "ok",
+        };
+        RouteReport { status, configured, state }
+    };
     Ok(store.routes().await?.into_iter().map(report).collect())
 }
 
 pub(super) fn describe(routes: &[RouteReport]) -> String {
-    let rows = routes.iter().map(|RouteReport { status, configured }| {
-        let state = match status {
-            _ if !configured => "not configured",
-            RouteStatus { paused: true, .. } => "paused",
-            RouteStatus { error: Some(_), .. } => "down",
-            _ if status.held + status.parked > 0 => "some keys failing",
-            _ => "ok",
-        };
+    let rows = routes.iter().map(|RouteReport { status, state, .. }| {
         let more = if status.pending >= RouteStatus::PENDING_CAP { "+" } else { "" };
         let [held, parked, waiting] =
             [status.held, status.parked, status.waiting].map(|count| count.to_string());
         [
             status.name.clone(),
-            state.to_owned(),
+            state.to_string(),
             format!("{}{more}", status.pending),
             held,
             parked,

@@ -39,8 +39,9 @@ pub async fn run(options: &Options) -> Outcome {
     let engine = Arc::new(
         Engine::new(project, environment, stop.clone()).map_err(|error| Failure::usage(error.to_string()))?,
     );
-    let listener =
-        TcpListener::bind(config.listen).await.doing(format_args!("listen on {}", config.listen))?;
+    let listener = TcpListener::bind(config.listen)
+        .await
+        .doing(format_args!("listen on {} (the key `listen`)", config.listen))?;
     tracing::info!("listening on http://{}", listener.local_addr().doing("read the address")?);
     let service = TowerToHyperService::new(api::router(engine.clone(), config.token.clone()));
     let server = tokio::spawn(estorno_transport::serve(listener, service, stop.clone()));

@@ -54,9 +54,9 @@ pub async fn run(options: &Options) -> Outcome {
     if status.problems.is_empty() { Ok(()) } else { Err(Failure::Found) }
 }
 
-fn route_problems(RouteReport { status, configured }: &RouteReport) -> impl Iterator<Item = String> {
+fn route_problems(RouteReport { status, configured, .. }: &RouteReport) -> impl Iterator<Item = String> {
     let name = &status.name;
-    let waiting = status.error.as_ref().map(|error| format!("The route `{name}` is waiting: {error}"));
+    let waiting = status.error.as_ref().map(|error| format!("The route `{name}` is down: {error}"));
     let parked = (status.parked > 0).then(|| {
         format!(
             "The route `{name}` has {}: see `estorno events list --route {name}`.",
@@ -64,7 +64,7 @@ fn route_problems(RouteReport { status, configured }: &RouteReport) -> impl Iter
         )
     });
     let orphaned = (!configured).then(|| {
-        format!("The route `{name}` has left the configuration, and keeps events from being purged: put it back, or run `estorno routes forget {name}`.")
+        format!("The route `{name}` has left the configuration, and keeps events from being purged: put it back, or run `estorno routes rename {name} NEW` or `estorno routes forget {name}`.")
     });
     [waiting, parked, orphaned].into_iter().flatten()
 }
@@ -78,7 +78,7 @@ fn describe(status: &Status, new_routes: &[&String]) -> String {
     parts.extend(
         new_routes
             .iter()
-            .map(|name| format!("The route `{name}` is new, and starts with the next `estorno run`.")),
+            .map(|name| format!("The route `{name}` is in the configuration, and has not run yet.")),
     );
     let SagaCounts { running, compensating, stuck } = status.sagas;
     parts.push(format!("Sagas: {running} running, {compensating} compensating, {stuck} stuck."));

@@ -40,6 +40,17 @@ async fn a_mistake_in_a_file_is_shown_with_its_line() {
         ("token = ".to_owned(), "estorno.toml:4:"),
         ("token = '${NOT_SET}'".to_owned(), "NOT_SET"),
         (format!("{route}to = 'ftp://x'"), "estorno.toml:6: `to` must be"),
+        (
+            format!("{route}to = 'stdout:'\nheaders.a = '{{{{ event.kye }}}}'"),
+            "estorno.toml:7: `event` has no `kye`",
+        ),
+        (format!("{route}to = 'http://x/{{{{ event.key }}}}'"), "takes no `{{ }}`"),
+        (format!("{route}to = 'stdout:'\nservice = 'a'"), "move it above the first table"),
+        ("token = '$PATH'".to_owned(), "write `${PATH}`"),
+        (
+            "[[proxy]]\nlisten = '127.0.0.1:0'\nupstream = 'http://x/api'".to_owned(),
+            "estorno.toml:6: `upstream` is",
+        ),
         (format!("{route}to = 'saga:none'"), "starts the saga `none`"),
         (format!("{route}to = 'stdout:'\ntimeout = '5'"), "estorno.toml:7: not a duration"),
         ("[outbox]\nretention = '90d'".to_owned(), "could take effect twice"),

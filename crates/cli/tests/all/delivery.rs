@@ -13,6 +13,8 @@ on_both_databases!(
     a_hanging_key_and_a_broken_route_hold_nothing_else,
     an_event_does_not_overtake_one_that_failed_or_timed_out,
     a_held_event_still_holds_its_key_after_a_crash,
+    a_few_failing_keys_with_a_long_backlog_hide_no_healthy_one,
+    accents_reach_a_header_and_a_secret_url_reaches_no_error,
     an_outage_parks_nothing_and_copies_nothing_aside,
     retry_after_is_honoured_and_a_redirect_is_not_followed,
     a_graceful_stop_waits_for_the_answer_and_repeats_nothing,
@@ -94,7 +96,7 @@ async fn a_hanging_key_and_a_broken_route_hold_nothing_else(database: Database) 
     endpoint.wait_for_calls(201).await;
     assert!(!endpoint.ids().contains(&"behind".into()));
     eventually("status shows the outage", async || project.estorno("status").await.status == 1).await;
-    project.estorno("status").await.fails(1, "The route `broken` is waiting: cannot connect");
+    project.estorno("status").await.fails(1, "The route `broken` is down: cannot connect");
 }
 
 async fn an_event_does_not_overtake_one_that_failed_or_timed_out(database: Database) {
@@ -127,13 +129,36 @@ async fn a_held_event_still_holds_its_key_after_a_crash(database: Database) {
     endpoint.wait_for_event("second").await;
 }
 
+async fn a_few_failing_keys_with_a_long_backlog_hide_no_healthy_one(database: Database) {
+    let endpoint = Endpoint::new(|call| if call.id() == "healthy" { Reply::OK } else { Reply::Status(500) });
+    let (project, app) =
+        Project::routing_to(database, &endpoint.url, "retry = { attempts = 3, backoff = '10ms' }").await;
+    app.emit_many("e", 20_000, 3).await;
+    app.emit("healthy", "other").await;
+    let _node = project.start().await;
+    endpoint.wait_for_event("healthy").await;
+    project.wait_for_state("parked", 3).await;
+}
+
+async fn accents_reach_a_header_and_a_secret_url_reaches_no_error(database: Database) {
+    let endpoint = Endpoint::new(|call| Reply::Body(400, format!("Cannot POST {}", call.path)));
+    let settings = "retry.attempts = 1\nheaders.X-Key = '{{ event.key }}'";
+    let (mut project, app) =
+        Project::routing_to(database, &format!("{}/${{TOKEN}}", endpoint.url), settings).await;
+    project.environment.push(("TOKEN", "hunter2hunter2".into()));
+    app.emit("only", "José").await;
+    let _node = project.start().await;
+    assert_has(&project.wait_for_state("parked", 1).await[0]["error"], "Cannot POST /${TOKEN}");
+    assert_eq!(endpoint.calls()[0].headers["x-key"].as_bytes(), "José".as_bytes());
+}
+
 async fn an_outage_parks_nothing_and_copies_nothing_aside(database: Database) {
     let mut endpoint = Endpoint::down();
     let settings = "retry = { attempts = 2, backoff = '10ms', max_backoff = '20ms' }";
     let (project, app) = Project::routing_to(database, &endpoint.url, settings).await;
     app.emit_many("e", 2000, 500).await;
     let mut node = project.start().await;
-    node.wait_for_log("is waiting: cannot connect").await;
+    node.wait_for_log("is down: cannot connect").await;
     endpoint.answer(|_| Reply::Status(503));
     endpoint.listen();
     let probes = endpoint.wait_for_calls(100).await;

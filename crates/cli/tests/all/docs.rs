@@ -7,6 +7,8 @@
 //! | `sh` | It runs. A server is left running, and `estorno run` replaces the last one |
 //! | `text` | Each line must be in the output of the last command or of the node. `…` is any text |
 //! | `shell` | It builds or installs Estorno, which has been done |
+//!
+//! The grants run in `guards`, Rust in the library's own docs, and other languages in `shop`.
 
 use std::{
     fs,
@@ -77,6 +79,7 @@ impl Reader {
             println!("{language}: {text}");
             match language {
                 "toml" => self.write(text).await,
+                "sql" if text.starts_with("-- with the role") => {}
                 "sql" if text.starts_with("-- SQLite") => {
                     let (_project, session) = Project::new(Database::new(Kind::Sqlite).await, "").await;
                     session.run(text).await;
@@ -84,7 +87,7 @@ impl Reader {
                 "sql" => _ = self.project.database.session().await.run(text).await,
                 "sh" => self.run(text).await,
                 "text" => self.expect(text).await,
-                "shell" => {}
+                "shell" | "rust" | "python" | "typescript" | "java" => {}
                 other => panic!("nothing runs a `{other}` block"),
             }
         }

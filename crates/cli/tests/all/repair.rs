@@ -28,7 +28,7 @@ async fn a_parked_event_holds_its_key_until_it_is_retried_or_discarded(database:
     assert_has(project.estorno("events list").await.ok(), "HTTP 422: no such customer");
     assert_eq!(project.json("events show a2").await["deliveries"][0]["state"], "waiting");
     project.estorno("events discard").await.fails(2, "required");
-    project.estorno("events retry nothing").await.fails(1, "no held or parked event matches");
+    project.estorno("events retry nothing").await.fails(1, "no matching event is held or parked");
     project.estorno("events list --route mian").await.fails(1, "did you mean `main`");
 
     endpoint.answer(|_| Reply::OK);
@@ -130,5 +130,6 @@ async fn a_new_route_starts_where_it_is_told(database: Database) {
     let _node = project.start().await;
     app.emit("new", "k").await;
     project.wait_until_drained().await;
+    project.wait_for_state("delivered", 6).await;
     assert_eq!(endpoints.map(|endpoint| endpoint.ids().join(" ")), ["old recent new", "new", "recent new"]);
 }

@@ -143,6 +143,7 @@ async fn a_crash_leaves_the_step_in_doubt_and_the_saga_on_its_own_definition(dat
     let node = project.start().await;
     assert_eq!(node.ended("1").await["state"], "compensated");
     assert_eq!(endpoint.paths(), ["/reserve", "/charge", "/charge", "/refund", "/release"]);
+    assert_eq!(node.put("order/1", "{}").await.status, 200);
     node.put("order/2", "{}").await.assert_problem(404, "no saga is named `order`");
 }
 

@@ -105,7 +105,12 @@ struct Reader<'a> {
 
 impl Reader<'_> {
     fn read<T>(&self, value: &Text, convert: impl FnOnce(String) -> Result<T, String>) -> Result<T, Problem> {
-        self.source.read(value, |text| convert(Unresolved::parse(text)?.resolve(self.environment)?))
+        self.source.read(value, |text| match text.strip_prefix('$') {
+            Some(name) if self.environment.get(name).is_ok() => {
+                Err(format!("to read a variable, write `${{{name}}}`"))
+            }
+            _ => convert(Unresolved::parse(text)?.resolve(self.environment)?),
+        })
     }
 
     fn optional<T>(
@@ -201,12 +206,9 @@ impl Retention {
                 Some(blamed) if kept < outbox => Err(reader.source.problem_at(
                     blamed.span(),
                     format!(
-                        "`retention.{key}` ({}) is shorter than the outbox's retention ({}), so a replayed event \
-                         could take effect twice; raise `{key}` under [retention]",
-                        humantime::format_duration(kept),
-                        humantime::format_duration(outbox),
-                    ),
-                )),
+"`retention.{key}` (30d by default) is shorter than `outbox.retention` (7d by default), so a \
+                         replayed event could take effect twice; raise `{key}` under [retention]"
+),)),
                 _ => Ok(kept),
             }
         };

@@ -9,6 +9,8 @@ use toml::Spanned;
 
 use super::{Reader, Text};
 use crate::{
+    environment::Unresolved,
+    event::Event,
     expression::Expression,
     limits,
     retry::Retry,
@@ -75,9 +77,13 @@ impl RouteTable {
         })?;
         let reserved = |name: &str| is_framing_header(name) || name == "idempotency-key";
         let headers = read_headers(source, &self.headers, reserved)?;
-        for value in self.headers.values() {
-            reader.read(value, Ok)?;
+        for (value, (_, template)) in self.headers.values().zip(&headers) {
+            reader.read(value, |_| {
+                template.expressions().try_for_each(|each| each.check_names(&Event::NAMES))
+            })?;
         }
+        let settings = self.headers.values().chain([&self.to]).chain(&self.secret);
+        let settings: Vec<_> = settings.filter_map(|text| Unresolved::parse(text.get_ref()).ok()).collect();
         Ok(Route {
             name: self.name.get_ref().clone(),
             topics: source
@@ -88,15 +94,18 @@ impl RouteTable {
             retry: self.retry.read(source, Retry::ROUTE)?,
             timeout: source.duration(&self.timeout)?.unwrap_or(Duration::from_secs(10)),
             concurrency: concurrency.unwrap_or(32),
-            variables: headers.iter().flat_map(|(_, value)| value.variables()).map(str::to_owned).collect(),
+            variables: settings.iter().flat_map(Unresolved::variables).map(str::to_owned).collect(),
             headers,
         })
     }
 
     fn destination(&self, reader: Reader) -> Result<Destination, Problem> {
         let signing_key = reader.optional(&self.secret, |secret| SigningKey::parse(&secret))?;
-        let id = reader.source.read_optional(&self.saga_id, |id| Expression::parse(id))?;
+        let id = reader.source.read_optional(&self.saga_id, |id| {
+            Expression::parse(id).and_then(|id| id.check_names(&Event::NAMES).map(|()| id))
+        })?;
         let destination = reader.read(&self.to, |to| match to.split_once(':') {
+            _ if to.contains("{{") => Err("`to` takes no `{{ }}`: put the value in `headers`".to_owned()),
             Some(("stdout", "")) => Ok(Destination::Stdout),
             Some(("saga", name)) => {
                 check_name("saga", name).map(|()| Destination::Saga { name: name.into(), id })

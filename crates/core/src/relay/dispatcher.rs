@@ -32,7 +32,7 @@ pub(super) struct Flight {
 
 pub struct Dispatcher<M> {
     retry: Retry,
-    concurrency: usize,
+    pub(super) concurrency: usize,
     pub(super) lanes: HashMap<LaneId, Lane>,
     pub(super) untried: VecDeque<LaneId>,
     tried: VecDeque<LaneId>,
@@ -45,6 +45,7 @@ pub struct Dispatcher<M> {
     pub(super) ledger: Ledger<M>,
     pub(super) health: Health,
     pub(super) next_review: Timestamp,
+    pub(super) full_since: Option<Timestamp>,
     next_position: i64,
 }
 
@@ -65,6 +66,7 @@ impl<M> Dispatcher<M> {
             ledger: Ledger::new(),
             health: Health::default(),
             next_review: Timestamp::MIN,
+            full_since: None,
             next_position,
         };
         for HeldLane { lane: id, rows, parked, retry_at } in held {
@@ -171,7 +173,7 @@ impl<M> Dispatcher<M> {
         self.health.note_failure(record, flight.is_probe);
         let blame = self.health.blame(id, record, &failure, &self.retry, now);
         if matches!(blame, Blame::Destination) {
-            record.probed = true;
+            record.probes = record.probes.saturating_add(1);
             let wait = failure.retry_after.map(|asked| self.retry.delay(1, id as u64, Some(asked)));
             self.rest(id, Some(after(now, wait.unwrap_or_default())));
             return false;

@@ -24,7 +24,7 @@ pub(super) struct Health {
 pub(super) struct Outage {
     pub error: String,
     pub unreachable: bool,
-    pub set_aside: usize,
+
     untried: Pace,
     tried: Pace,
 }
@@ -68,9 +68,7 @@ impl Health {
 
     /// A probe's failure says nothing about its event, so it leaves no mark on `record`.
     pub fn note_failure(&self, record: &mut Record, was_probe: bool) {
-        if was_probe {
-            record.probed = true;
-        } else {
+        if !was_probe {
             record.first_failure.get_or_insert(self.attempts_started);
         }
     }
@@ -102,14 +100,15 @@ impl Health {
         let outage = self.outage.get_or_insert(Outage {
             error: String::new(),
             unreachable,
-            set_aside: 0,
+
             untried: pace,
             tried: pace,
         });
         outage.error.clone_from(&failure.message);
         outage.unreachable = unreachable;
         if failure.retry_after.is_some() {
-            let asked = after(now, retry.delay(1, 0, failure.retry_after));
+            // Its own lane waits in full. The limit may be one tenant's, so the others wait less.
+            let asked = after(now, retry.delay(1, 0, failure.retry_after).min(retry.max_backoff));
             for pace in [&mut outage.untried, &mut outage.tried] {
                 pace.next_at = pace.next_at.max(asked);
             }

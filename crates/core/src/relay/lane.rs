@@ -5,6 +5,9 @@ use std::{collections::VecDeque, sync::Arc};
 use super::{HeldRow, ledger::Ticket};
 use crate::event::Event;
 
+/// A healthy key that fails once in a false outage must not join the slow queue of the bad ones.
+const QUICK_PROBES: u8 = 3;
+
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Status {
     /// Its first event is in memory, and is queued or in flight.
@@ -33,7 +36,8 @@ pub(super) struct Record {
     pub failures: u32,
     /// How many attempts the route had started when it first failed.
     pub first_failure: Option<u64>,
-    pub probed: bool,
+    /// Its failures during an outage.
+    pub probes: u8,
 }
 
 impl Lane {
@@ -53,7 +57,7 @@ impl Lane {
     }
 
     pub fn was_tried(&self) -> bool {
-        self.is_failing() || self.record.probed
+        self.is_failing() || self.record.probes >= QUICK_PROBES
     }
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{Dispatcher, LaneId, Room};
+use super::{Dispatcher, LaneId, Room, lane::Status};
 use crate::retry::after;
 
 pub(super) const BUFFER: Room = Room { events: 8192, bytes: 16 << 20 };
@@ -16,8 +16,10 @@ const REVIEW_GAP: Duration = Duration::from_millis(100);
 const SLOW_ATTEMPT: Duration = Duration::from_secs(1);
 /// With this many slow attempts and no success, it is the destination that is slow.
 const SLOW_LANES: usize = 3;
-const TRICKLE_PER_REVIEW: usize = 10;
-const TRICKLE_PER_OUTAGE: usize = 4 * BUFFER.events;
+/// A buffer that stays full for this long is being drained slowly, or not at all.
+const STALL: Duration = Duration::from_secs(1);
+/// With this many keys failing and no success, an outage is believed and no other key is looked for.
+const KEYS_FOR_CERTAINTY: usize = 100;
 
 impl<M> Dispatcher<M> {
     pub const LOAD_BYTES: usize = PAGE.bytes;
@@ -58,13 +60,12 @@ impl<M> Dispatcher<M> {
         {
             self.set_aside(straggler, usize::MAX);
         }
+        self.full_since = self.is_full().then(|| self.full_since.unwrap_or(now));
         if !self.is_full() || now < self.next_review {
             return;
         }
         self.next_review = after(now, REVIEW_GAP);
-        if self.health.outage.is_some() {
-            self.trickle();
-        } else {
+        if self.health.outage.is_none() {
             for lane in self.blocked_lanes(now) {
                 self.set_aside(lane, usize::MAX);
             }
@@ -83,15 +84,30 @@ impl<M> Dispatcher<M> {
         lanes
     }
 
-    /// A few busy, failing keys can fill the buffer and look like an outage. Reading on slowly finds the
-    /// healthy keys behind them, and the cap keeps a true outage from copying the outbox aside.
-    fn trickle(&mut self) {
-        let Some(outage) = &self.health.outage else { return };
-        if outage.unreachable || outage.set_aside >= TRICKLE_PER_OUTAGE || !self.untried.is_empty() {
-            return;
+    /// The few slow or failing keys that have filled the buffer, if that is so. They may hide healthy keys, and
+    /// even look like an outage. If the source has another key ahead, call [`Self::make_room`].
+    pub fn crowding_keys(&self, now: Timestamp) -> Option<Vec<String>> {
+        self.full_since.filter(|&since| after(since, STALL) <= now && self.untried.is_empty())?;
+        let has_few_keys = match &self.health.outage {
+            Some(outage) => {
+                !outage.unreachable
+                    && self.lanes.values().filter(|lane| lane.status != Status::Parked).count()
+                        < KEYS_FOR_CERTAINTY
+            }
+            None => self.flights.len() < self.concurrency,
+        };
+        let keys = self.lanes.values().filter_map(|lane| lane.fresh.front()?.0.key.clone());
+        has_few_keys.then(|| keys.collect())
+    }
+
+    /// Sets the whole buffer aside, so that reading goes on.
+    pub fn make_room(&mut self) {
+        let mut lanes: Vec<_> =
+            self.lanes.iter().filter(|(_, lane)| !lane.fresh.is_empty()).map(|(id, _)| *id).collect();
+        lanes.sort_unstable();
+        for lane in lanes {
+            self.set_aside(lane, usize::MAX);
         }
-        let longest = self.lanes.iter().max_by_key(|(id, lane)| (lane.fresh.len(), **id)).map(|(id, _)| *id);
-        let count = longest.map_or(0, |lane| self.set_aside(lane, TRICKLE_PER_REVIEW));
-        self.health.outage.iter_mut().for_each(|outage| outage.set_aside += count);
+        self.full_since = None;
     }
 }

@@ -14,6 +14,7 @@ const MINUTE: Duration = Duration::from_secs(60);
 
 struct World {
     now: Timestamp,
+    next_look: Timestamp,
     keys: Vec<u32>,
     cursor: usize,
     held: BTreeMap<i64, HeldRow>,
@@ -29,6 +30,7 @@ impl World {
     fn new(keys: impl IntoIterator<Item = u32>) -> Self {
         Self {
             now: Timestamp::UNIX_EPOCH,
+            next_look: Timestamp::UNIX_EPOCH,
             keys: keys.into_iter().collect(),
             cursor: 0,
             held: BTreeMap::new(),
@@ -77,6 +79,14 @@ impl World {
 
     fn feed(&mut self) {
         self.dispatcher.tick(self.now);
+        if let Some(crowding) = self.dispatcher.crowding_keys(self.now).filter(|_| self.next_look <= self.now)
+        {
+            self.next_look = after(self.now, Duration::from_secs(1));
+            let ahead: HashSet<_> = self.keys[self.cursor..].iter().collect();
+            if ahead.iter().any(|key| !crowding.contains(&key.to_string())) {
+                self.dispatcher.make_room();
+            }
+        }
         let loads = self.dispatcher.take_loads();
         self.commit();
         for Load { lane, rows } in loads {
@@ -178,9 +188,35 @@ fn a_hanging_key_that_fills_the_buffer_lets_others_through_before_it_times_out()
 
 #[test]
 fn a_few_busy_failing_keys_are_not_taken_for_an_outage_for_good() {
-    let mut world = World::new((0..9_000).map(|seq| seq % 4).chain([9]));
+    let mut world = World::new((0..60_000).map(|seq| seq % 4).chain([9]));
     world.run(20 * MINUTE, |key| (QUICK, (key < 4).then_some(Fault::Failed)));
     assert_eq!((world.delivered_for(9), world.parked()), (1, 4));
+}
+
+#[test]
+fn a_slow_busy_key_hides_no_other() {
+    let mut world = World::new(std::iter::repeat_n(0, 20_000).chain([1]));
+    world.run(Duration::from_secs(5), |_| (Duration::from_millis(200), None));
+    assert_eq!(world.delivered_for(1), 1);
+}
+
+#[test]
+fn an_outage_on_a_few_keys_copies_no_backlog_aside() {
+    let mut world = World::new((0..60_000).map(|seq| seq % 5));
+    world.run(MINUTE, |_| (QUICK, Some(Fault::Unavailable)));
+    assert!(world.held.len() < BUFFER.events, "{} events were set aside", world.held.len());
+}
+
+#[test]
+fn a_healthy_key_that_fails_once_among_bad_ones_is_soon_retried() {
+    let mut world = World::new(0..20);
+    world.run(5 * MINUTE, |_| (QUICK, Some(Fault::Failed)));
+    world.keys.push(99);
+    let mut faults = [Fault::Failed].into_iter();
+    world.run(Duration::from_secs(3), |key| {
+        (QUICK, if key == 99 { faults.next() } else { Some(Fault::Failed) })
+    });
+    assert_eq!(world.delivered_for(99), 1);
 }
 
 #[test]

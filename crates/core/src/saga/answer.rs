@@ -62,11 +62,6 @@ impl Response {
         let body = serde_json::from_slice(&self.body).unwrap_or_else(|_| text(&self.body));
         json!({"status": self.status.as_u16(), "headers": headers, "body": body})
     }
-
-    /// Such answers often come from a gateway, in a shape that the step's expressions do not expect.
-    fn is_transient(&self) -> bool {
-        self.status.is_server_error() || matches!(self.status.as_u16(), 408 | 409 | 425 | 429)
-    }
 }
 
 impl Saga {
@@ -85,7 +80,8 @@ impl Saga {
         let done = if response.status.is_success() { holds(&endpoint.done_when) } else { Ok(Some(false)) };
         match (holds(&endpoint.refused_when), done) {
             (Ok(Some(true)), _) => Verdict::Refused(response.describe()),
-            (Err(failed), _) | (_, Err(failed)) if !response.is_transient() => {
+            // Any other status may come from a gateway, in a shape that the expressions do not expect.
+            (Err(failed), _) | (_, Err(failed)) if response.status.is_success() => {
                 Verdict::Unreadable(format!("{failed}, on {}", response.describe()))
             }
             (Ok(_), Ok(None | Some(true))) if response.truncated => Verdict::Done {

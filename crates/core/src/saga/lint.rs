@@ -1,17 +1,13 @@
 //! Mistakes in a saga file that can be found without running it.
 
-use cel::{
-    IdedExpr,
-    common::ast::{Expr, LiteralValue},
-};
-
 use estorno_protocol::signature::SigningKey;
 
 use super::definition::{Definition, Endpoint, Step};
 use crate::{
     environment::Environment,
-    expression::{Expression, children},
+    expression::Expression,
     limits,
+    names::Known,
     source::{Problem, Source},
     template::Template,
     text::check_name,
@@ -22,15 +18,28 @@ pub(super) fn check(definition: &Definition, source: Source) -> Result<(), Probl
     if !(1..=limits::STEPS).contains(&steps.len()) {
         return Err(source.problem(format!("a saga has 1 to {} steps, each under [[step]]", limits::STEPS)));
     }
+    let names: Vec<_> = steps.iter().map(|step| step.name.as_str()).collect();
+    let after = |count: usize| {
+        [
+            Known { name: "input", fields: None },
+            Known { name: "steps", fields: Some(&names[..count]) },
+            Known { name: "response", fields: Some(&["status", "headers", "body"]) },
+        ]
+    };
     for (index, step) in steps.iter().enumerate() {
-        let earlier = &steps[..index];
-        let blame = |message| source.problem_at(step.span.clone(), message);
-        check_step(step, earlier).map_err(blame)?;
-        step.when.iter().try_for_each(|when| check_names(when, earlier, false)).map_err(blame)?;
-        let compensate = step.compensate.iter().map(|endpoint| (endpoint, &steps[..=index]));
-        for (endpoint, known) in std::iter::once((&step.action, earlier)).chain(compensate) {
-            check_endpoint(endpoint, known)
-                .map_err(|message| source.problem_at(endpoint.span.clone(), message))?;
+        check_step(step, &steps[..index]).map_err(|message| source.problem_at(step.span.clone(), message))?;
+        check_names(source, step.span.start, &step.when, &after(index)[..2])?;
+        let compensate = step.compensate.iter().map(|endpoint| (endpoint, after(index + 1)));
+        for (endpoint, known) in std::iter::once((&step.action, after(index))).chain(compensate) {
+            let request =
+                endpoint.templates().flat_map(Template::expressions).chain(endpoint.body_expression());
+            check_names(source, endpoint.span.start, request, &known[..2])?;
+            check_names(
+                source,
+                endpoint.span.start,
+                endpoint.done_when.iter().chain(&endpoint.refused_when),
+                &known,
+            )?;
         }
     }
     Ok(())
@@ -76,53 +85,17 @@ fn check_step(step: &Step, earlier: &[Step]) -> Result<(), String> {
     }
 }
 
-fn check_endpoint(endpoint: &Endpoint, known: &[Step]) -> Result<(), String> {
-    let mut request = endpoint.templates().flat_map(Template::expressions).chain(endpoint.body_expression());
-    request.try_for_each(|expression| check_names(expression, known, false))?;
-    let mut verdicts = endpoint.done_when.iter().chain(&endpoint.refused_when);
-    verdicts.try_for_each(|expression| check_names(expression, known, true))
-}
-
-fn check_names(expression: &Expression, known: &[Step], has_response: bool) -> Result<(), String> {
-    let mut names = vec!["input", "steps"];
-    names.extend(has_response.then_some("response"));
-    walk(expression.tree(), &mut names, known)
-}
-
-/// CEL's type names, which `type(x) == int` uses as values.
-const TYPES: [&str; 11] =
-    ["int", "uint", "double", "bool", "string", "bytes", "list", "map", "null_type", "type", "google"];
-
-fn walk<'a>(tree: &'a IdedExpr, names: &mut Vec<&'a str>, known: &[Step]) -> Result<(), String> {
-    let is_steps = |tree: &IdedExpr| matches!(&tree.expr, Expr::Ident(name) if name == "steps");
-    let check_output = |name: &str| match known.iter().any(|step| step.name == name) {
-        true => Ok(()),
-        false => Err(format!("`steps.{name}` names no step that can have run by then")),
-    };
-    let mut rest = children(tree);
-    match &tree.expr {
-        Expr::Ident(name) if !names.contains(&name.as_str()) && !TYPES.contains(&name.as_str()) => {
-            return Err(format!(
-                "an expression names `{name}`, but here it can use only: {}",
-                names.join(", ")
-            ));
-        }
-        Expr::Select(select) if is_steps(&select.operand) => check_output(&select.field)?,
-        Expr::Call(call) => match (call.target.as_deref(), call.args.as_slice()) {
-            (_, [map, IdedExpr { expr: Expr::Literal(LiteralValue::String(name)), .. }]) if is_steps(map) => {
-                check_output(name.inner())?;
-            }
-            // A bare name before a call may be a namespace, as in `optional.of(x)`.
-            (Some(IdedExpr { expr: Expr::Ident(_), .. }), _) => _ = rest.remove(0),
-            _ => {}
-        },
-        _ => {}
-    }
-    let outer = names.len();
-    if let Expr::Comprehension(each) = &tree.expr {
-        names.extend([&each.iter_var, &each.accu_var].into_iter().chain(&each.iter_var2).map(String::as_str));
-    }
-    rest.into_iter().try_for_each(|child| walk(child, names, known))?;
-    names.truncate(outer);
-    Ok(())
+/// Blames the line of the expression, or failing that the one where its table starts.
+fn check_names<'a>(
+    source: Source,
+    from: usize,
+    expressions: impl IntoIterator<Item = &'a Expression>,
+    known: &[Known],
+) -> Result<(), Problem> {
+    expressions.into_iter().try_for_each(|expression| {
+        expression.check_names(known).map_err(|message| {
+            let at = from + source.text[from..].find(expression.source()).unwrap_or_default();
+            source.problem_at(at..at + 1, message)
+        })
+    })
 }

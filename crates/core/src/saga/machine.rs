@@ -135,7 +135,8 @@ impl Saga {
         if let Some(within) = within {
             let first_at = *step.attempts(call.phase).first_at.get_or_insert(now);
             if now > after(first_at, within) {
-                let (doubt, last) = (step.doubt, step.error.clone().unwrap_or_default());
+                let doubt = step.doubt && !self.definition.steps[call.step].read_only;
+                let last = step.error.clone().unwrap_or_default();
                 let reason =
                     self.blame(call.step, &format!("`retry.within` has passed; the last error was: {last}"));
                 let can_undo = self.progress.state == SagaState::Running && !doubt && !self.is_past_pivot();
@@ -288,8 +289,10 @@ impl Saga {
     }
 
     pub(super) fn scope(&self, response: Option<Json>) -> Scope {
-        let answered =
-            self.progress.steps.iter().filter(|step| step.output.is_some() || step.state == StepState::Done);
+        let was_done = |step: &StepProgress| {
+            step.state == StepState::Done || (step.state == StepState::Compensating && !step.doubt)
+        };
+        let answered = self.progress.steps.iter().filter(|step| step.output.is_some() || was_done(step));
         let outputs =
             answered.map(|step| (step.name.clone(), step.output.as_deref().map_or(Json::Null, to_value)));
         let known = [("input", to_value(&self.run.input)), ("steps", Json::Object(outputs.collect()))];

@@ -103,6 +103,25 @@ fn a_refusal_undoes_the_earlier_steps_in_reverse() {
 }
 
 #[test]
+fn an_empty_output_is_still_there_when_the_compensation_is_retried() {
+    let saga = three_steps("compensate = '${S}/undo-{{ steps.b == null }}'");
+    play(&saga, &["200", "204", "422", "503"])
+        .assert(SagaState::Compensated, "a b c undo-true undo-true undo-a");
+}
+
+#[test]
+fn a_gateways_page_that_refused_when_cannot_read_is_retried() {
+    let saga = "[[step]]\nname = 'a'\npivot = true\naction = { url = '${S}/a', refused_when = 'response.body.declined' }";
+    play(saga, &["404<html>", r#"200{"declined": false}"#]).assert(SagaState::Completed, "a a");
+}
+
+#[test]
+fn doubt_about_a_read_only_step_never_halts_the_saga() {
+    play(&three_steps("read_only = true\nretry.within = '1s'"), &["200", "503"])
+        .assert(SagaState::Compensated, "a b undo-b undo-a");
+}
+
+#[test]
 fn conflict_is_retried_with_the_same_key() {
     let played = play(&three_steps(""), &["200", "409", "200", "402"]);
     played.assert(SagaState::Compensated, "a b b c undo-b undo-a");
@@ -221,7 +240,9 @@ fn each_mistake_in_a_file_is_named_at_its_line() {
         (step("a", "") + &step("a", ""), ":7: two steps have this name"),
         (step("a", "when = 'steps.a.ok'"), "`steps.a` names no step"),
         (step("a", "when = \"steps['z'].ok\""), "`steps.z` names no step"),
-        (step("a", "when = 'inptu.ok'"), "names `inptu`"),
+        ("[[step]]\nname = 'a'\npivot = true\n[step.action]\nurl = 'http://x'\ndone_when = 'response.bdy.ok'".into(), ":6: `response` has no `bdy`"),
+(step("a", "secret = 'literal'"), "must be a variable"),
+(step("a", "when = 'inptu.ok'"), "names `inptu`"),
         (step("a", "when = '1 +'"), ":5: invalid expression"),
         (
             step("a", "compensate = { url = 'http://x', metod = 'PUT' }"),

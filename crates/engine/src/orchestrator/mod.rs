@@ -71,6 +71,9 @@ impl Orchestrator {
         if !leases.has_started() {
             return Err(Error::Unavailable("this node has not reached it yet".into()).into());
         }
+        if !self.current.contains_key(new.name) {
+            return new.find_without_definition(store, &self.current).await;
+        }
         let (mut stored, definition) = new.prepare(&self.current)?;
         let owned = (0..SHARDS)
             .map(|offset| (stored.shard + offset) % SHARDS)

@@ -7,7 +7,7 @@ use estorno_core::{
     saga::{Definition, Run, Saga, check_id},
     text,
 };
-use estorno_store::{Error, SHARDS, SagaWrite, Store, StoredSaga};
+use estorno_store::{Error, SHARDS, SagaKey, SagaWrite, Store, StoredSaga};
 use jiff::Timestamp;
 
 use crate::files::Definitions;
@@ -32,17 +32,30 @@ pub enum StartError {
 }
 
 impl NewSaga<'_> {
+    fn unknown_name(&self, definitions: &Definitions) -> StartError {
+        let nearest = text::nearest(self.name, definitions.keys().map(String::as_str));
+        let hint = nearest
+            .map_or("the folder of sagas is empty".into(), |nearest| format!("did you mean `{nearest}`?"));
+        StartError::UnknownName(format!("no saga is named `{}`; {hint}", text::one_line(self.name)))
+    }
+
+    /// A repeated start must find its saga even after the file is gone.
+    pub(super) async fn find_without_definition(
+        &self,
+        store: &Store,
+        definitions: &Definitions,
+    ) -> Result<Arc<StoredSaga>, StartError> {
+        let found = store.saga(&SagaKey { name: self.name.to_owned(), id: self.id.to_owned() }).await?;
+        let found = found.ok_or_else(|| self.unknown_name(definitions))?;
+        let input = Run::parse_input(self.input).map_err(StartError::Invalid)?;
+        if found.run.has_input(&input) { Ok(found.into()) } else { Err(StartError::OtherInput) }
+    }
+
     pub(super) fn prepare(
         &self,
         definitions: &Definitions,
     ) -> Result<(StoredSaga, Arc<Definition>), StartError> {
-        let definition = definitions.get(self.name).ok_or_else(|| {
-            let nearest = text::nearest(self.name, definitions.keys().map(String::as_str));
-            let hint = nearest.map_or("the folder of sagas is empty".into(), |nearest| {
-                format!("did you mean `{nearest}`?")
-            });
-            StartError::UnknownName(format!("no saga is named `{}`; {hint}", text::one_line(self.name)))
-        })?;
+        let definition = definitions.get(self.name).ok_or_else(|| self.unknown_name(definitions))?;
         check_id(self.id).map_err(StartError::Invalid)?;
         let correlation_id = self.correlation_id.filter(|id| !id.is_empty()).unwrap_or(self.id);
         if correlation_id.len() > limits::ATTRIBUTE_BYTES || correlation_id.contains(char::is_control) {

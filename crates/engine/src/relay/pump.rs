@@ -24,6 +24,9 @@ use crate::{GRACE, throttle::Throttle};
 const COMMIT_GAP: Duration = Duration::from_millis(100);
 const BUSY_POLL: Duration = Duration::from_millis(5);
 const IDLE_POLL: Duration = Duration::from_millis(100);
+const LOOK_AHEAD_GAP: Duration = Duration::from_secs(1);
+/// Keeps the scans of a large backlog to a small share of the time.
+const REST_PER_LOOK: u32 = 20;
 /// How long an operator's command waits for deliveries in flight.
 const HANDOVER: Duration = Duration::from_secs(2);
 
@@ -35,6 +38,7 @@ pub(super) struct Pump<'a> {
     next_poll: Instant,
     next_commit: Instant,
     next_refresh: Instant,
+    next_look_ahead: Instant,
 }
 
 /// Done in this order, so that a load sees the rows that the checkpoint wrote.
@@ -42,10 +46,19 @@ struct Job {
     commit: Option<(Checkpoint<Cursor>, Option<String>)>,
     loads: Vec<Load>,
     read: Option<Room>,
+    /// Look ahead for a key that is not one of these.
+    crowding: Option<Vec<String>>,
+}
+
+struct Found {
+    loaded: Vec<Loaded>,
+    page: Option<Page>,
+    /// Whether there is another key, and how long it took to tell.
+    looked_ahead: Option<(bool, Duration)>,
 }
 
 impl Job {
-    async fn run(self, mut session: RouteSession) -> Result<(RouteSession, Vec<Loaded>, Option<Page>)> {
+    async fn run(self, mut session: RouteSession) -> Result<(RouteSession, Found)> {
         match self.commit {
             Some((checkpoint, error)) => session.commit(checkpoint, error).await?,
             None if self.read.is_none() => session.refresh().await?,
@@ -56,7 +69,12 @@ impl Job {
             Some(room) => Some(session.read(room).await?),
             None => None,
         };
-        Ok((session, loaded, page))
+        let started = Instant::now();
+        let looked_ahead = match self.crowding {
+            Some(keys) => Some((session.has_keys_besides(&keys).await?, started.elapsed())),
+            None => None,
+        };
+        Ok((session, Found { loaded, page, looked_ahead }))
     }
 }
 
@@ -74,6 +92,7 @@ impl<'a> Pump<'a> {
             next_poll: now,
             next_commit,
             next_refresh: now,
+            next_look_ahead: now,
         })
     }
 
@@ -107,8 +126,8 @@ impl<'a> Pump<'a> {
                     }
                 }
                 done = &mut job => {
-                    let (session, loaded, page) = done?;
-                    self.absorb(loaded, page);
+                    let (session, found) = done?;
+                    self.absorb(found);
                     idle = Some(session);
                 }
                 () = sleep_until(self.wake_at(idle.as_ref(), now)) => {}
@@ -145,7 +164,9 @@ impl<'a> Pump<'a> {
             return None;
         }
         self.next_refresh = now + REFRESH_GAP;
-        Some(Job { commit, loads, read })
+        let crowding =
+            (now >= self.next_look_ahead).then(|| self.dispatcher.crowding_keys(Timestamp::now())).flatten();
+        Some(Job { commit, loads, read, crowding })
     }
 
     fn wake_at(&self, idle: Option<&RouteSession>, now: Timestamp) -> Instant {
@@ -157,8 +178,14 @@ impl<'a> Pump<'a> {
         jobs.flatten().fold(Instant::now() + dispatcher, Instant::min)
     }
 
-    fn absorb(&mut self, loaded: Vec<Loaded>, page: Option<Page>) {
+    fn absorb(&mut self, Found { loaded, page, looked_ahead }: Found) {
         loaded.into_iter().for_each(|loaded| self.dispatcher.load(loaded));
+        if let Some((has_other_keys, took)) = looked_ahead {
+            self.next_look_ahead = Instant::now() + LOOK_AHEAD_GAP.max(took * REST_PER_LOOK);
+            if has_other_keys {
+                self.dispatcher.make_room();
+            }
+        }
         let Some(page) = page else { return };
         let found_some = page.passed.is_some() || page.has_more;
         self.poll_gap = if found_some { BUSY_POLL } else { IDLE_POLL.min(self.poll_gap * 3 / 2) };
@@ -179,7 +206,7 @@ impl<'a> Pump<'a> {
                 self.throttle.warn(format_args!("route `{route}` parked event {id}: {cause}"))
             }
             (Some(_), Some(trouble)) => {
-                self.throttle.warn(format_args!("route `{route}` is waiting: {trouble}"))
+                self.throttle.warn(format_args!("route `{route}` is down: {trouble}"))
             }
             (Some(cause), None) => {
                 self.throttle.warn(format_args!("route `{route}` will retry event {id}: {cause}"))

@@ -10,7 +10,7 @@
 //! async fn invoice(State(pool): State<sqlx::SqlitePool>, order: Message<i64>) -> Result<(), Error> {
 //!     let mut tx = pool.begin_with("BEGIN IMMEDIATE").await?;
 //!     estorno::once(&mut tx, "billing", &order.id, async |tx| {
-//!         sqlx::query("INSERT INTO invoices VALUES ($1)").bind(order.payload).execute(&mut **tx).await?;
+//!         sqlx::query("INSERT INTO invoices VALUES ($1)").bind(order.payload).execute(&mut *tx).await?;
 //!         Ok::<_, Error>(())
 //!     })
 //!     .await?;

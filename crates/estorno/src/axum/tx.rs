@@ -76,6 +76,14 @@ impl<DB: Database> DerefMut for Tx<DB> {
     }
 }
 
+impl<DB: Database<Connection: crate::Transaction>> crate::Transaction for Tx<DB> {
+    type Connection<'t> = DB::Connection;
+
+    async fn lend<R>(&mut self, handler: impl for<'t> AsyncFnOnce(&mut Self::Connection<'t>) -> R) -> R {
+        handler(self).await
+    }
+}
+
 impl<DB: Database<Connection: Driver>> Driver for Tx<DB> {
     const IS_SQLITE: bool = DB::Connection::IS_SQLITE;
 

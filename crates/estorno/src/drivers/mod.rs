@@ -13,9 +13,17 @@ use crate::Error;
 ///   been begun through sqlx. On SQLite, begin with `pool.begin_with("BEGIN IMMEDIATE")`.
 /// - tokio-postgres: a `Transaction`. For deadpool's, pass `&mut *tx`.
 /// - axum: the `Tx` that the idempotency layer gives to a handler.
-pub trait Transaction: Driver {}
+pub trait Transaction: Driver {
+    /// What a handler gets: sqlx's connection, or tokio-postgres's transaction.
+    type Connection<'t>: Transaction;
 
-impl<T: Driver> Transaction for T {}
+    /// The handler is generic over `'t`, because the compiler otherwise cannot prove its caller's future `Send`.
+    #[doc(hidden)]
+    fn lend<R>(
+        &mut self,
+        handler: impl for<'t> AsyncFnOnce(&mut Self::Connection<'t>) -> R,
+    ) -> impl Future<Output = R>;
+}
 
 pub trait Driver: Send {
     /// SQLite has no arrays and no stored functions.

@@ -1,7 +1,7 @@
 use sqlx::{Connection, Row};
 
 use super::{Driver, Param, Verdict};
-use crate::Error;
+use crate::{Error, Transaction};
 
 /// sqlx's bounds for binding and decoding are longer than writing it once for each database.
 macro_rules! driver {
@@ -25,6 +25,17 @@ macro_rules! driver {
                     Param::Texts($list) => $bind_list,
                     Param::Blobs($list) => $bind_list,
                 }))
+            }
+
+            impl Transaction for $connection {
+                type Connection<'t> = Self;
+
+                async fn lend<R>(
+                    &mut self,
+                    handler: impl for<'t> AsyncFnOnce(&mut Self::Connection<'t>) -> R,
+                ) -> R {
+                    handler(self).await
+                }
             }
 
             impl Driver for $connection {
@@ -55,6 +66,14 @@ macro_rules! driver {
 driver!(sqlx::PgConnection, is_sqlite = false, |query, list| query.bind(list));
 #[cfg(feature = "sqlite")]
 driver!(sqlx::SqliteConnection, is_sqlite = true, |query, _list| unreachable!("SQLite is given no lists"));
+
+impl<DB: sqlx::Database<Connection: Transaction>> Transaction for sqlx::Transaction<'_, DB> {
+    type Connection<'t> = DB::Connection;
+
+    async fn lend<R>(&mut self, handler: impl for<'t> AsyncFnOnce(&mut Self::Connection<'t>) -> R) -> R {
+        handler(self).await
+    }
+}
 
 impl<DB: sqlx::Database<Connection: Driver>> Driver for sqlx::Transaction<'_, DB> {
     const IS_SQLITE: bool = DB::Connection::IS_SQLITE;

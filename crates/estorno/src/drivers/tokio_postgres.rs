@@ -20,6 +20,14 @@ fn typed<'a>(params: &'a [Param]) -> Vec<(&'a (dyn ToSql + Sync), Type)> {
     params.iter().map(typed).collect()
 }
 
+impl crate::Transaction for Transaction<'_> {
+    type Connection<'t> = Transaction<'t>;
+
+    async fn lend<R>(&mut self, handler: impl for<'t> AsyncFnOnce(&mut Self::Connection<'t>) -> R) -> R {
+        handler(self).await
+    }
+}
+
 impl Driver for Transaction<'_> {
     const IS_SQLITE: bool = false;
 

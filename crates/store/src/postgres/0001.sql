@@ -218,6 +218,8 @@ CREATE TABLE estorno.routes (
     topics        text NOT NULL,
     patterns      text[] NOT NULL,
     start_at      timestamptz,
+    -- What it sees came before the route's start.
+    start_mark    pg_snapshot NOT NULL DEFAULT '1:1:',
     paused        boolean NOT NULL DEFAULT false,
     error         text,
     -- Counts operators' changes, so that the owner knows to reload.

@@ -18,7 +18,14 @@ impl Dialect for Postgres {
     }
 
     fn cursor_at_end(&self) -> (&'static str, &'static str) {
-        ("done_snapshot, open_snapshot", "pg_current_snapshot(), pg_current_snapshot()")
+        (
+            "done_snapshot, open_snapshot, start_mark",
+            "pg_current_snapshot(), pg_current_snapshot(), pg_current_snapshot()",
+        )
+    }
+
+    fn before_start(&self) -> &'static str {
+        "pg_visible_in_snapshot(o.txid, r.start_mark)"
     }
 
     fn in_window(&self, cursor: &Cursor, statement: &mut Statement) -> String {

@@ -140,6 +140,8 @@ CREATE TABLE estorno_routes (
     topics   TEXT NOT NULL,
     patterns TEXT NOT NULL,
     start_at TEXT,
+    -- Events up to this seq came before the route's start.
+    start_mark INTEGER NOT NULL DEFAULT 0,
     paused   INTEGER NOT NULL DEFAULT 0,
     error    TEXT,
     -- Counts operators' changes, so that the owner knows to reload.

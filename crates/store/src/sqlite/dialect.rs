@@ -17,7 +17,14 @@ impl Dialect for Sqlite {
     }
 
     fn cursor_at_end(&self) -> (&'static str, &'static str) {
-        ("last_seq", "(SELECT coalesce(max(seq), 0) FROM estorno.outbox)")
+        (
+            "last_seq, start_mark",
+            "(SELECT coalesce(max(seq), 0) FROM estorno.outbox), (SELECT coalesce(max(seq), 0) FROM estorno.outbox)",
+        )
+    }
+
+    fn before_start(&self) -> &'static str {
+        "(o.seq <= r.start_mark)"
     }
 
     fn in_window(&self, _: &Cursor, _: &mut Statement) -> String {

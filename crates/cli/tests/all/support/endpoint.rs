@@ -59,7 +59,7 @@ pub enum Reply {
 impl Reply {
     pub const OK: Self = Self::Status(200);
 
-    async fn send(self) -> Response {
+    pub async fn send(self) -> Response {
         let code = |status| StatusCode::from_u16(status).unwrap();
         match self {
             Self::Status(status) => code(status).into_response(),
@@ -178,6 +178,10 @@ pub struct Answer {
 }
 
 impl Answer {
+    pub fn is_replay(&self) -> bool {
+        self.headers.get("idempotent-replayed").is_some_and(|value| value == "true")
+    }
+
     pub fn json(&self) -> Value {
         serde_json::from_slice(&self.body).unwrap_or_else(|_| panic!("not JSON: {self:?}"))
     }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 pub use cluster::Cluster;
 pub use database::{Database, Kind, Session};
-pub use endpoint::{Call, Endpoint, Reply, request, reserve_port};
+pub use endpoint::{Answer, Call, Endpoint, Reply, request, reserve_port};
 pub use project::{Node, Project};
 
 /// Only a failing test waits this long.

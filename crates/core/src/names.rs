@@ -1,0 +1,70 @@
+//! Finds, before it runs, an expression that names something which will not be there.
+
+use cel::{
+    IdedExpr,
+    common::ast::{Expr, LiteralValue},
+};
+
+use crate::expression::{Expression, children};
+
+/// A name that an expression may use.
+#[derive(Clone, Copy)]
+pub(crate) struct Known<'a> {
+    pub name: &'a str,
+    /// `None` if it may have any.
+    pub fields: Option<&'a [&'a str]>,
+}
+
+/// CEL's type names, which `type(x) == int` uses as values.
+const TYPES: [&str; 11] =
+    ["int", "uint", "double", "bool", "string", "bytes", "list", "map", "null_type", "type", "google"];
+
+impl Expression {
+    pub(crate) fn check_names(&self, known: &[Known]) -> Result<(), String> {
+        walk(self.tree(), &mut known.to_vec())
+    }
+}
+
+fn walk<'a>(tree: &'a IdedExpr, known: &mut Vec<Known<'a>>) -> Result<(), String> {
+    let mut rest = children(tree);
+    match &tree.expr {
+        Expr::Ident(name)
+            if known.iter().all(|known| known.name != name) && !TYPES.contains(&name.as_str()) =>
+        {
+            let names = known.iter().map(|known| known.name).collect::<Vec<_>>().join(", ");
+            return Err(format!(
+                "an expression names `{name}`, but here it can use only: {names}. Text, a map's keys included, needs quotes"
+            ));
+        }
+        Expr::Select(select) => check_field(&select.operand, &select.field, known)?,
+        Expr::Call(call) => match (call.target.as_deref(), call.args.as_slice()) {
+            (None, [map, IdedExpr { expr: Expr::Literal(LiteralValue::String(field)), .. }])
+                if call.func_name == "_[_]" =>
+            {
+                check_field(map, field.inner(), known)?;
+            }
+            // A bare name before a call may be a namespace, as in `optional.of(x)`.
+            (Some(IdedExpr { expr: Expr::Ident(_), .. }), _) => _ = rest.remove(0),
+            _ => {}
+        },
+        _ => {}
+    }
+    let outer = known.len();
+    if let Expr::Comprehension(each) = &tree.expr {
+        let names = [&each.iter_var, &each.accu_var].into_iter().chain(&each.iter_var2);
+        known.extend(names.map(|name| Known { name, fields: None }));
+    }
+    rest.into_iter().try_for_each(|child| walk(child, known))?;
+    known.truncate(outer);
+    Ok(())
+}
+
+fn check_field(owner: &IdedExpr, field: &str, known: &[Known]) -> Result<(), String> {
+    let Expr::Ident(name) = &owner.expr else { return Ok(()) };
+    match known.iter().rfind(|known| known.name == name).and_then(|known| known.fields) {
+        Some(fields) if fields.contains(&field) => Ok(()),
+        Some(_) if name == "steps" => Err(format!("`steps.{field}` names no step that can have run by then")),
+        Some(fields) => Err(format!("`{name}` has no `{field}`; it has: {}", fields.join(", "))),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,73 @@
+//! Orders. Takes an order once, starts its saga in the same commit, and records how it ended.
+
+use axum::{Extension, Json, Router, extract::State, http::StatusCode, routing::post};
+use estorno::{
+    Error, Event, NewSaga, Phase, Reply, SagaCall,
+    axum::{IdempotencyLayer, Tx, Verifier},
+};
+use serde::{Deserialize, Serialize};
+use sqlx::{PgConnection, PgPool, Postgres};
+
+#[derive(Serialize, Deserialize)]
+struct Order {
+    #[serde(default)]
+    id: i64,
+    customer: String,
+    units: i32,
+    cents: i32,
+    city: String,
+}
+
+async fn place(
+    mut tx: Tx<Postgres>,
+    Json(mut order): Json<Order>,
+) -> Result<(StatusCode, Json<Order>), Error> {
+    if order.units < 1 || order.cents < 1 {
+        return Ok((StatusCode::BAD_REQUEST, Json(order)));
+    }
+    let insert = "INSERT INTO orders (state) VALUES ('placed') RETURNING id";
+    order.id = sqlx::query_scalar(insert).fetch_one(&mut *tx).await?;
+    estorno::start_saga(&mut tx, NewSaga::new("order", order.id, &order)?).await?;
+    Ok((StatusCode::ACCEPTED, Json(order)))
+}
+
+async fn change_state(tx: &mut PgConnection, call: &SagaCall<Order>) -> Result<Reply, Error> {
+    let state = match (call.step.as_str(), call.phase) {
+        (_, Phase::Compensate) => "rejected",
+        ("confirm", _) => "confirmed",
+        _ => "pending",
+    };
+    let order = &call.body;
+    sqlx::query("UPDATE orders SET state = $1 WHERE id = $2")
+        .bind(state)
+        .bind(order.id)
+        .execute(&mut *tx)
+        .await?;
+    if state == "confirmed" {
+        let event =
+            Event::json("orders.confirmed", order)?.key(order.id).correlation_id(&call.correlation_id);
+        estorno::emit(tx, event).await?;
+    }
+    Reply::done(state)
+}
+
+async fn step(State(pool): State<PgPool>, call: SagaCall<Order>) -> Result<Reply, Error> {
+    let mut tx = pool.begin().await?;
+    let reply = estorno::guard_step(&mut tx, &call, async |tx| change_state(tx, &call).await).await?;
+    tx.commit().await?;
+    Ok(reply)
+}
+
+#[tokio::main]
+async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let pool = PgPool::connect(&std::env::var("DATABASE_URL")?).await?;
+    sqlx::query("CREATE TABLE IF NOT EXISTS orders (id bigserial PRIMARY KEY, state text)")
+        .execute(&pool)
+        .await?;
+    let app = Router::new()
+        .route("/orders", post(place).layer(IdempotencyLayer::new(pool.clone()).require_key()))
+        .route("/step", post(step).layer(Extension(Verifier::new(&std::env::var("ORDERS_SECRET")?)?)))
+        .with_state(pool);
+    let listener = tokio::net::TcpListener::bind(("127.0.0.1", std::env::var("PORT")?.parse()?)).await?;
+    Ok(axum::serve(listener, app).await?)
+}
