@@ -1,13 +1,14 @@
 //! The `estorno` crate's functions, on every driver.
 
 use estorno::{
-    Error, Event, Message, NewSaga, Phase, Reply, SagaCall, emit, emit_all, guard_step, once, start_saga,
+    Error, Event, Message, NewSaga, Phase, Raw, Reply, SagaCall, axum::Verifier, emit, emit_all, guard_step,
+    once, start_saga,
 };
 use futures_util::future::join_all;
 
 use crate::{
     guards::with_effects,
-    support::{Database, Kind, assert_has},
+    support::{Database, Kind, Project, assert_has},
 };
 
 pub async fn postgres_pool(database: &Database, connections: u32) -> sqlx::PgPool {
@@ -124,4 +125,35 @@ async fn a_connection_with_no_transaction_is_refused() {
     let refused = emit(&mut *pool.acquire().await.unwrap(), Event::new("t")).await;
     assert!(matches!(refused, Err(Error::NoTransaction)));
     assert_eq!(app.number("SELECT count(*) FROM estorno.outbox").await, 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_crash_just_after_the_consumers_commit_and_a_redelivery_have_one_effect() {
+    let database = Database::new(Kind::Postgres).await;
+    let pool = postgres_pool(&database, 2).await;
+    let (handled, mut deliveries) = tokio::sync::mpsc::unbounded_channel();
+    let consume = async move |message: Message<Raw>| {
+        let mut tx = pool.begin().await.unwrap();
+        let ran = once(&mut tx, "billing", &message.id, async |tx| emit(tx, Event::new("invoices")).await)
+            .await
+            .unwrap();
+        tx.commit().await.unwrap();
+        handled.send(ran.is_some()).unwrap();
+        if ran.is_some() {
+            std::future::pending::<()>().await;
+        }
+    };
+    let router = axum::Router::new().fallback(consume).layer(axum::Extension(Verifier::unsigned()));
+    let (url, _server) = crate::layer::serve(router).await;
+    let (project, app) = Project::routing_to(database, &url, "topics = ['orders']\ntimeout = '1h'").await;
+    app.emit("e1", "k").await;
+    for is_first in [true, false] {
+        let node = project.start().await;
+        assert_eq!(
+            tokio::time::timeout(crate::support::PATIENCE, deliveries.recv()).await.unwrap(),
+            Some(is_first)
+        );
+        node.kill().await;
+    }
+    assert_eq!(app.number("SELECT count(*) FROM estorno.outbox WHERE topic = 'invoices'").await, 1);
 }
