@@ -15,8 +15,9 @@ pub const URL_BYTES: usize = 16 << 10;
 
 /// The most that a proxy's `max_body` may be.
 pub const PROXY_BODY_BYTES: usize = 64 << 20;
-/// Requests with a key that one proxy has in flight.
-pub const PROXY_REQUESTS: usize = 1024;
+/// What one proxy has in flight with a key. Each request counts as its body, and [`PROXY_REQUEST_BYTES`] more.
+pub const PROXY_BYTES: usize = 256 << 20;
+pub const PROXY_REQUEST_BYTES: usize = 256 << 10;
 
 pub const FILE_BYTES: usize = 1 << 20;
 pub const NAME_BYTES: usize = 64;

@@ -30,7 +30,7 @@ impl Leases {
         self.0.borrow().trusted_until.is_some()
     }
 
-    /// The id under which this node has joined.
+    /// The start of every id under which this node joins, while it is a member.
     pub fn node(&self) -> Option<String> {
         self.0.borrow().node.clone()
     }
@@ -72,13 +72,15 @@ pub(crate) struct Node {
     leases: Leases,
     wanted: Vec<String>,
     lease: Duration,
+    /// Outlasts a lost lease, as the proxy's requests do.
+    process: String,
     /// The id under which it has joined, and when it last asked to stay.
     member: Option<(String, Instant)>,
 }
 
 impl Node {
     pub fn new(store: Store, leases: Leases, wanted: Vec<String>, lease: Duration) -> Self {
-        Self { store, leases, wanted, lease, member: None }
+        Self { store, leases, wanted, lease, process: uuid::Uuid::new_v4().to_string(), member: None }
     }
 
     /// Joins, or renews the membership if that is due. An expired node joins as a new one.
@@ -96,7 +98,7 @@ impl Node {
             self.member = None;
             self.leases.0.send_modify(|held| (held.tokens, held.node) = (HashMap::new(), None));
         }
-        let id = uuid::Uuid::new_v4().to_string();
+        let id = format!("{}/{}", self.process, uuid::Uuid::new_v4());
         self.store.join(&id, self.lease).await?;
         Ok(self.member.insert((id, asked)).clone())
     }
@@ -123,7 +125,7 @@ impl Node {
         }
         self.leases.0.send_replace(Held {
             tokens,
-            node: Some(id),
+            node: Some(self.process.clone()),
             trusted_until: Some(renewed + self.lease),
         });
         Ok(())

@@ -88,9 +88,14 @@ impl Event {
         Self { correlation_id: Some(id.into()), ..self }
     }
 
+    /// The id of the event that caused it.
+    pub fn causation_id(self, id: impl Into<String>) -> Self {
+        Self { causation_id: Some(id.into()), ..self }
+    }
+
     /// Carries on the correlation id of the message being handled, and names that message as the cause.
     pub fn caused_by<T>(self, message: &Message<T>) -> Self {
-        Self { causation_id: Some(message.id.clone()), ..self }.correlation_id(&message.correlation_id)
+        self.causation_id(&message.id).correlation_id(&message.correlation_id)
     }
 }
 

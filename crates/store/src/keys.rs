@@ -27,7 +27,7 @@ pub struct KeyWrite {
 
 #[derive(Debug, Clone)]
 pub enum KeyChange {
-    /// Applies unless the key exists. It is running while `node` lives, for `at_most`.
+    /// Applies unless the key exists. It is running for `at_most`, while a node whose id starts with `node` lives.
     Take {
         fingerprint: String,
         request: String,
@@ -68,7 +68,8 @@ pub struct KeyFilter {
 }
 
 const IS_RUNNING: &str = "EXISTS (SELECT 1 FROM estorno.nodes n
-    WHERE n.id = i.node AND n.expires_at > estorno.clock(0) AND i.running_until > estorno.clock(0))";
+    WHERE substr(n.id, 1, length(i.node)) = i.node
+    AND n.expires_at > estorno.clock(0) AND i.running_until > estorno.clock(0))";
 
 impl KeyFilter {
     fn conditions(&self, statement: &mut Statement) -> String {

@@ -43,7 +43,11 @@ pub(crate) fn pool<B: hyper::body::Body<Data: Send> + Send>(connect_timeout: Opt
     let connector =
         HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http().enable_http1().wrap_connector(tcp);
     let mut builder = Client::builder(TokioExecutor::new());
-    builder.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_CONNECTION).build(connector)
+    builder
+        .http1_preserve_header_case(true)
+        .pool_timer(TokioTimer::new())
+        .pool_idle_timeout(IDLE_CONNECTION)
+        .build(connector)
 }
 
 #[derive(Clone)]

@@ -36,7 +36,7 @@ where
         connections.spawn(async move {
             let _ = stream.set_nodelay(true);
             let mut builder = http1::Builder::new();
-            builder.timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT);
+            builder.preserve_header_case(true).timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT);
             let mut connection = builder.serve_connection(TokioIo::new(stream), service).with_upgrades();
             if stop.run_until_cancelled(&mut connection).await.is_none() {
                 Pin::new(&mut connection).graceful_shutdown();

@@ -9,7 +9,7 @@ use http::{
     HeaderMap, HeaderName, HeaderValue, Request, Response, StatusCode, Uri, Version, header, response,
 };
 use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
-use hyper::body::{Frame, Incoming};
+use hyper::body::{Body, Frame, Incoming};
 use hyper_util::{client::legacy::connect::capture_connection, rt::TokioIo};
 
 use crate::client::{Pool, pool, root_cause};
@@ -47,6 +47,10 @@ impl Upstream {
         let upgrade = request.headers().get(header::UPGRADE).cloned();
         let caller = hyper::upgrade::on(&mut request);
         strip_connection_headers(request.headers_mut(), upgrade);
+        // Unless told, the client takes a GET of unknown length to have no body.
+        if request.body().size_hint().exact().is_none() {
+            request.headers_mut().insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+        }
         let mut response = self.send(request.map(BodyExt::boxed_unsync)).await?;
         let has_switched = response.status() == StatusCode::SWITCHING_PROTOCOLS;
         let upgrade = response.headers().get(header::UPGRADE).filter(|_| has_switched).cloned();
@@ -71,7 +75,9 @@ impl Upstream {
         limit: usize,
         timeout: Duration,
     ) -> Result<(response::Parts, Bytes, Streamed), Undelivered> {
+        let length = request.body().len();
         let mut request = request.map(whole);
+        request.headers_mut().insert(header::CONTENT_LENGTH, length.into());
         strip_connection_headers(request.headers_mut(), None);
         let connection = capture_connection(&mut request);
         let exchange = async {

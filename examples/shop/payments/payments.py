@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import psycopg
 
 Answer = tuple[int, str]
+Effect = Callable[[], Answer]
 
 
 def move(db: psycopg.Connection, customer: str, cents: int) -> Answer:
@@ -19,7 +20,7 @@ def move(db: psycopg.Connection, customer: str, cents: int) -> Answer:
     return 200, "{}"
 
 
-def guard_step(db: psycopg.Connection, step: str, phase: str, effect: Callable[[], Answer]) -> Answer:
+def guard_step(db: psycopg.Connection, step: str, phase: str, effect: Effect) -> Answer:
     [(verdict, status, body)] = db.execute("SELECT * FROM estorno.step_begin(%s, %s)", [step, phase])
     if verdict == "run":
         status, body = effect()
@@ -27,31 +28,39 @@ def guard_step(db: psycopg.Connection, step: str, phase: str, effect: Callable[[
     return status, body
 
 
-def once_per_key(
-    db: psycopg.Connection, scope: str, key: str, request: bytes, effect: Callable[[], Answer]
-) -> Answer:
-    if not 1 <= len(key) <= 255:
-        return 400, '{"error": "send an Idempotency-Key of 1 to 255 characters"}'
-    begin = "SELECT * FROM estorno.idempotency_begin(%s, %s, %s)"
-    [(verdict, status, body)] = db.execute(begin, [scope, key, hashlib.sha256(request).hexdigest()])
-    if verdict == "run":
-        status, body = effect()
-        db.execute("SELECT estorno.idempotency_finish(%s, %s, %s, %s)", [scope, key, status, body])
-    refusals = {"busy": (409, '{"error": "still running"}'), "mismatch": (422, '{"error": "key reused"}')}
-    return refusals.get(verdict, (status, body))
-
-
 class Payments(BaseHTTPRequestHandler):
+    extra_headers: dict[str, str]
+
+    def once_per_key(self, db: psycopg.Connection, scope: str, request: bytes, effect: Effect) -> Answer:
+        key = self.headers.get("Idempotency-Key", "")
+        if not 1 <= len(key) <= 255:
+            return 400, '{"error": "send an Idempotency-Key of 1 to 255 characters"}'
+        fingerprint = hashlib.sha256(f"{self.command} {self.path}\n".encode() + request).hexdigest()
+        begin = "SELECT * FROM estorno.idempotency_begin(%s, %s, %s)"
+        [(verdict, status, body)] = db.execute(begin, [scope, key, fingerprint])
+        if verdict == "run":
+            status, body = effect()
+            db.execute("SELECT estorno.idempotency_finish(%s, %s, %s, %s)", [scope, key, status, body])
+        elif verdict == "replay":
+            self.extra_headers["Idempotent-Replayed"] = "true"
+        elif verdict == "busy":
+            self.extra_headers["Retry-After"] = "1"
+            return 409, '{"error": "the first request is still running"}'
+        else:
+            return 422, '{"error": "this key was used for another request"}'
+        return status, body
+
     def answer(self, db: psycopg.Connection, request: bytes) -> Answer:
         body, headers = json.loads(request), self.headers
-        customer, cents = body["customer"], body["cents"]
+        customer, cents = body.get("customer"), body.get("cents")
+        if not isinstance(customer, str) or not isinstance(cents, int) or cents < 1:
+            return 400, '{"error": "send a customer, and cents above zero"}'
         if self.path in ("/charge", "/refund"):
             change = -cents if self.path == "/charge" else cents
             step, phase = headers["Saga-Step-Id"], headers["Saga-Phase"]
             return guard_step(db, step, phase, lambda: move(db, customer, change))
         if self.path == "/deposits":
-            key = headers.get("Idempotency-Key", "")
-            return once_per_key(db, customer, key, request, lambda: move(db, customer, cents))
+            return self.once_per_key(db, customer, request, lambda: move(db, customer, cents))
         if self.path == "/receipts":
             inbox = "INSERT INTO estorno.inbox (consumer, message_id) VALUES (%s, %s) ON CONFLICT DO NOTHING"
             if db.execute(inbox, ["receipts", headers["ce-id"]]).rowcount == 1:
@@ -61,11 +70,13 @@ class Payments(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         request = self.rfile.read(int(self.headers["Content-Length"]))
+        self.extra_headers = {"Content-Type": "application/json"}
         # The block is one transaction, and it commits before the answer leaves.
         with psycopg.connect(os.environ["DATABASE_URL"]) as db:
             status, body = self.answer(db, request)
         self.send_response(status)
-        self.send_header("Content-Type", "application/json")
+        for name, value in self.extra_headers.items():
+            self.send_header(name, value)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(body.encode())

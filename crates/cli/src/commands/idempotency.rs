@@ -60,7 +60,12 @@ pub async fn run(options: &Options, command: Command) -> Outcome {
 async fn find(store: &Store, filter: &KeyFilter, limit: usize) -> Outcome<Vec<KeySummary>> {
     match store.keys(filter, limit).await? {
         keys if keys.is_empty() && filter.key.is_some() => {
-            Err(Failure::Failed("there is no such key".into()))
+            let hint = if filter.scope.is_some() {
+                "in that scope; give the whole SCOPE that `show` prints"
+            } else {
+                "(give it without quotes)"
+            };
+            Err(Failure::Failed(format!("there is no such key {hint}")))
         }
         keys => Ok(keys),
     }
@@ -98,5 +103,5 @@ fn describe(keys: &[KeySummary]) -> String {
             key.scope.clone(),
         ]
     });
-    table(["KEY", "STATE", "AGE", "REQUEST", "ANSWER", "SCOPE"], rows)
+    table(["KEY", "STATE", "AGE", "REQUEST", "OUTCOME", "SCOPE"], rows)
 }

@@ -51,6 +51,9 @@ where
         gate.entered.add_permits(1);
         gate.open.acquire().await.unwrap().forget();
     }
+    if wish == "ignore" {
+        estorno::emit(&mut tx, Event::new("twin").id(&id)).await.unwrap_err();
+    }
     assert_ne!(wish, "panic", "the handler was asked to panic");
     let body = if wish == "large" { vec![b'x'; 3 << 20] } else { [b"\xff\0", id.as_bytes()].concat() };
     Ok((wish.parse().unwrap_or(StatusCode::CREATED), [("location", id)], body))
@@ -121,6 +124,7 @@ async fn the_status_decides_what_commits_and_what_is_replayed(database: Database
         ("303", 303, true),
         ("402", 402, true),
         ("401", 401, false),
+        ("415", 415, false),
         ("500", 500, false),
         ("panic", 0, false),
     ] {
@@ -214,4 +218,14 @@ async fn a_caller_that_hangs_up_leaves_no_transaction_open(database: Database) {
         assert_eq!(service.effects().await.len(), round + 1, "after {polls} polls");
     }
     assert!(cut_short > 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_ignored_error_that_aborted_the_transaction_is_no_success() {
+    let service = Service::new(Database::new(Kind::Postgres).await, 1).await;
+    assert_eq!(
+        [service.keyed("/a/ignore", "k").await.status, service.post("/a/ignore", &[], "").await.status],
+        [500, 500]
+    );
+    assert!(service.effects().await.is_empty());
 }

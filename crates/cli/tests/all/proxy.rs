@@ -231,7 +231,7 @@ async fn read_until(stream: &mut TcpStream, end: &str) -> String {
     while !read.ends_with(end.as_bytes()) {
         read.push(tokio::time::timeout(PATIENCE, stream.read_u8()).await.unwrap().unwrap());
     }
-    String::from_utf8(read).unwrap().to_lowercase()
+    String::from_utf8(read).unwrap()
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -242,7 +242,9 @@ async fn requests_with_no_key_stream_both_ways_and_can_upgrade() {
     let node = project.start().await;
     let chunked = "Transfer-Encoding: chunked\r\n\r\n4\r\n";
     let upgrade = "Connection: Upgrade\r\nUpgrade: websocket\r\n\r\n";
-    for (method, status, rest) in [("POST", "200 OK", chunked), ("GET", "101 Switching Protocols", upgrade)] {
+    for (method, status, rest) in
+        [("POST", "200 OK", chunked), ("GET", "200 OK", chunked), ("GET", "101 Switching Protocols", upgrade)]
+    {
         let mut caller = TcpStream::connect(address(&node)).await.unwrap();
         caller
             .write_all(
@@ -252,10 +254,10 @@ async fn requests_with_no_key_stream_both_ways_and_can_upgrade() {
             .unwrap();
         let (mut service, _) = upstream.accept().await.unwrap();
         let head = read_until(&mut service, "\r\n\r\n").await;
-        assert_has(&head, " /a/../%41?b http/1.1\r\nhost: shop.example\r\n");
+        assert_has(&head, " /a/../%41?b HTTP/1.1\r\nHost: shop.example\r\n");
         service.write_all(format!("HTTP/1.1 {status}\r\n{rest}pong").as_bytes()).await.unwrap();
         read_until(&mut service, "ping").await;
-        assert_has(read_until(&mut caller, "pong").await, &status.to_lowercase());
+        assert_has(read_until(&mut caller, "pong").await, status);
     }
 }
 
@@ -273,4 +275,19 @@ async fn while_postgres_is_down_no_keyed_request_runs_and_an_answer_is_not_lost(
     cluster.start();
     eventually("the answer is stored", async || keyed(&node, "/", "k").await.is_replay()).await;
     assert_eq!(upstream.calls().len(), 2);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_request_is_still_running_after_its_node_has_joined_again() {
+    let (upstream, _gate) = gated("first");
+    let (project, app) = proxied(Database::new(Kind::Postgres).await, &upstream.url, "").await;
+    let mut node = project.start().await;
+    let _caller = begin(&node).await;
+    upstream.wait_for_calls(1).await;
+    app.run("DELETE FROM estorno.nodes").await;
+    node.wait_for_log("joins again").await;
+    eventually("it is running", async || {
+        keyed(&node, "/", "k").await.json()["detail"].to_string().contains("still running")
+    })
+    .await;
 }

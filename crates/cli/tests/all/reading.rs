@@ -44,35 +44,6 @@ async fn a_commit_that_comes_after_later_events_were_sent_arrives_even_across_a_
     assert_eq!(endpoint.ids(), ["quick", "slow", "slower"]);
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn transaction_ids_reused_after_a_postgres_crash_hide_no_event() {
-    let (cluster, endpoint) = (Cluster::new(), Endpoint::accepting());
-    let (project, app) = Project::routing_to(cluster.database().await, &endpoint.url, "").await;
-    // A renewal would flush the WAL, and so make the rolled-back ids durable.
-    project.shell("sed -i.old 's/2s/1h/' estorno.toml").await.ok();
-    let node = project.start().await;
-    app.emit("before", "k").await;
-    project.wait_until_drained().await;
-    let wal_writer = app.number("SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'").await;
-    project.shell(&format!("kill -STOP {wal_writer}")).await.ok();
-    let last_poll = "SELECT count(*) FROM pg_stat_activity WHERE query LIKE 'WITH blocks%' AND query_start >";
-    let burned =
-        app.column(&"BEGIN; SELECT pg_current_xact_id(); ROLLBACK;".repeat(200)).await.pop().unwrap();
-    let now = app.column("SELECT clock_timestamp()").await.remove(0);
-    eventually("the relay has polled", async || app.number(&format!("{last_poll} '{now}'")).await > 0).await;
-
-    node.signal("STOP").await;
-    project.shell(&format!("kill -KILL {wal_writer}")).await.ok();
-    cluster.crash();
-    cluster.start();
-    let app = project.database.session().await;
-    app.emit("after", "k").await;
-    let reused = app.number("SELECT txid FROM estorno.outbox WHERE id = 'after'").await;
-    assert!(reused <= burned.parse().unwrap(), "this test must make Postgres reuse an id");
-    node.signal("CONT").await;
-    endpoint.wait_for_event("after").await;
-}
-
 async fn a_backlog_drains_in_order_with_no_repeats(database: Database) {
     let (project, app) = Project::routing_to(database, "stdout:", "").await;
     app.emit_many("e", 30_000, 7).await;

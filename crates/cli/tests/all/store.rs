@@ -9,7 +9,9 @@ use estorno_core::{
     saga::{Progress, Run},
     source::Source,
 };
-use estorno_store::{Error, RouteSession, SagaWrite, Store, StoredSaga, Token};
+use estorno_store::{
+    Claim, Error, KeyChange, KeyFilter, KeyWrite, RouteSession, SagaWrite, Store, StoredSaga, Token,
+};
 use jiff::Timestamp;
 
 use crate::support::*;
@@ -24,6 +26,7 @@ on_both_databases!(
     an_event_written_after_a_full_purge_is_read,
     a_purge_keeps_young_inbox_rows_and_open_sagas,
     an_idle_poll_writes_nothing,
+    a_key_taken_and_released_in_one_group_is_free,
 );
 
 const HOUR: Duration = Duration::from_secs(3600);
@@ -201,6 +204,38 @@ async fn a_transaction_open_when_a_route_starts_now_is_not_counted_as_seen() {
     assert_eq!(deliver_page(&mut session, AMPLE).await, ["open"]);
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn transaction_ids_reused_after_a_postgres_crash_hide_no_event() {
+    let cluster = Cluster::new();
+    let database = cluster.database().await;
+    let (store, app) = (database.store().await, database.session().await);
+    let (mut session, _) = own(&store, &route("main", "")).await;
+    app.emit("before", "k").await;
+    assert_eq!(deliver_page(&mut session, AMPLE).await, ["before"]);
+
+    // With the WAL writer stopped, the rollbacks leave no trace on disk.
+    let wal_writer = app.number("SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'").await;
+    let signal = |name: &str| {
+        let kill = format!("kill -{name} {wal_writer}");
+        assert!(std::process::Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    };
+    signal("STOP");
+    let burned =
+        app.column(&"BEGIN; SELECT pg_current_xact_id(); ROLLBACK;".repeat(200)).await.pop().unwrap();
+    assert!(session.read(AMPLE).await.unwrap().events.is_empty());
+    signal("KILL");
+    cluster.crash();
+    cluster.start();
+
+    let app = database.session().await;
+    app.emit("after", "k").await;
+    let reused = app.number("SELECT txid FROM estorno.outbox WHERE id = 'after'").await;
+    assert!(reused <= burned.parse().unwrap(), "this test must make Postgres reuse an id");
+    // The session sees no error, as behind a pooler, and so keeps its memory.
+    eventually("the pool has reconnected", async || store.check_schema().await.is_ok()).await;
+    assert_eq!(deliver_page(&mut session, AMPLE).await, ["after"]);
+}
+
 async fn topics_match_by_star_and_by_nothing_else(database: Database) {
     let (store, app) = (database.store().await, database.session().await);
     let (mut session, _) = own(&store, &route("main", r"topics = ['orders.*', 'a_%?[b]\']")).await;
@@ -296,4 +331,23 @@ async fn an_idle_poll_writes_nothing(database: Database) {
         assert_eq!(store.purge(Retention { outbox: HOUR, ..KEEP_NO_EVENTS }).await.unwrap(), 0);
     }
     assert_eq!(app.run(probe).await, before);
+}
+
+async fn a_key_taken_and_released_in_one_group_is_free(database: Database) {
+    let store = database.store().await;
+    let write = |key: &str, token, change| KeyWrite {
+        claim: Claim { scope: "s".into(), key: key.into(), token }.into(),
+        change,
+    };
+    let take =
+        KeyChange::Take { fingerprint: "f".into(), request: "r".into(), node: "n".into(), at_most: HOUR };
+    let group = [
+        write("a", 1, take.clone()),
+        write("b", 2, take.clone()),
+        write("b", 3, take),
+        write("a", 1, KeyChange::Release),
+    ];
+    assert_eq!(store.write_keys(&group).await.unwrap(), [true, true, false, true]);
+    let keys = store.keys(&KeyFilter::default(), 10).await.unwrap();
+    assert_eq!(keys.iter().map(|key| &key.key).collect::<Vec<_>>(), ["b"]);
 }

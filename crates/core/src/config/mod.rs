@@ -206,10 +206,12 @@ impl Retention {
                 Some(blamed) if kept < outbox => Err(reader.source.problem_at(
                     blamed.span(),
                     format!(
-"`retention.{key}` (30d by default) is shorter than `outbox.retention` (7d by default), so a \
-                         replayed event could take effect twice; raise `{key}` under [retention]"
+"`retention.{key}` ({}) is shorter than `outbox.retention` ({}), so a replayed event could \
+                         take effect twice; raise `{key}` under [retention]",
+value.as_ref().map_or("30d", |text| text.get_ref()),
+file.outbox.retention.as_ref().map_or("7d", |text| text.get_ref()),
 ),)),
-                _ => Ok(kept),
+_ => Ok(kept),
             }
         };
         Ok(Self {

@@ -34,7 +34,7 @@ fn each_mistake_is_named_at_its_line() {
         ("listen = '0.0.0.0:7070'".to_owned(), ":2: listening beyond loopback needs a `token`"),
         ("lease = '10'".into(), ":2: not a duration"),
         ("token = '${NOPE}'".into(), ":2: the environment variable NOPE is not set"),
-        ("[outbox]\nretention = '90d'".into(), ":3: `retention.inbox` (30d by default) is shorter"),
+        ("[outbox]\nretention = '90d'".into(), ":3: `retention.inbox` (30d) is shorter"),
         (format!("{route}to = 'ftp://x'"), ":4: `to` must be"),
         (format!("{route}to = 'stdout:'\nsecret = 'x'"), ":5: `secret` signs HTTP calls only"),
         (format!("{route}to = 'stdout:'\nstart = 'soon'"), ":5: `start` is"),

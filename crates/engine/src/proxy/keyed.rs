@@ -49,6 +49,12 @@ impl Proxy {
                 return self.settle(KeyWrite { claim, change: KeyChange::Release }).await;
             }
         };
+        if matches!(change, KeyChange::Abandon(_)) {
+            self.throttle.warn(format_args!(
+                "proxy {}: the outcome of the key `{}` is unknown",
+                self.config.name, claim.key
+            ));
+        }
         // Withholding an answer that cannot be stored yet would only turn a known outcome into an unknown one.
         let mut settled = std::pin::pin!(self.settle(KeyWrite { claim, change }));
         let is_settled = timeout(DATABASE_PATIENCE, &mut settled).await.is_ok();

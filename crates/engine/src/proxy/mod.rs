@@ -9,7 +9,10 @@ use estorno_protocol::{Problem, body::read_request};
 use estorno_store::{Error, KeyWrite, Result};
 use estorno_transport::{Streamed, Undelivered, Upstream, serve, whole};
 use http::{Request, Response, StatusCode};
-use hyper::{body::Incoming, service::service_fn};
+use hyper::{
+    body::{Body, Incoming},
+    service::service_fn,
+};
 use tokio::{net::TcpListener, sync::Semaphore, task::JoinSet, time::sleep};
 use tokio_util::task::TaskTracker;
 
@@ -41,7 +44,7 @@ pub(crate) async fn listen(context: &Context, proxies: &[config::Proxy]) -> Resu
             context: context.clone(),
             upstream: Upstream::new(&config.upstream),
             committer: Committer::spawn(context.store.clone()),
-            room: Arc::new(Semaphore::new(limits::PROXY_REQUESTS)),
+            room: Arc::new(Semaphore::new(limits::PROXY_BYTES)),
             keyed: TaskTracker::new(),
             throttle: Throttle::default(),
         };
@@ -80,9 +83,10 @@ impl Proxy {
         let Some(key) = rules.key(request.method(), request.headers())? else {
             return self.upstream.pass(request).await.map_err(|failure| self.bad_gateway(failure));
         };
-        let place = self.room.clone().try_acquire_owned().map_err(|_| {
-            unavailable(&format!("{} requests with a key are in flight already", limits::PROXY_REQUESTS))
-        })?;
+        let declared = request.body().size_hint().exact().unwrap_or(u64::MAX).min(rules.max_body as u64);
+        let place =
+            self.room.clone().try_acquire_many_owned((declared + limits::PROXY_REQUEST_BYTES as u64) as u32);
+        let place = place.map_err(|_| unavailable("too many requests with a key are in flight"))?;
         let (head, body) = request.into_parts();
         let request = Request::from_parts(head, read_request(body, rules.max_body).await?);
         let (reply, answer) = tokio::sync::oneshot::channel();

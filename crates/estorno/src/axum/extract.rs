@@ -64,8 +64,9 @@ impl Verifier {
     }
 }
 
-/// A body that an extractor can parse.
+/// A body that an extractor can take: [`Raw`], or any type that serde can read from JSON.
 pub trait Payload: Sized {
+    #[doc(hidden)]
     fn parse(body: Bytes) -> serde_json::Result<Self>;
 }
 

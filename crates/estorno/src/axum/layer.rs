@@ -34,7 +34,7 @@ use crate::{Error, drivers::Driver};
 /// | The handler answers | Its writes | A repeat |
 /// |---|---|---|
 /// | 2xx or 3xx | commit | gets the stored answer, with `Idempotent-Replayed: true` |
-/// | 5xx, 401, 403, 408, 425, 429, or panics | roll back | runs |
+/// | 5xx, 401, 403, 406, 408, 415, 425, 429, or panics | roll back | runs |
 /// | any other 4xx | roll back | gets the stored answer |
 ///
 /// A repeat gets 409 while the first is running, and another request with the same key gets 422. A key is scoped to
@@ -157,13 +157,24 @@ where
                 let (response, tx) = layer.handle(inner, request, None).await?;
                 match tx {
                     Some(tx) if is_failure(response.status()) => drop(tx),
-                    Some(tx) => tx.commit().await?,
+                    Some(mut tx) => {
+                        // After an error that the handler ignored, Postgres answers COMMIT by rolling back in silence.
+                        tx.execute("SELECT 1", &[]).await?;
+                        tx.commit().await?;
+                    }
                     None => {}
                 }
                 Ok(response)
             }
         }
     }
+}
+
+/// 406 and 415 blame a header, which the caller can mend without making it another request.
+fn is_worth_a_repeat(status: StatusCode) -> bool {
+    status.is_server_error()
+        || matches!(status.as_u16(), 406 | 415)
+        || DEFAULT_RELEASE_ON.contains(&status.as_u16())
 }
 
 fn is_failure(status: StatusCode) -> bool {
@@ -229,7 +240,7 @@ impl<DB: Database<Connection: Driver>> IdempotencyLayer<DB> {
         let (response, tx) = self.handle(inner, request, Some(tx)).await?;
         let mut tx = tx.expect("a handler cannot take the transaction away");
         let (head, mut rest) = response.into_parts();
-        if head.status.is_server_error() || DEFAULT_RELEASE_ON.contains(&head.status.as_u16()) {
+        if is_worth_a_repeat(head.status) {
             // Waiting frees the key before the caller can repeat.
             let _ = tx.rollback().await;
             return Ok(Response::from_parts(head, rest));

@@ -1,13 +1,22 @@
 //! The one statement that commits a group of the proxy's writes.
 
+use std::collections::HashSet;
+
 use crate::{
     KeyChange, KeyWrite,
     sql::{Param, Statement, millis, sql},
 };
 
+/// One statement, unless a claim is taken and given up in the same group: a statement cannot see its own inserts.
+pub(super) fn statements(writes: &[KeyWrite]) -> Vec<Statement> {
+    let mut tokens = HashSet::new();
+    let (first, second): (Vec<_>, Vec<_>) = writes.iter().partition(|write| tokens.insert(write.claim.token));
+    [first, second].iter().filter(|group| !group.is_empty()).map(|group| write(group)).collect()
+}
+
 /// Inserts go first and in order of key, so that two nodes' groups cannot deadlock. `fence` is called with no
 /// token only to make the commit synchronous.
-pub(super) fn write(writes: &[KeyWrite]) -> Statement {
+fn write(writes: &[&KeyWrite]) -> Statement {
     let texts = |get: fn(&KeyChange) -> Option<&String>| {
         Param::Texts(writes.iter().map(|write| get(&write.change).cloned()).collect())
     };

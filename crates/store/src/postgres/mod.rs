@@ -143,7 +143,12 @@ impl Backend for Postgres {
     }
 
     async fn write_keys(&self, writes: &[KeyWrite]) -> Result<Vec<i64>> {
-        self.write(keys::write(writes)).await?.decode(Row::take)
+        self.transact(keys::statements(writes))
+            .await?
+            .into_iter()
+            .flatten()
+            .map(|mut row| row.take())
+            .collect()
     }
 
     async fn write_sagas(&self, writes: &[SagaWrite]) -> Result<Vec<String>> {

@@ -1,5 +1,7 @@
 //! Orders. Takes an order once, starts its saga in the same commit, and records how it ended.
 
+use std::num::{NonZeroU16, NonZeroU32};
+
 use axum::{Extension, Json, Router, extract::State, http::StatusCode, routing::post};
 use estorno::{
     Error, Event, NewSaga, Phase, Reply, SagaCall,
@@ -13,8 +15,8 @@ struct Order {
     #[serde(default)]
     id: i64,
     customer: String,
-    units: i32,
-    cents: i32,
+    units: NonZeroU16,
+    cents: NonZeroU32,
     city: String,
 }
 
@@ -22,9 +24,6 @@ async fn place(
     mut tx: Tx<Postgres>,
     Json(mut order): Json<Order>,
 ) -> Result<(StatusCode, Json<Order>), Error> {
-    if order.units < 1 || order.cents < 1 {
-        return Ok((StatusCode::BAD_REQUEST, Json(order)));
-    }
     let insert = "INSERT INTO orders (state) VALUES ('placed') RETURNING id";
     order.id = sqlx::query_scalar(insert).fetch_one(&mut *tx).await?;
     estorno::start_saga(&mut tx, NewSaga::new("order", order.id, &order)?).await?;
@@ -60,14 +59,16 @@ async fn step(State(pool): State<PgPool>, call: SagaCall<Order>) -> Result<Reply
 
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let pool = PgPool::connect(&std::env::var("DATABASE_URL")?).await?;
+    tracing_subscriber::fmt::init();
+    let setting = |name| std::env::var(name).map_err(|_| format!("set {name}"));
+    let pool = PgPool::connect(&setting("DATABASE_URL")?).await?;
     sqlx::query("CREATE TABLE IF NOT EXISTS orders (id bigserial PRIMARY KEY, state text)")
         .execute(&pool)
         .await?;
     let app = Router::new()
         .route("/orders", post(place).layer(IdempotencyLayer::new(pool.clone()).require_key()))
-        .route("/step", post(step).layer(Extension(Verifier::new(&std::env::var("ORDERS_SECRET")?)?)))
+        .route("/step", post(step).layer(Extension(Verifier::new(&setting("ORDERS_SECRET")?)?)))
         .with_state(pool);
-    let listener = tokio::net::TcpListener::bind(("127.0.0.1", std::env::var("PORT")?.parse()?)).await?;
+    let listener = tokio::net::TcpListener::bind(("127.0.0.1", setting("PORT")?.parse()?)).await?;
     Ok(axum::serve(listener, app).await?)
 }
