@@ -13,9 +13,11 @@ use crate::{
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Event {
-    /// Its place in the outbox.
+    /// Its place in the outbox. One that came from a broker has a negative number of its route's.
     pub seq: i64,
     pub id: String,
+    /// The service that wrote it, if that is not this one.
+    pub source: Option<String>,
     pub topic: String,
     pub key: Option<String>,
     pub kind: Option<String>,
@@ -92,7 +94,7 @@ impl From<OutboxRow> for Event {
     }
 }
 
-fn check_attribute(bytes: &[u8]) -> Result<(), String> {
+pub(crate) fn check_attribute(bytes: &[u8]) -> Result<(), String> {
     if bytes.len() > limits::ATTRIBUTE_BYTES {
         return Err(format!("is over the limit of {} bytes", limits::ATTRIBUTE_BYTES));
     }
@@ -141,6 +143,10 @@ impl Event {
     /// Stands in for a row that somebody deleted while a route still owed it.
     pub fn missing(seq: i64) -> Self {
         Self { seq, defect: Some("its row was deleted from the outbox".into()), ..Self::default() }
+    }
+
+    pub fn is_received(&self) -> bool {
+        self.seq < 0
     }
 
     pub fn kind_or_topic(&self) -> &str {

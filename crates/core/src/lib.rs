@@ -9,6 +9,7 @@ pub mod expression;
 pub mod idempotency;
 pub mod limits;
 mod names;
+pub mod received;
 pub mod relay;
 pub mod retry;
 pub mod saga;

@@ -57,6 +57,13 @@ impl Project {
         let config = config.map_err(|problem| vec![problem])?;
         let sagas = load_sagas(&config.sagas, Some(environment))?;
         for route in &config.routes {
+            let blame = |cause| vec![problem(path, format!("the route `{}`: {cause}", route.name))];
+            if let Some(intake) = &route.from {
+                drop(estorno_transport::subscriber(&intake.broker, route.timeout).map_err(blame)?);
+            }
+            if let Destination::Broker(broker) = &route.to {
+                estorno_transport::publisher(broker, route.timeout).map_err(blame)?;
+            }
             if let Destination::Saga { name, .. } = &route.to
                 && !sagas.contains_key(name)
             {

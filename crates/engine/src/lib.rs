@@ -11,11 +11,17 @@ mod proxy;
 mod relay;
 mod throttle;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use estorno_core::environment::Environment;
+use estorno_core::{
+    config::{Destination, Route},
+    environment::Environment,
+    event::Event,
+    relay::Failure,
+};
 use estorno_store::{Error, Result, Store};
 use estorno_transport::HttpClient;
+use futures_util::future::BoxFuture;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
@@ -33,11 +39,15 @@ const GRACE: Duration = Duration::from_secs(5);
 /// How long it then waits for the database.
 const LAST_COMMIT: Duration = Duration::from_secs(3);
 
+/// What a route to `handler:NAME` calls. `Ok` means that the event's effect has committed.
+pub type Handler = Arc<dyn Fn(Event) -> BoxFuture<'static, std::result::Result<(), Failure>> + Send + Sync>;
+
 /// One node: everything that a configuration asks for, except the API.
 pub struct Engine {
     project: Project,
     context: Context,
     orchestrator: Arc<Orchestrator>,
+    handlers: HashMap<String, Handler>,
 }
 
 /// What every loop of a node shares.
@@ -61,7 +71,27 @@ impl Engine {
             environment: environment.into(),
             stop,
         };
-        Ok(Self { orchestrator: Orchestrator::new(context.clone(), project.sagas.clone()), project, context })
+        Ok(Self {
+            orchestrator: Orchestrator::new(context.clone(), project.sagas.clone()),
+            project,
+            context,
+            handlers: HashMap::new(),
+        })
+    }
+
+    pub fn add_handler(&mut self, name: &str, handler: Handler) -> std::result::Result<(), String> {
+        if self.project.config.routes.iter().all(|route| handler_name(route) != Some(name)) {
+            return Err(format!("no route has `to = \"handler:{name}\"`"));
+        }
+        match self.handlers.insert(name.to_owned(), handler) {
+            Some(_) => Err(format!("there is a handler named `{name}` already")),
+            None => Ok(()),
+        }
+    }
+
+    /// A route to a handler is left to the processes that have it.
+    fn can_run(&self, route: &Route) -> bool {
+        handler_name(route).is_none_or(|name| self.handlers.contains_key(name))
     }
 
     pub fn store(&self) -> &Store {
@@ -89,7 +119,11 @@ impl Engine {
     /// Waits for a database that is down, and fails only on what waiting cannot fix.
     pub async fn run(&self) -> Result<()> {
         let (config, context) = (&self.project.config, &self.context);
-        let routes = config.routes.iter().map(|route| relay::lease_name(&route.name));
+        let (routes, left): (Vec<_>, Vec<_>) = config.routes.iter().partition(|route| self.can_run(route));
+        for route in left {
+            tracing::warn!("route `{}` is left to a process that has its handler", route.name);
+        }
+        let routes = routes.into_iter().map(|route| relay::lease_name(&route.name));
         let wanted = routes.chain(orchestrator::lease_names()).chain([janitor::LEASE.to_owned()]).collect();
         let mut node = Node::new(context.store.clone(), context.leases.clone(), wanted, config.lease);
         // Requests with no key need no database, so the proxies do not wait for it.
@@ -130,8 +164,15 @@ impl Engine {
     async fn work(&self) {
         let (config, context) = (&self.project.config, &self.context);
         let mut loops = JoinSet::new();
-        for index in 0..config.routes.len() {
-            loops.spawn(relay::run(context.clone(), config.clone(), index, self.orchestrator.clone()));
+        for (index, route) in config.routes.iter().enumerate().filter(|(_, route)| self.can_run(route)) {
+            let handler = handler_name(route).map(|name| self.handlers[name].clone());
+            loops.spawn(relay::run(
+                context.clone(),
+                config.clone(),
+                index,
+                self.orchestrator.clone(),
+                handler,
+            ));
         }
         loops.spawn(self.orchestrator.clone().run());
         loops.spawn(janitor::run(context.clone(), config.retention));
@@ -145,4 +186,8 @@ impl Engine {
             () = overdue => tracing::warn!("stopping without a last commit; work in flight will be repeated"),
         }
     }
+}
+
+fn handler_name(route: &Route) -> Option<&str> {
+    if let Destination::Handler { name } = &route.to { Some(name) } else { None }
 }

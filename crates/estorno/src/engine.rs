@@ -27,7 +27,7 @@ use crate::Error;
 /// # Ok(()) }
 /// ```
 pub struct Engine {
-    node: estorno_engine::Engine,
+    pub(crate) node: estorno_engine::Engine,
     stop: CancellationToken,
 }
 

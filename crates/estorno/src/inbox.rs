@@ -1,4 +1,5 @@
 use bytes::Bytes;
+use serde::de::DeserializeOwned;
 
 use crate::{Error, Transaction};
 
@@ -52,6 +53,24 @@ impl<T> Message<T> {
 #[derive(Debug, Clone)]
 pub struct Raw(pub Bytes);
 
+/// What a body can be read as: [`Raw`], or any type that serde can read from JSON.
+pub trait Payload: Sized {
+    #[doc(hidden)]
+    fn parse(body: Bytes) -> serde_json::Result<Self>;
+}
+
+impl<T: DeserializeOwned> Payload for T {
+    fn parse(body: Bytes) -> serde_json::Result<Self> {
+        serde_json::from_slice(&body)
+    }
+}
+
+impl Payload for Raw {
+    fn parse(body: Bytes) -> serde_json::Result<Self> {
+        Ok(Self(body))
+    }
+}
+
 /// Runs `handler` unless `consumer` has handled this message already, in which case it returns `None`.
 ///
 /// The record commits with the handler's writes. A concurrent copy waits for `tx` to end, and runs only if it
@@ -79,18 +98,22 @@ pub async fn once<T: Transaction, R, E: From<Error>>(
     message_id: &str,
     handler: impl for<'t> AsyncFnOnce(&mut T::Connection<'t>) -> Result<R, E>,
 ) -> Result<Option<R>, E> {
+    if is_first(tx, consumer, message_id).await? { tx.lend(handler).await.map(Some) } else { Ok(None) }
+}
+
+pub(crate) async fn is_first<T: Transaction>(
+    tx: &mut T,
+    consumer: &str,
+    message_id: &str,
+) -> Result<bool, Error> {
     if message_id.is_empty() {
         return Err(Error::Invalid(
             "the message's id is empty, so a repeat cannot be told from another".into(),
-        )
-        .into());
+        ));
     }
     let sql = match T::IS_SQLITE {
         true => "INSERT INTO estorno_inbox (consumer, message_id) VALUES (?, ?) ON CONFLICT DO NOTHING",
         false => "INSERT INTO estorno.inbox (consumer, message_id) VALUES ($1, $2) ON CONFLICT DO NOTHING",
     };
-    if tx.execute(sql, &[consumer.into(), message_id.into()]).await? == 0 {
-        return Ok(None);
-    }
-    tx.lend(handler).await.map(Some)
+    Ok(tx.execute(sql, &[consumer.into(), message_id.into()]).await? > 0)
 }

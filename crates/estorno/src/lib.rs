@@ -18,6 +18,7 @@
 //! |---|---|
 //! | Publish if and only if you commit | [`emit`], [`emit_all`] |
 //! | Handle a message once | [`once`] |
+//! | Consume from a broker, once | `Engine::consume` |
 //! | Take part in a saga | [`guard_step`] |
 //! | Start a saga if and only if you commit | [`start_saga`] |
 //!
@@ -31,6 +32,7 @@
 //! | `tokio-postgres` | Its transactions |
 //! | `axum` | The module `axum`: extractors and, with sqlx, the idempotency layer |
 //! | `engine` | `Engine`: the relay, the orchestrator and the proxies, in your process |
+//! | `amqp`, `kafka`, `nats`, `redis` | `engine`, with routes to and from that broker |
 //!
 //! # Versions
 //!
@@ -42,6 +44,8 @@
 
 #[cfg(feature = "axum")]
 pub mod axum;
+#[cfg(all(feature = "engine", any(feature = "postgres", feature = "sqlite")))]
+mod consumer;
 mod drivers;
 #[cfg(feature = "engine")]
 mod engine;
@@ -54,7 +58,7 @@ pub use drivers::Transaction;
 #[cfg(feature = "engine")]
 pub use engine::Engine;
 pub use error::Error;
-pub use inbox::{Message, Raw, once};
+pub use inbox::{Message, Payload, Raw, once};
 pub use outbox::{Event, emit, emit_all};
 pub use saga::{NewSaga, Phase, Reply, SagaCall, guard_step, start_saga};
 

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Error, Result, Store,
+    copies::{COPIED_EVENT, WITH_COPY, take_copy},
     outbox::{event_columns, take_event},
     sql::{Param, Rows, Statement, sql},
 };
@@ -54,10 +55,12 @@ pub struct EventFilter {
     pub until: Option<Timestamp>,
 }
 
-/// Names a held event whose outbox row was deleted, so that it can still be discarded.
-const HELD_ID: &str = "coalesce(o.id, 'deleted-' || h.seq)";
-const ASIDE: &str =
-    "estorno.held h JOIN estorno.routes r ON r.id = h.route LEFT JOIN estorno.outbox o ON o.seq = h.seq";
+/// Names a held event whose outbox row was deleted, or that came with no id, so that it can still be repaired.
+const HELD_ID: &str =
+    "coalesce(o.id, CASE WHEN h.seq > 0 THEN 'deleted-' || h.seq ELSE 'no-id-' || h.route || h.seq END)";
+const HELD: &str = "estorno.held h JOIN estorno.routes r ON r.id = h.route";
+const WITH_OUTBOX: &str = "AND h.seq > 0 LEFT JOIN estorno.outbox o ON o.seq = h.seq";
+const AFRESH: &str = "state = 'waiting', attempts = 0, retry_at = NULL";
 const HAS_NO_ROW_ASIDE: &str =
     "NOT EXISTS (SELECT 1 FROM estorno.held h WHERE h.route = r.id AND h.seq = o.seq)";
 const IS_REPLAYING: &str = "EXISTS (SELECT 1 FROM estorno.replays p WHERE p.route = r.id AND p.seq = o.seq)";
@@ -93,7 +96,11 @@ impl Store {
         for &state in
             states.iter().filter(|&&state| state != DeliveryState::Unrouted || filter.route.is_none())
         {
-            found.extend(self.deliveries_in(state, filter, limit - found.len()).await?);
+            let is_aside =
+                !matches!(state, DeliveryState::Pending | DeliveryState::Delivered | DeliveryState::Unrouted);
+            for with_event in [WITH_OUTBOX].into_iter().chain(is_aside.then_some(WITH_COPY)) {
+                found.extend(self.deliveries_in(state, with_event, filter, limit - found.len()).await?);
+            }
         }
         Ok(found)
     }
@@ -101,6 +108,7 @@ impl Store {
     async fn deliveries_in(
         &self,
         state: DeliveryState,
+        with_event: &str,
         filter: &EventFilter,
         limit: usize,
     ) -> Result<Vec<EventSummary>> {
@@ -124,8 +132,10 @@ impl Store {
                 let name = format!("{aside:?}").to_lowercase();
                 (
                     HELD_ID,
-                    format!("r.name, h.attempts, h.retry_at, h.error FROM {ASIDE} WHERE h.state = '{name}'"),
-                    "h.seq",
+                    format!(
+                        "r.name, h.attempts, h.retry_at, h.error FROM {HELD} {with_event} WHERE h.state = '{name}'"
+                    ),
+                    "abs(h.seq)",
                 )
             }
         };
@@ -155,12 +165,14 @@ impl Store {
 
     pub async fn event(&self, id: &str) -> Result<Option<Event>> {
         let columns = event_columns(&*self.0);
-        Ok(self
-            .0
-            .read(sql!("SELECT {columns} FROM estorno.outbox o WHERE o.id = $1", id))
-            .await?
-            .decode(take_event)?
-            .pop())
+        if let Some(mut row) =
+            self.0.read(sql!("SELECT {columns} FROM estorno.outbox o WHERE o.id = $1", id)).await?.pop()
+        {
+            return take_event(&mut row).map(Some);
+        }
+        let copy =
+            sql!("SELECT {COPIED_EVENT} FROM estorno.held h {WITH_COPY} WHERE {HELD_ID} = $1 LIMIT 1", id);
+        Ok(self.0.read(copy).await?.decode(take_copy)?.pop())
     }
 
     pub async fn count_unrouted(&self) -> Result<u64> {
@@ -170,29 +182,41 @@ impl Store {
 
     /// Gives held and parked events a fresh allowance of attempts, starting now. Returns how many.
     pub async fn retry_events(&self, filter: &EventFilter) -> Result<usize> {
-        self.change_held(filter, "state = 'waiting', attempts = 0, retry_at = NULL", "'held', 'parked'").await
+        self.change_held(filter, &[WITH_OUTBOX, WITH_COPY], AFRESH, "'held', 'parked'").await
     }
 
     /// Gives up on parked events, or on any set aside that are named by id. Returns how many.
     pub async fn discard_events(&self, filter: &EventFilter) -> Result<usize> {
         let states = if filter.ids.is_empty() { "'parked'" } else { "'waiting', 'held', 'parked'" };
-        self.change_held(filter, "state = 'discarded', retry_at = NULL", states).await
+        self.change_held(filter, &[WITH_OUTBOX, WITH_COPY], "state = 'discarded', retry_at = NULL", states)
+            .await
     }
 
-    async fn change_held(&self, filter: &EventFilter, change: &str, states: &str) -> Result<usize> {
+    async fn change_held(
+        &self,
+        filter: &EventFilter,
+        kinds: &[&str],
+        change: &str,
+        states: &str,
+    ) -> Result<usize> {
         let mut update = sql!("");
         let conditions = self.conditions(filter, HELD_ID, &mut update).await?;
-        let rows = format!("FROM {ASIDE} WHERE h.state IN ({states}) AND {conditions}");
-        let tell_owners = self.tell_owners(&rows, &update);
+        let of_kind = |with_event| {
+            format!(
+                "SELECT h.route, h.position FROM {HELD} {with_event} WHERE h.state IN ({states}) AND {conditions}"
+            )
+        };
+        let rows = kinds.iter().map(of_kind).collect::<Vec<_>>().join(" UNION ALL ");
+        let tell_owners = self.tell_owners(&format!("SELECT route FROM ({rows}) chosen"), &update);
         update.sql = format!(
-            "UPDATE estorno.held SET {change} WHERE (route, position) IN (SELECT h.route, h.position {rows}) RETURNING 1"
+            "UPDATE estorno.held SET {change} WHERE (route, position) IN (SELECT * FROM ({rows}) chosen) RETURNING 1"
         );
         Ok(self.0.transact(vec![tell_owners, update]).await?[1].len())
     }
 
     /// Goes first in its transaction: owners too lock the route before its rows, so there is no deadlock.
-    fn tell_owners(&self, rows: &str, change: &Statement) -> Statement {
-        let tell = sql!("UPDATE estorno.routes SET revision = revision + 1 WHERE id IN (SELECT r.id {rows})");
+    fn tell_owners(&self, routes: &str, change: &Statement) -> Statement {
+        let tell = sql!("UPDATE estorno.routes SET revision = revision + 1 WHERE id IN ({routes})");
         Statement { params: change.params.clone(), ..tell }
     }
 
@@ -220,7 +244,7 @@ impl Store {
             "FROM estorno.routes r, estorno.outbox o WHERE {passed} AND {matches} AND {conditions} AND NOT {IS_REPLAYING}
              AND NOT EXISTS (SELECT 1 FROM estorno.held h WHERE h.route = r.id AND h.seq = o.seq AND h.state <> 'discarded')"
         );
-        let tell_owners = self.tell_owners(&rows, &insert);
+        let tell_owners = self.tell_owners(&format!("SELECT r.id {rows}"), &insert);
         let count = Statement { params: insert.params.clone(), ..sql!("SELECT count(*) {rows}") };
         insert.sql = format!(
             "INSERT INTO estorno.replays (route, seq) SELECT r.id, o.seq {rows} ON CONFLICT DO NOTHING"
@@ -230,6 +254,8 @@ impl Store {
              AND EXISTS (SELECT 1 FROM estorno.replays p WHERE p.route = h.route AND p.seq = h.seq)"
         );
         let mut results = self.0.transact(vec![tell_owners, count, insert, undiscard]).await?;
-        results.swap_remove(1).one()?.take()
+        let from_outbox: usize = results.swap_remove(1).one()?.take()?;
+        let afresh = format!("{AFRESH}, error = NULL, replayed = true");
+        Ok(from_outbox + self.change_held(filter, &[WITH_COPY], &afresh, "'discarded'").await?)
     }
 }

@@ -4,6 +4,7 @@
 //! `postgres/` and `sqlite/`. This crate is internal and its API changes between releases.
 
 mod backend;
+mod copies;
 mod error;
 mod events;
 mod keys;

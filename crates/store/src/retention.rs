@@ -15,6 +15,9 @@ impl Store {
     /// One pass over every table. Returns how many rows it deleted.
     pub async fn purge(&self, retention: Retention) -> Result<usize> {
         let mut deleted = self.purge_outbox(retention.outbox).await?;
+        let copies = "seq < 0 AND state = 'discarded' AND EXISTS (SELECT 1 FROM estorno.copies c
+            WHERE c.route = t.route AND c.position = t.position AND c.created_at < estorno.clock($1))";
+        deleted += self.purge_table("held", "route, position", copies, retention.outbox).await?;
         let inbox = "processed_at < estorno.clock($1)";
         deleted += self.purge_table("inbox", "consumer, message_id", inbox, retention.inbox).await?;
         let sagas = "started_at < estorno.clock($1) AND ended_at < estorno.clock($1)";
@@ -33,11 +36,11 @@ impl Store {
         let (passed, routed) = (self.0.passed(), self.routed());
         let is_spent = format!(
             "o.created_at < estorno.clock($1) AND {routed}
-             AND NOT EXISTS (SELECT 1 FROM estorno.routes r WHERE NOT {passed}
+             AND NOT EXISTS (SELECT 1 FROM estorno.routes r WHERE (r.broker_group IS NULL AND NOT {passed})
                  OR EXISTS (SELECT 1 FROM estorno.replays p WHERE p.route = r.id AND p.seq = o.seq))
              AND NOT EXISTS (SELECT 1 FROM estorno.held h WHERE h.seq = o.seq AND h.state <> 'discarded')"
         );
-        let (mut after, mut deleted) = (i64::MIN, 0);
+        let (mut after, mut deleted) = (0, 0);
         loop {
             let survey = sql!(
                 "SELECT max(seq) FILTER (WHERE is_old), count(*) FILTER (WHERE is_spent) FROM (
@@ -68,12 +71,12 @@ impl Store {
     }
 
     async fn purge_table(&self, table: &str, key: &str, is_expired: &str, kept: Duration) -> Result<usize> {
-        let expired = format!("SELECT {key} FROM estorno.{table} WHERE {is_expired}");
+        let expired = format!("SELECT {key} FROM estorno.{table} AS t WHERE {is_expired}");
         let mut deleted = 0;
         // Reading first spares SQLite's writers the lock when there is nothing to do.
         while !self.0.read(sql!("{expired} LIMIT 1", -millis(kept))).await?.is_empty() {
             let delete = sql!(
-                "DELETE FROM estorno.{table} WHERE ({key}) IN ({expired} LIMIT {BATCH}) AND {is_expired} RETURNING 1",
+                "DELETE FROM estorno.{table} AS t WHERE ({key}) IN ({expired} LIMIT {BATCH}) AND {is_expired} RETURNING 1",
                 -millis(kept)
             );
             deleted += self.0.write(delete).await?.len();

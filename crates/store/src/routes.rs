@@ -19,7 +19,7 @@ pub struct RouteStatus {
     pub paused: bool,
     /// Why the whole route is not moving.
     pub error: Option<String>,
-    /// Events that it has yet to reach, counted up to [`RouteStatus::PENDING_CAP`].
+    /// Events that it has yet to reach, counted up to [`RouteStatus::PENDING_CAP`]; or a broker's last count.
     pub pending: u64,
     pub waiting: u64,
     pub held: u64,
@@ -36,6 +36,11 @@ pub(crate) fn topics_json(route: &Route) -> String {
 }
 
 impl Store {
+    /// What the route matches in the outbox.
+    pub(crate) fn patterns(&self, route: &Route) -> Vec<String> {
+        route.topics.iter().filter(|_| route.from.is_none()).map(|topic| self.0.pattern(topic)).collect()
+    }
+
     /// Gives each new route a cursor, unless one of them looks like a rename.
     pub async fn register_routes(&self, routes: &[Route]) -> Result<()> {
         let backend = &*self.0;
@@ -51,18 +56,35 @@ impl Store {
                  `estorno routes forget {gone}`"
             )));
         }
+        let reading_brokers = sql!("SELECT name FROM estorno.routes WHERE broker_group IS NOT NULL");
+        let reading_brokers: Vec<String> = backend.read(reading_brokers).await?.decode(Row::take)?;
+        let has_moved = |route: &&Route| {
+            known.contains(&route.name) && route.from.is_some() != reading_brokers.contains(&route.name)
+        };
+        if let Some(Route { name, .. }) = routes.iter().find(has_moved) {
+            return Err(Error::Refused(format!(
+                "the route `{name}` cannot change between reading the outbox and reading a broker, since it would \
+                 drop what it owes. Give it a new name and a `start`, and run `estorno routes forget {name}` once \
+                 the old one owes nothing"
+            )));
+        }
         for route in new {
             let (columns, values) =
                 if route.start == Some(Start::Now) { backend.cursor_at_end() } else { ("last_seq", "0") };
-            let start_at = if let Some(Start::At(time)) = route.start { Some(time) } else { None };
+            let start_at = match route.start {
+                Some(Start::At(time)) => Some(time),
+                Some(Start::Now) if route.from.is_some() => Some(Timestamp::now()),
+                _ => None,
+            };
             // One statement for each: a snapshot may be stored only by a transaction that began after it.
             let insert = sql!(
-                "INSERT INTO estorno.routes (name, topics, patterns, start_at, {columns})
-                 VALUES ($1, $2, $3, $4, {values}) ON CONFLICT DO NOTHING",
+                "INSERT INTO estorno.routes (name, topics, patterns, start_at, broker_group, {columns})
+                 VALUES ($1, $2, $3, $4, $5, {values}) ON CONFLICT DO NOTHING",
                 route.name.as_str(),
                 topics_json(route),
-                Param::texts(route.topics.iter().map(|topic| backend.pattern(topic))),
-                start_at
+                Param::texts(self.patterns(route)),
+                start_at,
+                route.from.as_ref().map(|from| from.default_group.as_str())
             );
             backend.write(insert).await?;
         }
@@ -101,16 +123,18 @@ impl Store {
             "WITH pending AS (
                  SELECT count(*) AS events, min(created_at) AS oldest FROM (
                      SELECT o.created_at FROM estorno.routes r, estorno.outbox o
-                     WHERE r.name = $1 AND {ahead} AND {owed}
+                     WHERE r.name = $1 AND r.broker_group IS NULL AND {ahead} AND {owed}
                          AND NOT EXISTS (SELECT 1 FROM estorno.held h WHERE h.route = r.id AND h.seq = o.seq)
                      LIMIT {cap}) events
              ), aside AS (
                  SELECT count(*) FILTER (WHERE h.state = 'waiting') AS waiting, count(*) FILTER (WHERE h.state = 'held') AS held,
-                     count(*) FILTER (WHERE h.state = 'parked') AS parked, min(o.created_at) AS oldest
+                     count(*) FILTER (WHERE h.state = 'parked') AS parked, min(coalesce(o.created_at, c.created_at)) AS oldest
                  FROM estorno.routes r JOIN estorno.held h ON h.route = r.id LEFT JOIN estorno.outbox o ON o.seq = h.seq
+                     LEFT JOIN estorno.copies c ON c.route = h.route AND c.position = h.position
                  WHERE r.name = $1 AND h.state <> 'discarded'
              )
-             SELECT r.topics, r.paused, r.error, pending.events + (SELECT count(*) FROM estorno.replays WHERE route = r.id),
+             SELECT r.topics, r.paused, r.error,
+                 r.backlog + pending.events + (SELECT count(*) FROM estorno.replays WHERE route = r.id),
                  aside.waiting, aside.held, aside.parked, pending.oldest, aside.oldest
              FROM estorno.routes r, pending, aside WHERE r.name = $1",
             name.as_str()

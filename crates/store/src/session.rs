@@ -12,6 +12,7 @@ use jiff::Timestamp;
 use crate::{
     Cursor, Error, Result, Store, Token,
     backend::Owner,
+    copies::{COPIED_EVENT, COPY_SIZE, WITH_COPY, take_copy},
     outbox::{Window, event_columns, row_size, take_event},
     routes::topics_json,
     sql::{Param, Row, Rows, sql},
@@ -20,11 +21,10 @@ use crate::{
 /// The widest stretch of the outbox that one page scans.
 const PAGE_SPAN: i64 = 4096;
 
-#[derive(Default)]
-pub struct Page {
-    pub events: Vec<(Event, Origin<Cursor>)>,
-    /// The outbox has nothing else for the route up to here. `None` if the cursor did not move.
-    pub passed: Option<Cursor>,
+pub struct Page<M = Cursor> {
+    pub events: Vec<(Event, Origin<M>)>,
+    /// The source has nothing else for the route up to here. `None` if the cursor did not move.
+    pub passed: Option<M>,
     /// More can be read at once.
     pub has_more: bool,
 }
@@ -34,7 +34,9 @@ pub struct RouteSession {
     store: Store,
     owner: Owner,
     patterns: Vec<String>,
-    start_at: Option<Timestamp>,
+    pub start_at: Option<Timestamp>,
+    /// The default group of a route from a broker.
+    pub broker_group: Option<String>,
     window: Window,
     /// Events that were set aside before the cursor reached them.
     already_held: HashSet<i64>,
@@ -54,13 +56,14 @@ impl Store {
         // A write, so that it waits for any commit of an earlier session whose outcome is unknown.
         let claim = sql!(
             "UPDATE estorno.routes SET version = version + 1 WHERE name = $1 AND {fence}
-             RETURNING id, version, revision, paused, error, start_at, topics, {cursor}",
+             RETURNING id, version, revision, paused, error, start_at, broker_group, topics, {cursor}",
             route.name.as_str(),
             token.0
         );
         let mut row = backend.write(claim).await?.one()?;
         let owner = Owner { route: row.take()?, token, version: row.take()? };
         let (revision, paused, error, start_at) = (row.take()?, row.take()?, row.take()?, row.take()?);
+        let broker_group = row.take()?;
         if row.take::<String>()? != topics_json(route) {
             self.change_topics(owner, route).await?;
         }
@@ -74,8 +77,9 @@ impl Store {
         Ok(RouteSession {
             store: self.clone(),
             owner,
-            patterns: route.topics.iter().map(|topic| backend.pattern(topic)).collect(),
+            patterns: self.patterns(route),
             start_at,
+            broker_group,
             window,
             already_held: backend.read(held_ahead).await?.decode(Row::take)?.into_iter().collect(),
             replayed_up_to: Some(i64::MIN),
@@ -89,7 +93,7 @@ impl Store {
     /// Retained events that only the new topics match are owed too, though the cursor has passed them.
     async fn change_topics(&self, owner: Owner, route: &Route) -> Result<()> {
         let backend = &*self.0;
-        let patterns = Param::texts(route.topics.iter().map(|topic| backend.pattern(topic)));
+        let patterns = Param::texts(self.patterns(route));
         let (passed, fence, since_start) = (backend.passed(), backend.fence("$4"), self.since_start());
         let (new, old) = (backend.topic_matches("$2"), backend.topic_matches("r.patterns"));
         let owe = sql!(
@@ -139,7 +143,7 @@ impl RouteSession {
         }
         match self.window.next_range(PAGE_SPAN) {
             Some(range) => self.read_range(range, room).await,
-            None => Ok(Page::default()),
+            None => Ok(Page { events: Vec::new(), passed: None, has_more: false }),
         }
     }
 
@@ -203,10 +207,14 @@ impl RouteSession {
                  ORDER BY position LIMIT {rows}) one_lane"
             )
         });
-        let (lanes, size) = (lanes.collect::<Vec<_>>().join(" UNION ALL "), row_size());
+        let lanes = lanes.collect::<Vec<_>>().join(" UNION ALL ");
+        let (size, with_event) = match self.broker_group {
+            Some(_) => (COPY_SIZE.to_owned(), WITH_COPY),
+            None => (row_size(), "LEFT JOIN estorno.outbox o ON o.seq = h.seq"),
+        };
         statement.sql = format!(
             "SELECT h.position, h.lane, h.seq, h.attempts, h.replayed, {size}
-             FROM ({lanes}) h LEFT JOIN estorno.outbox o ON o.seq = h.seq ORDER BY h.position"
+             FROM ({lanes}) h {with_event} ORDER BY h.position"
         );
         let rows = self.store.0.read(statement).await?.decode(|row| {
             let (position, lane, seq, attempts, replayed) =
@@ -233,10 +241,23 @@ impl RouteSession {
     /// One event for each of `seqs`, in that order.
     async fn events(&self, seqs: &[i64]) -> Result<Vec<Event>> {
         let backend = &*self.store.0;
-        let (columns, wanted) = (event_columns(backend), backend.is_in("o.seq", "$1"));
-        let statement =
-            sql!("SELECT {columns} FROM estorno.outbox o WHERE {wanted}", Param::ints(seqs.iter().copied()));
-        let events = backend.read(statement).await?.decode(take_event)?;
+        let list = Param::ints(seqs.iter().copied());
+        let events = if self.broker_group.is_some() {
+            let wanted = backend.is_in("h.seq", "$1");
+            // `+ 0` keeps the plan off the indexes that start with the route, which would scan all its rows.
+            let copies = sql!(
+                "SELECT {COPIED_EVENT} FROM estorno.held h {WITH_COPY} WHERE {wanted} AND h.route + 0 = $2",
+                list,
+                self.owner.route
+            );
+            backend.read(copies).await?.decode(take_copy)?
+        } else {
+            let (columns, wanted) = (event_columns(backend), backend.is_in("o.seq", "$1"));
+            backend
+                .read(sql!("SELECT {columns} FROM estorno.outbox o WHERE {wanted}", list))
+                .await?
+                .decode(take_event)?
+        };
         let by_seq: HashMap<_, _> = events.into_iter().map(|event| (event.seq, event)).collect();
         Ok(seqs.iter().map(|&seq| by_seq.get(&seq).cloned().unwrap_or_else(|| Event::missing(seq))).collect())
     }
@@ -252,6 +273,32 @@ impl RouteSession {
             Param::texts(keys)
         );
         Ok(!backend.read(select).await?.is_empty())
+    }
+
+    /// A number below that of every held event, from which to count down those that a broker gives.
+    pub async fn first_free_seq(&self) -> Result<i64> {
+        let lowest =
+            sql!("SELECT coalesce(min(seq), 0) - 1 FROM estorno.held WHERE route = $1", self.owner.route);
+        self.store.0.read(lowest).await?.one()?.take()
+    }
+
+    /// Whether the route has set aside fewer events than this.
+    pub async fn holds_fewer_than(&self, events: usize) -> Result<bool> {
+        let beyond =
+            sql!("SELECT 1 FROM estorno.held WHERE route = $1 LIMIT 1 OFFSET $2", self.owner.route, events);
+        Ok(self.store.0.read(beyond).await?.is_empty())
+    }
+
+    /// Records how many messages wait in the broker, for `status`.
+    pub async fn note_backlog(&self, messages: u64) -> Result<()> {
+        let Owner { route, version, .. } = self.owner;
+        let note = sql!(
+            "UPDATE estorno.routes SET backlog = $3 WHERE id = $1 AND version = $2",
+            route,
+            version,
+            messages as usize
+        );
+        self.store.0.write(note).await.map(drop)
     }
 
     /// Commits the cursor, the held rows and the route's error together.

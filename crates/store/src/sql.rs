@@ -14,7 +14,7 @@ pub(crate) enum Param {
     Int(Option<i64>),
     Text(Option<String>),
     Time(Option<Timestamp>),
-    Blob(Vec<u8>),
+    Blob(Option<Vec<u8>>),
     // Lists are arrays on Postgres, and JSON on SQLite.
     Bools(Vec<bool>),
     Ints(Vec<Option<i64>>),

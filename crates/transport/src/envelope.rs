@@ -1,9 +1,19 @@
 //! An event as every transport sees it.
 
 use estorno_core::event::Event;
+use percent_encoding::{AsciiSet, CONTROLS};
+
+/// What the CloudEvents bindings for HTTP and NATS escape, besides all that is not ASCII.
+pub(crate) const ATTRIBUTE: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'%');
 
 pub struct Envelope<'a> {
+    /// As the route has reshaped it.
     pub event: &'a Event,
+    pub written: &'a Event,
+    /// An operator asked for it, so no broker may drop it as a repeat.
+    pub is_replay: bool,
+    pub exchange: Option<String>,
+    pub routing_key: Option<String>,
     /// The configured `service`.
     pub source: &'a str,
     /// The route's own headers, which outrank the event's.
@@ -11,13 +21,46 @@ pub struct Envelope<'a> {
 }
 
 impl Envelope<'_> {
+    /// The event's and the route's headers, and the attributes under `prefix`. `is_reserved` takes lower case.
+    #[cfg(any(feature = "amqp", feature = "kafka", feature = "nats", feature = "redis"))]
+    pub(crate) fn broker_headers(
+        &self,
+        prefix: &str,
+        is_reserved: impl Fn(&str) -> bool,
+    ) -> Result<std::collections::BTreeMap<String, String>, estorno_core::relay::Failure> {
+        use estorno_core::relay::{Failure, Fault};
+        let attributes = self.attributes();
+        let is_taken = |name: &&String| {
+            let name = name.to_lowercase();
+            let bare = name.strip_prefix(&prefix.to_lowercase());
+            is_reserved(&name)
+                || bare == Some("datacontenttype")
+                || attributes.iter().any(|(attribute, _)| bare == Some(attribute))
+        };
+        // Nobody could mend a header that came from another broker, so it is left out instead.
+        let of_event =
+            self.event.headers.iter().filter(|(name, _)| !(self.event.is_received() && is_taken(&name)));
+        let of_route = self.headers.iter().map(|(name, value)| (name.to_string(), value.clone()));
+        let mut headers: std::collections::BTreeMap<_, _> = of_event.cloned().chain(of_route).collect();
+        if let Some(name) = headers.keys().find(is_taken) {
+            return Err(Failure::new(
+                Fault::Unsendable,
+                format!("`headers` has `{name}`, which is reserved on this broker"),
+            ));
+        }
+        headers.extend(
+            attributes.into_iter().filter_map(|(name, value)| Some((format!("{prefix}{name}"), value?))),
+        );
+        Ok(headers)
+    }
+
     /// The CloudEvents attributes, with `None` for those that this event lacks.
     pub(crate) fn attributes(&self) -> [(&'static str, Option<String>); 9] {
         let event = self.event;
         [
             ("specversion", Some("1.0".to_owned())),
             ("id", Some(event.id.clone())),
-            ("source", Some(self.source.to_owned())),
+            ("source", Some(event.source.as_deref().unwrap_or(self.source).to_owned())),
             ("type", Some(event.kind_or_topic().to_owned())),
             ("time", Some(event.time.to_string())),
             ("topic", Some(event.topic.clone())),

@@ -1,7 +1,8 @@
-//! The ways in which an event or a saga's call leaves the process.
+//! The ways in which an event or a saga's call leaves the process, and a broker's message enters it.
 //!
 //! This crate is internal and its API changes between releases.
 
+mod broker;
 mod client;
 mod envelope;
 mod server;
@@ -10,6 +11,7 @@ mod upstream;
 mod webhook;
 
 use async_trait::async_trait;
+pub use broker::{Interest, Subscribe, Subscription, publisher, subscriber};
 pub use client::HttpClient;
 pub use envelope::Envelope;
 use estorno_core::relay::Failure;

@@ -12,12 +12,10 @@ use estorno_core::{
 use estorno_protocol::signature::SigningKey;
 use http::{HeaderName, HeaderValue, Method};
 use jiff::Timestamp;
-use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use percent_encoding::{CONTROLS, utf8_percent_encode};
 
-use crate::{Envelope, HttpClient, Transport};
+use crate::{Envelope, HttpClient, Transport, envelope::ATTRIBUTE};
 
-/// What the CloudEvents HTTP binding escapes, besides all that is not ASCII.
-const ATTRIBUTE: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'%');
 /// The answer's body matters only as the text of an error.
 const ANSWER_BYTES: usize = 64 << 10;
 
@@ -42,10 +40,11 @@ impl Webhook {
             let is_attribute =
                 attributes.iter().any(|(attribute, _)| header.strip_prefix("ce-") == Some(attribute));
             let is_signature = matches!(header, "webhook-id" | "webhook-timestamp" | "webhook-signature");
-            if is_attribute || is_signature || is_framing_header(header) || header == "idempotency-key" {
+            if !(is_attribute || is_signature || is_framing_header(header) || header == "idempotency-key") {
+                headers.push((name.clone(), value.clone()));
+            } else if !event.is_received() {
                 return Err(format!("`headers` has `{name}`, which Estorno sets itself"));
             }
-            headers.push((name.clone(), value.clone()));
         }
         for (name, value) in attributes {
             headers.extend(

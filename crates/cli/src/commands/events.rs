@@ -174,7 +174,7 @@ fn delivery_cells(Delivery { route, state, attempts, error, .. }: &Delivery) -> 
 }
 
 async fn show(options: &Options, store: &Store, id: String) -> Outcome {
-    let missing = || Failure::Failed(format!("the outbox has no event with the id `{}`", one_line(&id)));
+    let missing = || Failure::Failed(format!("no stored event has the id `{}`", one_line(&id)));
     let event = store.event(&id).await?.ok_or_else(missing)?;
     let found = store
         .deliveries(&EventFilter { ids: vec![id], ..EventFilter::default() }, &EVERY_STATE, usize::MAX)

@@ -70,7 +70,7 @@ pub(super) async fn list(store: &Store, basics: &Basics) -> Outcome<Vec<RouteRep
 
 pub(super) fn describe(routes: &[RouteReport]) -> String {
     let rows = routes.iter().map(|RouteReport { status, state, .. }| {
-        let more = if status.pending >= RouteStatus::PENDING_CAP { "+" } else { "" };
+        let more = if status.pending == RouteStatus::PENDING_CAP { "+" } else { "" };
         let [held, parked, waiting] =
             [status.held, status.parked, status.waiting].map(|count| count.to_string());
         [

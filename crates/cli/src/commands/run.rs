@@ -27,12 +27,12 @@ pub async fn run(options: &Options) -> Outcome {
     let environment = files::environment();
     let project = Project::load(&options.config, &environment)?;
     let config = project.config.clone();
-    // Logs go to stderr, since stdout belongs to `stdout:` routes.
+    // Logs go to stderr, since stdout belongs to `stdout:` routes. Brokers' clients would flood them in an outage.
     tracing_subscriber::fmt()
         .with_writer(std::io::stderr)
         .with_ansi(std::io::stderr().is_terminal())
         .with_target(false)
-        .with_env_filter(EnvFilter::try_from_env("ESTORNO_LOG").unwrap_or_else(|_| "info".into()))
+        .with_env_filter(EnvFilter::try_from_env("ESTORNO_LOG").unwrap_or_else(|_| "off,estorno=info".into()))
         .init();
 
     let stop = stop_on_signal()?;

@@ -175,9 +175,11 @@ async fn every_example_in_the_reference_runs() {
         project
             .environment
             .extend(["STOCK", "PAYMENTS", "SHIPPING"].map(|name| (name, endpoint.url.clone())));
-        project
-            .environment
-            .extend(["ESTORNO_TOKEN", "BILLING_SECRET", "PAYMENTS_KEY"].map(|name| (name, "secret".into())));
+        project.environment.extend(
+            ["ESTORNO_TOKEN", "BILLING_SECRET", "PAYMENTS_KEY", "KAFKA_PASSWORD"]
+                .map(|name| (name, "secret".into())),
+        );
+        project.environment.push(("AMQP_URL", "amqp://127.0.0.1".into()));
         Reader::new(project).follow(page).await;
     }
 }

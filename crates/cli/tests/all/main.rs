@@ -5,7 +5,9 @@ mod support;
 
 mod api;
 mod bad_rows;
+mod brokers;
 mod commands;
+mod consuming;
 mod crashes;
 mod delivery;
 mod docs;

@@ -1,8 +1,10 @@
 //! `estorno.toml`.
 
+mod broker;
 mod database;
 mod proxy;
 mod route;
+mod shape;
 
 use std::{
     collections::HashSet,
@@ -11,10 +13,12 @@ use std::{
     time::Duration,
 };
 
+pub use broker::{Broker, BrokerKind};
 pub use database::Database;
 pub use proxy::{OnUnknown, Proxy};
-pub use route::{Destination, Route, Start};
+pub use route::{Destination, Intake, Route, Start};
 use serde::Deserialize;
+pub use shape::{Shape, Shaped};
 use toml::Spanned;
 
 use crate::{
@@ -175,8 +179,8 @@ impl Config {
         if let Some(route) = file.route.iter().find(|route| !names.insert(route.name.get_ref())) {
             return Err(source.problem_at(route.name.span(), "two routes have this name"));
         }
+        let service = reader.optional(&file.service, not_empty)?.unwrap_or_else(|| database.name());
         Ok(Self {
-            service: reader.optional(&file.service, not_empty)?.unwrap_or_else(|| database.name()),
             listen: listen.unwrap_or(SocketAddr::from(([127, 0, 0, 1], 7070))),
             lease: lease.unwrap_or(Duration::from_secs(10)),
             retention,
@@ -184,7 +188,8 @@ impl Config {
                 .zip(&file.proxy)
                 .map(|(place, proxy)| proxy.read(reader, place))
                 .collect::<Result<_, _>>()?,
-            routes: file.route.iter().map(|route| route.read(reader)).collect::<Result<_, _>>()?,
+            routes: file.route.iter().map(|route| route.read(reader, &service)).collect::<Result<_, _>>()?,
+            service,
             database,
             sagas,
             token,

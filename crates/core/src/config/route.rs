@@ -7,12 +7,13 @@ use jiff::Timestamp;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::{Reader, Text};
+use super::{Broker, BrokerKind, Reader, Shape, Text, broker::flatten};
 use crate::{
     environment::Unresolved,
     event::Event,
     expression::Expression,
     limits,
+    received::Identity,
     retry::Retry,
     source::{Problem, RetryTable},
     template::{HeaderTable, Template, is_framing_header, read_headers},
@@ -24,6 +25,10 @@ use crate::{
 pub(super) struct RouteTable {
     pub name: Text,
     topics: Option<Spanned<Vec<String>>>,
+    from: Option<Text>,
+    group: Option<Text>,
+    event_id: Option<Text>,
+    event_key: Option<Text>,
     to: Text,
     secret: Option<Text>,
     start: Option<Spanned<toml::Value>>,
@@ -32,6 +37,12 @@ pub(super) struct RouteTable {
     timeout: Option<Text>,
     concurrency: Option<Spanned<usize>>,
     saga_id: Option<Text>,
+    topic: Option<Text>,
+    body: Option<Text>,
+    exchange: Option<Text>,
+    routing_key: Option<Text>,
+    kafka: Option<Spanned<toml::Table>>,
+    from_kafka: Option<Spanned<toml::Table>>,
     #[serde(default)]
     headers: HeaderTable,
 }
@@ -40,20 +51,41 @@ pub struct Route {
     pub name: String,
     /// Patterns in which `*` is any run of characters.
     pub topics: Vec<String>,
+    pub from: Option<Intake>,
     pub to: Destination,
     pub start: Option<Start>,
     pub retry: Retry,
     pub timeout: Duration,
     pub concurrency: usize,
-    pub headers: Vec<(String, Template)>,
+    pub shape: Shape,
     /// The variables that its settings name, whose values must stay out of errors.
     pub variables: Vec<String>,
 }
 
 pub enum Destination {
-    Http { url: url::Url, signing_key: Option<SigningKey> },
+    Http {
+        url: url::Url,
+        signing_key: Option<SigningKey>,
+    },
     Stdout,
-    Saga { name: String, id: Option<Expression> },
+    Saga {
+        name: String,
+        id: Option<Expression>,
+    },
+    Broker(Broker),
+    /// A function that the library has been given.
+    Handler {
+        name: String,
+    },
+}
+
+/// Where a route reads, if not from the outbox.
+pub struct Intake {
+    pub broker: Broker,
+    pub group: Option<String>,
+    /// The database remembers the first one, so that a rename does not read the topics again.
+    pub default_group: String,
+    pub identity: Identity,
 }
 
 /// Where a route that the database does not know yet begins.
@@ -65,7 +97,7 @@ pub enum Start {
 }
 
 impl RouteTable {
-    pub(super) fn read(&self, reader: Reader) -> Result<Route, Problem> {
+    pub(super) fn read(&self, reader: Reader, service: &str) -> Result<Route, Problem> {
         let source = reader.source;
         source.read(&self.name, |name| check_name("route", name))?;
         source.read_optional(&self.retry.within, |_| {
@@ -75,65 +107,190 @@ impl RouteTable {
             1..=limits::ROUTE_CONCURRENCY => Ok(concurrency),
             _ => Err(format!("`concurrency` must be from 1 to {}", limits::ROUTE_CONCURRENCY)),
         })?;
-        let reserved = |name: &str| is_framing_header(name) || name == "idempotency-key";
-        let headers = read_headers(source, &self.headers, reserved)?;
-        for (value, (_, template)) in self.headers.values().zip(&headers) {
-            reader.read(value, |_| {
-                template.expressions().try_for_each(|each| each.check_names(&Event::NAMES))
-            })?;
-        }
-        let settings = self.headers.values().chain([&self.to]).chain(&self.secret);
-        let settings: Vec<_> = settings.filter_map(|text| Unresolved::parse(text.get_ref()).ok()).collect();
+        let (from, to) = (self.intake(reader, service)?, self.destination(reader)?);
+        self.check_placement(reader, from.as_ref().map(|from| &from.broker), &to)?;
+        let settings = self.headers.values().chain([&self.to]).chain(&self.from).chain(&self.secret);
+        let kafka = self.kafka.iter().chain(&self.from_kafka);
+        let kafka = kafka.flat_map(|table| flatten(table.get_ref())).map(|(_, value)| value);
+        let settings = settings.map(|text| text.get_ref().clone()).chain(kafka);
+        let settings: Vec<_> = settings.filter_map(|text| Unresolved::parse(&text).ok()).collect();
         Ok(Route {
             name: self.name.get_ref().clone(),
             topics: source
                 .read_optional(&self.topics, |topics| check_topics(topics))?
                 .unwrap_or(vec!["*".into()]),
-            to: self.destination(reader)?,
+            from,
             start: source.read_optional(&self.start, parse_start)?,
             retry: self.retry.read(source, Retry::ROUTE)?,
             timeout: source.duration(&self.timeout)?.unwrap_or(Duration::from_secs(10)),
-            concurrency: concurrency.unwrap_or(32),
+            concurrency: concurrency.unwrap_or(if matches!(to, Destination::Broker(_)) { 256 } else { 32 }),
             variables: settings.iter().flat_map(Unresolved::variables).map(str::to_owned).collect(),
-            headers,
+            shape: self.shape(reader)?,
+            to,
         })
+    }
+
+    fn shape(&self, reader: Reader) -> Result<Shape, Problem> {
+        let source = reader.source;
+        let template = |text: &Text| {
+            let template = source.read(text, |text| Template::parse(text))?;
+            reader.read(text, |_| {
+                template.expressions().try_for_each(|each| each.check_names(&Event::NAMES))
+            })?;
+            Ok(template)
+        };
+        let optional = |text: &Option<Text>| text.as_ref().map(template).transpose();
+        self.headers.values().try_for_each(|value| template(value).map(drop))?;
+        Ok(Shape {
+            topic: optional(&self.topic)?,
+            body: source.read_optional(&self.body, |text| over_event(text))?,
+            headers: read_headers(source, &self.headers, |name| {
+                is_framing_header(name) || name == "idempotency-key"
+            })?,
+            exchange: optional(&self.exchange)?,
+            routing_key: optional(&self.routing_key)?,
+        })
+    }
+
+    fn intake(&self, reader: Reader, service: &str) -> Result<Option<Intake>, Problem> {
+        let source = reader.source;
+        let settings =
+            kafka_settings(reader, if self.from_kafka.is_some() { &self.from_kafka } else { &self.kafka })?;
+        let broker = reader.optional(&self.from, |url| match BrokerKind::of(&url) {
+            _ if url == "outbox" => Ok(None),
+            Some(_) if self.topics.is_none() => {
+                Err("a route from a broker needs `topics`: the topics, queues, subjects or streams to read"
+                    .into())
+            }
+            Some(kind) => Ok(Some(Broker { kind, url, settings })),
+            None => Err(format!("`from` must be {} or outbox", BrokerKind::SCHEMES)),
+        })?;
+        let Some(broker) = broker.flatten() else { return Ok(None) };
+        source.read_optional(&self.topics, |topics| {
+            topics.iter().try_for_each(|topic| broker.kind.check_subscription(topic))
+        })?;
+        source.read_optional(&self.start, |start| match (broker.kind, parse_start(start)?) {
+            (BrokerKind::Amqp, Start::Now | Start::At(_)) => {
+                Err("a queue is read from its head, so `start` can only be \"earliest\"".to_owned())
+            }
+            _ => Ok(()),
+        })?;
+        let expression = |text: &Option<Text>| source.read_optional(text, |text| over_event(text));
+        Ok(Some(Intake {
+            broker,
+            group: reader.optional(&self.group, super::not_empty)?,
+            default_group: format!("{service}-{}", self.name.get_ref()),
+            identity: Identity { id: expression(&self.event_id)?, key: expression(&self.event_key)? },
+        }))
     }
 
     fn destination(&self, reader: Reader) -> Result<Destination, Problem> {
         let signing_key = reader.optional(&self.secret, |secret| SigningKey::parse(&secret))?;
-        let id = reader.source.read_optional(&self.saga_id, |id| {
-            Expression::parse(id).and_then(|id| id.check_names(&Event::NAMES).map(|()| id))
-        })?;
-        let destination = reader.read(&self.to, |to| match to.split_once(':') {
+        let id = reader.source.read_optional(&self.saga_id, |text| over_event(text))?;
+        let settings = kafka_settings(reader, &self.kafka)?;
+        reader.read(&self.to, |to| match to.split_once(':') {
             _ if to.contains("{{") => Err("`to` takes no `{{ }}`: put the value in `headers`".to_owned()),
             Some(("stdout", "")) => Ok(Destination::Stdout),
             Some(("saga", name)) => {
                 check_name("saga", name).map(|()| Destination::Saga { name: name.into(), id })
             }
+            Some(("handler", name)) => {
+                check_name("handler", name).map(|()| Destination::Handler { name: name.into() })
+            }
             Some(("http" | "https", _)) => match url::Url::parse(&to) {
                 Ok(url) => Ok(Destination::Http { url, signing_key }),
                 Err(error) => Err(format!("invalid URL: {error}")),
             },
-            _ => Err("`to` must be http://…, https://…, stdout: or saga:NAME".to_owned()),
-        })?;
-        let is_saga = matches!(destination, Destination::Saga { .. });
-        let misplaced = [
+            _ => match BrokerKind::of(&to) {
+                Some(kind) => Ok(Destination::Broker(Broker { kind, url: to, settings })),
+                None => Err(format!(
+                    "`to` must be http(s)://, {}, stdout:, saga:NAME or handler:NAME",
+                    BrokerKind::SCHEMES
+                )),
+            },
+        })
+    }
+
+    /// Refuses a key that would have no effect between these two ends.
+    fn check_placement(
+        &self,
+        reader: Reader,
+        from: Option<&Broker>,
+        to: &Destination,
+    ) -> Result<(), Problem> {
+        let broker = if let Destination::Broker(broker) = to { Some(broker) } else { None };
+        let is_from = |kind| from.is_some_and(|from| from.kind == kind);
+        let is_to = |kind| broker.is_some_and(|to| to.kind == kind);
+        let is_saga = matches!(to, Destination::Saga { .. });
+        let is_same_broker = from.zip(broker).is_some_and(|(from, to)| from.url == to.url);
+        let moves = self.topic.is_some() || self.exchange.is_some() || self.routing_key.is_some();
+        let text = |value: Option<&Text>| value.map(Spanned::span);
+        let table = |value: &Option<Spanned<toml::Table>>| value.as_ref().map(Spanned::span);
+        let rules = [
             (
-                self.secret.as_ref(),
-                matches!(destination, Destination::Http { .. }),
+                table(&self.kafka),
+                is_to(BrokerKind::Kafka) || is_from(BrokerKind::Kafka),
+                "these settings need a kafka:// `from` or `to`",
+            ),
+            (table(&self.from_kafka), is_from(BrokerKind::Kafka), "these settings need a kafka:// `from`"),
+            (
+                text(self.secret.as_ref()),
+                matches!(to, Destination::Http { .. }),
                 "`secret` signs HTTP calls only",
             ),
-            (self.saga_id.as_ref(), is_saga, "`saga_id` needs `to = \"saga:NAME\"`"),
-            (self.headers.values().next(), !is_saga, "a saga takes no `headers`"),
+            (text(self.saga_id.as_ref()), is_saga, "`saga_id` needs `to = \"saga:NAME\"`"),
+            (
+                text(self.headers.values().next().or(self.topic.as_ref())),
+                !is_saga,
+                "a saga takes no `headers` or `topic`",
+            ),
+            (
+                text(self.headers.values().next()),
+                !matches!(to, Destination::Handler { .. }),
+                "a handler takes no `headers`",
+            ),
+            (
+                text(self.exchange.as_ref().or(self.routing_key.as_ref())),
+                is_to(BrokerKind::Amqp),
+                "`exchange` and `routing_key` are for AMQP only",
+            ),
+            (
+                text(self.event_id.as_ref().or(self.event_key.as_ref())),
+                from.is_some(),
+                "`event_id` and `event_key` are for a route `from` a broker",
+            ),
+            (
+                text(self.group.as_ref()),
+                from.is_some() && !is_from(BrokerKind::Amqp),
+                "`group` is for a route `from` Kafka, NATS or Redis",
+            ),
+            (
+                Some(self.to.span()),
+                moves || !is_same_broker,
+                "this route would read what it writes, for ever: give it another `topic`",
+            ),
         ];
-        match misplaced
-            .into_iter()
-            .find_map(|(value, fits, message)| Some((value.filter(|_| !fits)?, message)))
-        {
-            Some((value, message)) => Err(reader.source.problem_at(value.span(), message)),
-            None => Ok(destination),
+        match rules.into_iter().find_map(|(span, fits, message)| Some((span.filter(|_| !fits)?, message))) {
+            Some((span, message)) => Err(reader.source.problem_at(span, message)),
+            None => Ok(()),
         }
     }
+}
+
+fn kafka_settings(
+    reader: Reader,
+    table: &Option<Spanned<toml::Table>>,
+) -> Result<Vec<(String, String)>, Problem> {
+    let resolve =
+        |(name, value): (String, String)| Ok((name, Unresolved::parse(&value)?.resolve(reader.environment)?));
+    let settings =
+        reader.source.read_optional(table, |table| flatten(table).into_iter().map(resolve).collect());
+    settings.map(Option::unwrap_or_default)
+}
+
+fn over_event(text: &str) -> Result<Expression, String> {
+    let expression = Expression::parse(text)?;
+    expression.check_names(&Event::NAMES).map(|()| expression)
 }
 
 fn check_topics(topics: &[String]) -> Result<Vec<String>, String> {

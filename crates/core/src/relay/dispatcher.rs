@@ -46,6 +46,7 @@ pub struct Dispatcher<M> {
     pub(super) health: Health,
     pub(super) next_review: Timestamp,
     pub(super) full_since: Option<Timestamp>,
+    pub(super) window: usize,
     next_position: i64,
 }
 
@@ -67,6 +68,7 @@ impl<M> Dispatcher<M> {
             health: Health::default(),
             next_review: Timestamp::MIN,
             full_since: None,
+            window: usize::MAX,
             next_position,
         };
         for HeldLane { lane: id, rows, parked, retry_at } in held {
@@ -78,6 +80,11 @@ impl<M> Dispatcher<M> {
                 .extend((!parked).then_some(Reverse((retry_at.unwrap_or(Timestamp::MIN), id))));
         }
         dispatcher
+    }
+
+    /// For a source that gives few more events once the cursor is this far behind.
+    pub fn with_window(self, window: usize) -> Self {
+        Self { window, ..self }
     }
 
     /// Takes the next event in the source's order.
@@ -130,7 +137,7 @@ impl<M> Dispatcher<M> {
         self.flights
             .insert(lane, Flight { serial: self.health.start_attempt(), since: now, is_probe, is_retry });
         let event = self.lanes[&lane].head().expect("a queued lane has its first event in memory").clone();
-        Some(Attempt { lane, event })
+        Some(Attempt { lane, event, is_replay: self.lanes[&lane].head_is_replay() })
     }
 
     /// Whether each queue could supply an attempt. Retries get half the slots, since they may all hang.
@@ -161,6 +168,7 @@ impl<M> Dispatcher<M> {
         if let Some((event, row)) = lane.loaded.pop_front() {
             self.loaded.remove(&event);
             self.ledger.pending.held.insert(row.position, None);
+            self.ledger.pending.copies.remove(&row.position);
         } else if let Some((event, ticket)) = lane.fresh.pop_front() {
             self.fresh.remove(&event);
             self.ledger.deliver(ticket);
@@ -236,6 +244,7 @@ impl<M> Dispatcher<M> {
             self.fresh.remove(&event);
             self.ledger.settle(ticket);
             self.ledger.pending.held.insert(row.position, Some(row.clone()));
+            self.ledger.pending.copies.extend(event.is_received().then(|| (row.position, event.clone())));
             if lane.status == Status::Active && lane.loaded.is_empty() {
                 self.loaded.add(&event);
                 lane.loaded.push_back((event, row));

@@ -48,6 +48,13 @@ impl Lane {
         }
     }
 
+    pub fn head_is_replay(&self) -> bool {
+        match self.loaded.front() {
+            Some((_, row)) => row.replayed,
+            None => matches!(self.fresh.front(), Some((_, Ticket::Replay(_)))),
+        }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.loaded.is_empty() && self.unloaded == 0 && self.fresh.is_empty()
     }

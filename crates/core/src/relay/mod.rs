@@ -32,7 +32,7 @@ fn lane_of(event: &Event) -> LaneId {
 pub enum Fault {
     /// No connection: certainly the destination's.
     Unreachable,
-    /// The destination asks for less traffic.
+    /// The destination asks for less traffic, or has no place for the event yet. Never the event's.
     Throttled,
     /// A timeout or a gateway's error: the destination's, unless other events succeed.
     Unavailable,
@@ -61,6 +61,7 @@ impl Failure {
 pub struct Attempt {
     pub lane: LaneId,
     pub event: Arc<Event>,
+    pub is_replay: bool,
 }
 
 /// Where an event came from. `M` marks a place in the source, from which reading can resume.
@@ -138,18 +139,26 @@ pub struct Checkpoint<M> {
     pub mark: Option<M>,
     /// By position: the row to write, or `None` to delete it.
     pub held: BTreeMap<i64, Option<HeldRow>>,
+    /// By position: the events of new rows that the outbox does not have.
+    pub copies: BTreeMap<i64, Arc<Event>>,
     pub finished_replays: Vec<i64>,
 }
 
 impl<M> Default for Checkpoint<M> {
     fn default() -> Self {
-        Self { mark: None, held: BTreeMap::new(), finished_replays: Vec::new() }
+        Self { mark: None, held: BTreeMap::new(), copies: BTreeMap::new(), finished_replays: Vec::new() }
     }
 }
 
 impl<M> Checkpoint<M> {
     pub fn is_empty(&self) -> bool {
         self.mark.is_none() && self.held.is_empty() && self.finished_replays.is_empty()
+    }
+
+    /// For a source that keeps its own place: its mark, and the rest.
+    pub fn split<N>(self) -> (Option<M>, Checkpoint<N>) {
+        let Self { mark, held, copies, finished_replays } = self;
+        (mark, Checkpoint { mark: None, held, copies, finished_replays })
     }
 }
 

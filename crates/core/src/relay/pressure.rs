@@ -51,7 +51,9 @@ impl<M> Dispatcher<M> {
     }
 
     pub(super) fn is_full(&self) -> bool {
-        self.fresh.events + PAGE.events > BUFFER.events || self.fresh.bytes >= BUFFER.bytes
+        self.fresh.events + PAGE.events > BUFFER.events
+            || self.fresh.bytes >= BUFFER.bytes
+            || self.ledger.span() >= self.window
     }
 
     pub(super) fn relieve_pressure(&mut self, now: Timestamp) {

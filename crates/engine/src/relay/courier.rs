@@ -1,20 +1,20 @@
 //! One attempt to deliver one event on a route.
 
-use std::{cell::LazyCell, sync::Arc};
+use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use estorno_core::{
-    config::{Destination, Route},
+    config::{Destination, Route, Shaped},
     environment::Environment,
-    event::Event,
     expression::Expression,
-    relay::{Failure, Fault},
-    text::one_line,
+    relay::{Attempt, Failure, Fault},
 };
-use estorno_transport::{Envelope, Stdout, Transport, Webhook};
+use estorno_transport::{Envelope, Stdout, Transport, Webhook, publisher};
+use futures_util::FutureExt;
 
+use super::fit_to_show;
 use crate::{
-    Context,
+    Context, Handler,
     orchestrator::{NewSaga, Orchestrator, StartError},
 };
 
@@ -31,9 +31,17 @@ impl<'a> Courier<'a> {
         route: &'a Route,
         service: &'a str,
         orchestrator: Arc<Orchestrator>,
+        handler: Option<Handler>,
     ) -> Self {
         let transport: Box<dyn Transport> = match &route.to {
+            Destination::Handler { .. } => Box::new(HandlerCaller {
+                handler: handler.expect("a node runs only the routes whose handlers it has"),
+                timeout: route.timeout,
+            }),
             Destination::Stdout => Box::new(Stdout),
+            Destination::Broker(broker) => {
+                publisher(broker, route.timeout).expect("loading the project tried it")
+            }
             Destination::Saga { name, id } => Box::new(SagaStarter { orchestrator, name, id: id.as_ref() }),
             Destination::Http { url, signing_key } => Box::new(Webhook {
                 client: context.client.clone(),
@@ -46,28 +54,29 @@ impl<'a> Courier<'a> {
     }
 
     /// A failure's message is fit to store and to log.
-    pub async fn deliver(&self, event: &Event) -> Result<(), Failure> {
-        let sent = match self.envelope(event) {
-            Ok(envelope) => self.transport.send(envelope).await,
-            Err(cause) => Err(Failure::new(Fault::Unsendable, cause)),
-        };
-        sent.map_err(|failure| {
-            let message =
-                self.environment.scrub(&failure.message, self.route.variables.iter().map(String::as_str));
-            Failure { message: one_line(&message), ..failure }
+    pub async fn deliver(&self, attempt: &Attempt) -> Result<(), Failure> {
+        let sent = self.send(attempt).await;
+        sent.map_err(|failure| Failure {
+            message: fit_to_show(&failure.message, self.route, self.environment),
+            ..failure
         })
     }
 
-    fn envelope<'e>(&'e self, event: &'e Event) -> Result<Envelope<'e>, String> {
-        if let Some(defect) = &event.defect {
-            return Err(defect.clone());
-        }
-        let scope = LazyCell::new(|| event.scope());
-        let headers = self.route.headers.iter().map(|(name, template)| {
-            let value = template.render_line(|| &scope).map_err(|failed| failed.message)?;
-            Ok((name.as_str(), value.resolve(self.environment)?))
-        });
-        Ok(Envelope { event, source: self.service, headers: headers.collect::<Result<_, String>>()? })
+    async fn send(&self, Attempt { event: written, is_replay, .. }: &Attempt) -> Result<(), Failure> {
+        let shaped =
+            written.defect.clone().map_or_else(|| self.route.shape.apply(written, self.environment), Err);
+        let Shaped { event, headers, exchange, routing_key } =
+            shaped.map_err(|cause| Failure::new(Fault::Unsendable, cause))?;
+        let envelope = Envelope {
+            event: &event,
+            written,
+            source: self.service,
+            is_replay: *is_replay,
+            headers,
+            exchange,
+            routing_key,
+        };
+        self.transport.send(envelope).await
     }
 }
 
@@ -80,8 +89,8 @@ struct SagaStarter<'a> {
 
 #[async_trait]
 impl Transport for SagaStarter<'_> {
-    async fn send(&self, Envelope { event, .. }: Envelope<'_>) -> Result<(), Failure> {
-        let id = self.id.map_or_else(|| Ok(event.id.clone()), |id| id.text(&event.scope()));
+    async fn send(&self, Envelope { event, written, .. }: Envelope<'_>) -> Result<(), Failure> {
+        let id = self.id.map_or_else(|| Ok(event.id.clone()), |id| id.text(&written.scope()));
         let id = id.map_err(|failed| Failure::new(Fault::Unsendable, format!("`saga_id`: {failed}")))?;
         let saga = NewSaga {
             name: self.name,
@@ -97,5 +106,27 @@ impl Transport for SagaStarter<'_> {
             };
             Failure::new(fault, error.to_string())
         })
+    }
+}
+
+/// `handler:NAME`.
+struct HandlerCaller {
+    handler: Handler,
+    timeout: Duration,
+}
+
+#[async_trait]
+impl Transport for HandlerCaller {
+    async fn send(&self, Envelope { event, source, .. }: Envelope<'_>) -> Result<(), Failure> {
+        let mut event = event.clone();
+        event.source.get_or_insert_with(|| source.to_owned());
+        let handled = AssertUnwindSafe(async { (self.handler)(event).await }).catch_unwind();
+        match tokio::time::timeout(self.timeout, handled).await {
+            Ok(Ok(result)) => result,
+            Ok(Err(_)) => Err(Failure::new(Fault::Failed, "the handler panicked")),
+            Err(_) => {
+                Err(Failure::new(Fault::Unavailable, format!("the handler took over {:?}", self.timeout)))
+            }
+        }
     }
 }

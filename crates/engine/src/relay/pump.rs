@@ -7,21 +7,22 @@ use estorno_core::{
     relay::{Attempt, Checkpoint, Dispatcher, Failure, Load, Loaded, Room},
     retry::until,
 };
-use estorno_store::{Cursor, Page, Result, RouteSession};
+use estorno_store::{Page, Result};
 use futures_util::{
     FutureExt, StreamExt,
     future::{Fuse, FusedFuture},
     stream::FuturesUnordered,
 };
 use jiff::Timestamp;
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep_until, timeout},
+};
 use tokio_util::sync::CancellationToken;
 
-use super::{REFRESH_GAP, courier::Courier};
+use super::{REFRESH_GAP, courier::Courier, feed::Feed};
 use crate::{GRACE, throttle::Throttle};
 
-/// A crash repeats about this much of a route's work.
-const COMMIT_GAP: Duration = Duration::from_millis(100);
 const BUSY_POLL: Duration = Duration::from_millis(5);
 const IDLE_POLL: Duration = Duration::from_millis(100);
 const LOOK_AHEAD_GAP: Duration = Duration::from_secs(1);
@@ -30,10 +31,10 @@ const REST_PER_LOOK: u32 = 20;
 /// How long an operator's command waits for deliveries in flight.
 const HANDOVER: Duration = Duration::from_secs(2);
 
-pub(super) struct Pump<'a> {
+pub(super) struct Pump<'a, F: Feed> {
     route: &'a Route,
     throttle: &'a Throttle,
-    dispatcher: Dispatcher<Cursor>,
+    dispatcher: Dispatcher<F::Mark>,
     poll_gap: Duration,
     next_poll: Instant,
     next_commit: Instant,
@@ -42,48 +43,49 @@ pub(super) struct Pump<'a> {
 }
 
 /// Done in this order, so that a load sees the rows that the checkpoint wrote.
-struct Job {
-    commit: Option<(Checkpoint<Cursor>, Option<String>)>,
+struct Job<M> {
+    commit: Option<(Checkpoint<M>, Option<String>)>,
     loads: Vec<Load>,
     read: Option<Room>,
     /// Look ahead for a key that is not one of these.
     crowding: Option<Vec<String>>,
 }
 
-struct Found {
+struct Found<M> {
     loaded: Vec<Loaded>,
-    page: Option<Page>,
+    page: Option<Page<M>>,
     /// Whether there is another key, and how long it took to tell.
     looked_ahead: Option<(bool, Duration)>,
 }
 
-impl Job {
-    async fn run(self, mut session: RouteSession) -> Result<(RouteSession, Found)> {
+impl<M> Job<M> {
+    async fn run<F: Feed<Mark = M>>(self, mut feed: F) -> Result<(F, Found<M>)> {
         match self.commit {
-            Some((checkpoint, error)) => session.commit(checkpoint, error).await?,
-            None if self.read.is_none() => session.refresh().await?,
+            Some((checkpoint, error)) => feed.commit(checkpoint, error).await?,
+            None if self.read.is_none() => feed.refresh().await?,
             None => {}
         }
-        let loaded = session.load(&self.loads, Dispatcher::<Cursor>::LOAD_BYTES).await?;
+        let loaded = feed.load(&self.loads, Dispatcher::<M>::LOAD_BYTES).await?;
         let page = match self.read {
-            Some(room) => Some(session.read(room).await?),
+            Some(room) => Some(feed.read(room).await?),
             None => None,
         };
         let started = Instant::now();
         let looked_ahead = match self.crowding {
-            Some(keys) => Some((session.has_keys_besides(&keys).await?, started.elapsed())),
+            Some(keys) => Some((feed.may_have_keys_besides(&keys).await?, started.elapsed())),
             None => None,
         };
-        Ok((session, Found { loaded, page, looked_ahead }))
+        Ok((feed, Found { loaded, page, looked_ahead }))
     }
 }
 
-impl<'a> Pump<'a> {
-    pub async fn new(route: &'a Route, session: &RouteSession, throttle: &'a Throttle) -> Result<Self> {
-        let (held, next_position) = session.held_lanes().await?;
-        let dispatcher = Dispatcher::new(route.retry, route.concurrency, held, next_position);
+impl<'a, F: Feed> Pump<'a, F> {
+    pub async fn new(route: &'a Route, feed: &F, throttle: &'a Throttle) -> Result<Self> {
+        let (held, next_position) = feed.session().held_lanes().await?;
+        let dispatcher =
+            Dispatcher::new(route.retry, route.concurrency, held, next_position).with_window(F::WINDOW);
         let now = Instant::now();
-        let next_commit = now + COMMIT_GAP;
+        let next_commit = now + F::COMMIT_GAP;
         Ok(Self {
             route,
             throttle,
@@ -96,27 +98,29 @@ impl<'a> Pump<'a> {
         })
     }
 
+    /// `arrived` tells of new events, if the feed can.
     pub async fn run(
         mut self,
-        session: RouteSession,
+        feed: F,
+        arrived: &Notify,
         courier: &Courier<'_>,
         stop: &CancellationToken,
     ) -> Result<()> {
         let mut deliveries = FuturesUnordered::new();
-        let mut idle = Some(session);
+        let mut idle = Some(feed);
         let mut job = pin!(Fuse::terminated());
         let mut stopped = pin!(stop.cancelled().fuse());
-        let mut session = loop {
-            if let Some(session) = idle.take_if(|session| session.outdated || stopped.is_terminated()) {
-                break session;
+        let mut feed = loop {
+            if let Some(feed) = idle.take_if(|feed| feed.session().outdated || stopped.is_terminated()) {
+                break feed;
             }
             let now = Timestamp::now();
             self.dispatcher.tick(now);
             while let Some(attempt) = self.dispatcher.next_attempt(now) {
-                deliveries.push(async move { (courier.deliver(&attempt.event).await, attempt) });
+                deliveries.push(async move { (courier.deliver(&attempt).await, attempt) });
             }
-            if let Some(planned) = idle.as_ref().and_then(|session| self.plan(session)) {
-                job.set(planned.run(idle.take().expect("a job is planned for an idle session")).fuse());
+            if let Some(planned) = idle.as_ref().and_then(|feed| self.plan(feed)) {
+                job.set(planned.run(idle.take().expect("a job is planned for an idle feed")).fuse());
             }
             tokio::select! {
                 Some(delivery) = deliveries.next() => {
@@ -126,11 +130,12 @@ impl<'a> Pump<'a> {
                     }
                 }
                 done = &mut job => {
-                    let (session, found) = done?;
+                    let (feed, found) = done?;
                     self.absorb(found);
-                    idle = Some(session);
+                    idle = Some(feed);
                 }
                 () = sleep_until(self.wake_at(idle.as_ref(), now)) => {}
+                () = arrived.notified(), if idle.is_some() => self.next_poll = Instant::now(),
                 () = &mut stopped => {}
             }
         };
@@ -141,20 +146,22 @@ impl<'a> Pump<'a> {
         };
         let _ = timeout(if stop.is_cancelled() { GRACE } else { HANDOVER }, drained).await;
         self.dispatcher.prepare_handover();
-        session.commit(self.dispatcher.take_checkpoint(), self.dispatcher.trouble().map(str::to_owned)).await
+        feed.commit(self.dispatcher.take_checkpoint(), self.dispatcher.trouble().map(str::to_owned)).await?;
+        feed.close().await;
+        Ok(())
     }
 
-    fn is_dirty(&self, session: &RouteSession) -> bool {
-        self.dispatcher.has_changes() || self.dispatcher.trouble() != session.error.as_deref()
+    fn is_dirty(&self, feed: &F) -> bool {
+        self.dispatcher.has_changes() || self.dispatcher.trouble() != feed.error()
     }
 
-    fn plan(&mut self, session: &RouteSession) -> Option<Job> {
+    fn plan(&mut self, feed: &F) -> Option<Job<F::Mark>> {
         let now = Instant::now();
         let loads = self.dispatcher.take_loads();
-        let commit = (self.is_dirty(session) && (now >= self.next_commit || !loads.is_empty())).then(|| {
-            self.next_commit = now + COMMIT_GAP;
+        let commit = (self.is_dirty(feed) && (now >= self.next_commit || !loads.is_empty())).then(|| {
+            self.next_commit = now + F::COMMIT_GAP;
             let trouble = self.dispatcher.trouble().map(str::to_owned);
-            if session.error.is_some() && trouble.is_none() {
+            if feed.error().is_some() && trouble.is_none() {
                 tracing::info!("route `{}` has no outage any more", self.route.name);
             }
             (self.dispatcher.take_checkpoint(), trouble)
@@ -169,16 +176,16 @@ impl<'a> Pump<'a> {
         Some(Job { commit, loads, read, crowding })
     }
 
-    fn wake_at(&self, idle: Option<&RouteSession>, now: Timestamp) -> Instant {
+    fn wake_at(&self, idle: Option<&F>, now: Timestamp) -> Instant {
         let dispatcher = self.dispatcher.wake_at().map_or(REFRESH_GAP, |time| until(time, now));
-        let jobs = idle.into_iter().flat_map(|session| {
+        let jobs = idle.into_iter().flat_map(|feed| {
             let poll = self.dispatcher.room().map(|_| self.next_poll);
-            [poll, self.is_dirty(session).then_some(self.next_commit), Some(self.next_refresh)]
+            [poll, self.is_dirty(feed).then_some(self.next_commit), Some(self.next_refresh)]
         });
         jobs.flatten().fold(Instant::now() + dispatcher, Instant::min)
     }
 
-    fn absorb(&mut self, Found { loaded, page, looked_ahead }: Found) {
+    fn absorb(&mut self, Found { loaded, page, looked_ahead }: Found<F::Mark>) {
         loaded.into_iter().for_each(|loaded| self.dispatcher.load(loaded));
         if let Some((has_other_keys, took)) = looked_ahead {
             self.next_look_ahead = Instant::now() + LOOK_AHEAD_GAP.max(took * REST_PER_LOOK);

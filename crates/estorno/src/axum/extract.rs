@@ -8,10 +8,9 @@ use axum::{
 use bytes::Bytes;
 use estorno_protocol::{Problem, body::read_request, signature::SigningKey};
 use percent_encoding::{CONTROLS, percent_decode, utf8_percent_encode};
-use serde::de::DeserializeOwned;
 
 use super::respond;
-use crate::{Error, Message, Raw, SagaCall};
+use crate::{Error, Message, Payload, SagaCall};
 
 /// The most that Estorno sends.
 const BODY_BYTES: usize = 16 << 20;
@@ -61,24 +60,6 @@ impl Verifier {
         }
         let is_signed = self.0.iter().any(|key| key.has_signed(id, timestamp, body, signatures));
         is_signed.then_some(()).ok_or("the signature does not match")
-    }
-}
-
-/// A body that an extractor can take: [`Raw`], or any type that serde can read from JSON.
-pub trait Payload: Sized {
-    #[doc(hidden)]
-    fn parse(body: Bytes) -> serde_json::Result<Self>;
-}
-
-impl<T: DeserializeOwned> Payload for T {
-    fn parse(body: Bytes) -> serde_json::Result<Self> {
-        serde_json::from_slice(&body)
-    }
-}
-
-impl Payload for Raw {
-    fn parse(body: Bytes) -> serde_json::Result<Self> {
-        Ok(Self(body))
     }
 }
 
@@ -142,7 +123,7 @@ async fn saga_call<T: Payload>(request: Request) -> Result<SagaCall<T>, Problem>
     })
 }
 
-/// `T` is [`Raw`], or a type to parse from JSON. A payload that does not parse gets 400.
+/// `T` is [`Raw`](crate::Raw), or a type to parse from JSON. A payload that does not parse gets 400.
 impl<T: Payload, S: Send + Sync> FromRequest<S> for Message<T> {
     type Rejection = Response;
 
@@ -151,7 +132,7 @@ impl<T: Payload, S: Send + Sync> FromRequest<S> for Message<T> {
     }
 }
 
-/// `T` is [`Raw`], or a type to parse from JSON. A body that does not parse gets 415, which is not a refusal.
+/// `T` is [`Raw`](crate::Raw), or a type to parse from JSON. A body that does not parse gets 415, which is not a refusal.
 impl<T: Payload, S: Send + Sync> FromRequest<S> for SagaCall<T> {
     type Rejection = Response;
 

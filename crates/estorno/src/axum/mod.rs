@@ -40,7 +40,7 @@ use ::axum::{
     response::{IntoResponse, Response},
 };
 use estorno_protocol::Problem;
-pub use extract::{Payload, Verifier};
+pub use extract::Verifier;
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
 pub use {
     layer::{Idempotency, IdempotencyLayer},

@@ -217,6 +217,9 @@ CREATE TABLE estorno.routes (
     name          text NOT NULL UNIQUE,
     topics        text NOT NULL,
     patterns      text[] NOT NULL,
+    -- Set on a route from a broker. Such a route has no patterns, and the broker keeps its cursor.
+    broker_group  text,
+    backlog       bigint NOT NULL DEFAULT 0,
     start_at      timestamptz,
     -- What it sees came before the route's start.
     start_mark    pg_snapshot NOT NULL DEFAULT '1:1:',
@@ -246,6 +249,20 @@ CREATE TABLE estorno.held (
 );
 CREATE INDEX held_lane ON estorno.held (route, lane, position);
 CREATE INDEX held_seq ON estorno.held (seq);
+
+-- A held event that came from a broker, which has since been told to forget it.
+CREATE TABLE estorno.copies (
+    route      bigint NOT NULL,
+    position   bigint NOT NULL,
+    created_at timestamptz NOT NULL,
+    id         text,
+    topic      text NOT NULL,
+    key        text,
+    attributes text NOT NULL,
+    payload    bytea,
+    PRIMARY KEY (route, position),
+    FOREIGN KEY (route, position) REFERENCES estorno.held ON DELETE CASCADE
+);
 
 CREATE TABLE estorno.replays (
     route bigint NOT NULL REFERENCES estorno.routes ON DELETE CASCADE,

@@ -8,6 +8,7 @@ use super::Postgres;
 use crate::{
     Cursor, Error, Result,
     backend::{Backend, Dialect, HELD_COLUMNS, HELD_UPSERT, Owner, Polled},
+    copies::{COPY_COLUMNS, attributes_of, id_of},
     outbox::{Snapshots, Window},
     sql::{Param, Rows, Statement, sql},
 };
@@ -81,7 +82,7 @@ pub(super) fn checkpoint(owner: Owner, checkpoint: Checkpoint<Cursor>, error: Op
     let snapshots = checkpoint.mark.as_ref().map(snapshots);
     let rows = || checkpoint.held.values().flatten();
     let delivered = checkpoint.held.iter().filter(|(_, row)| row.is_none()).map(|(position, _)| *position);
-    sql!(
+    let mut statement = sql!(
         "WITH owned AS (
              UPDATE estorno.routes SET version = version + 1, error = $4, last_seq = coalesce($7, last_seq),
                  done_snapshot = coalesce($5::pg_snapshot, done_snapshot),
@@ -95,8 +96,7 @@ pub(super) fn checkpoint(owner: Owner, checkpoint: Checkpoint<Cursor>, error: Op
              DELETE FROM estorno.held WHERE route = (SELECT id FROM owned) AND position = ANY ($16)
          ), replayed AS (
              DELETE FROM estorno.replays WHERE route = (SELECT id FROM owned) AND seq = ANY ($17)
-         )
-         SELECT revision FROM owned",
+         )",
         owner.route,
         owner.version,
         owner.token.0,
@@ -114,5 +114,27 @@ pub(super) fn checkpoint(owner: Owner, checkpoint: Checkpoint<Cursor>, error: Op
         Param::Bools(rows().map(|row| row.replayed).collect()),
         Param::ints(delivered),
         Param::ints(checkpoint.finished_replays.iter().copied()),
-    )
+    );
+    if !checkpoint.copies.is_empty() {
+        let events = || checkpoint.copies.values();
+        let [positions, ids, topics, keys, attributes, payloads] = [
+            Param::ints(checkpoint.copies.keys().copied()),
+            Param::Texts(events().map(|event| id_of(event).map(Into::into)).collect()),
+            Param::texts(events().map(|event| &event.topic)),
+            Param::Texts(events().map(|event| event.key.clone()).collect()),
+            Param::texts(events().map(|event| attributes_of(event))),
+            Param::Blobs(events().map(|event| event.payload.as_deref().map(Vec::from)).collect()),
+        ]
+        .map(|list| statement.bind(list));
+        statement.sql += &format!(
+            ", copied AS (
+                 INSERT INTO estorno.copies ({COPY_COLUMNS})
+                 SELECT owned.id, position, estorno.clock(0), new.id, topic, key, attributes, payload
+                 FROM owned, unnest({positions}, {ids}, {topics}, {keys}, {attributes}, {payloads})
+                     new (position, id, topic, key, attributes, payload)
+             )"
+        );
+    }
+    statement.sql += " SELECT revision FROM owned";
+    statement
 }

@@ -139,6 +139,9 @@ CREATE TABLE estorno_routes (
     name     TEXT NOT NULL UNIQUE,
     topics   TEXT NOT NULL,
     patterns TEXT NOT NULL,
+    -- Set on a route from a broker. Such a route has no patterns, and the broker keeps its cursor.
+    broker_group TEXT,
+    backlog  INTEGER NOT NULL DEFAULT 0,
     start_at TEXT,
     -- Events up to this seq came before the route's start.
     start_mark INTEGER NOT NULL DEFAULT 0,
@@ -166,6 +169,20 @@ CREATE TABLE estorno_held (
 );
 CREATE INDEX estorno_held_lane ON estorno_held (route, lane, position);
 CREATE INDEX estorno_held_seq ON estorno_held (seq);
+
+-- A held event that came from a broker, which has since been told to forget it.
+CREATE TABLE estorno_copies (
+    route      INTEGER NOT NULL,
+    position   INTEGER NOT NULL,
+    created_at TEXT NOT NULL,
+    id         TEXT,
+    topic      TEXT NOT NULL,
+    key        TEXT,
+    attributes TEXT NOT NULL,
+    payload    BLOB,
+    PRIMARY KEY (route, position),
+    FOREIGN KEY (route, position) REFERENCES estorno_held ON DELETE CASCADE
+);
 
 CREATE TABLE estorno_replays (
     route INTEGER NOT NULL REFERENCES estorno_routes ON DELETE CASCADE,

@@ -6,6 +6,7 @@ use super::Sqlite;
 use crate::{
     Cursor, KeyChange, KeyWrite, SagaWrite,
     backend::{Dialect, HELD_COLUMNS, HELD_UPSERT, Owner, SAGA_COLUMNS},
+    copies::{COPY_COLUMNS, attributes_of, id_of},
     sql::{Param, Statement, millis, sql},
 };
 
@@ -45,7 +46,19 @@ pub(super) fn checkpoint(
             row.replayed
         ),
     });
-    [cursor.required(), replays].into_iter().chain(held).collect()
+    let copies = checkpoint.copies.iter().map(|(&position, event)| {
+        sql!(
+            "INSERT INTO estorno.copies ({COPY_COLUMNS}) VALUES ($1, $2, estorno.clock(0), $3, $4, $5, $6, $7)",
+            owner.route,
+            position,
+            id_of(event),
+            event.topic.as_str(),
+            event.key.as_deref(),
+            attributes_of(event),
+            Param::Blob(event.payload.as_deref().map(Vec::from))
+        )
+    });
+    [cursor.required(), replays].into_iter().chain(held).chain(copies).collect()
 }
 
 pub(super) fn saga(sqlite: &Sqlite, write: &SagaWrite) -> Statement {
@@ -109,7 +122,7 @@ pub(super) fn key(KeyWrite { claim, change }: &KeyWrite) -> Statement {
             token,
             i64::from(stored.status),
             stored.headers.as_deref(),
-            Param::Blob(stored.body.to_vec())
+            Param::Blob(Some(stored.body.to_vec()))
         ),
         KeyChange::Abandon(error) => {
             sql!(

@@ -1,5 +1,7 @@
 //! Real databases, the real binary, and an HTTP endpoint that tests can script.
 
+mod broker;
+mod broker_client;
 mod cluster;
 mod database;
 mod endpoint;
@@ -7,6 +9,8 @@ mod project;
 
 use std::time::Duration;
 
+pub use broker::{Broker, BrokerKind, PASSWORD};
+pub use broker_client::Received;
 pub use cluster::Cluster;
 pub use database::{Database, Kind, Session};
 pub use endpoint::{Answer, Call, Endpoint, Reply, request, reserve_port};
@@ -29,6 +33,35 @@ macro_rules! on_both_databases {
             #[tokio::test(flavor = "multi_thread")]
             async fn sqlite() {
                 super::$name(Database::new(Kind::Sqlite).await).await;
+            }
+        }
+    )*};
+}
+
+/// Makes a test for each broker out of each `async fn(BrokerKind)`.
+macro_rules! on_every_broker {
+    ($($name:ident),* $(,)?) => {$(
+        mod $name {
+            use $crate::support::BrokerKind;
+
+            #[tokio::test(flavor = "multi_thread")]
+            async fn amqp() {
+                super::$name(BrokerKind::Amqp).await;
+            }
+
+            #[tokio::test(flavor = "multi_thread")]
+            async fn kafka() {
+                super::$name(BrokerKind::Kafka).await;
+            }
+
+            #[tokio::test(flavor = "multi_thread")]
+            async fn nats() {
+                super::$name(BrokerKind::Nats).await;
+            }
+
+            #[tokio::test(flavor = "multi_thread")]
+            async fn redis() {
+                super::$name(BrokerKind::Redis).await;
             }
         }
     )*};

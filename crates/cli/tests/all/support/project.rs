@@ -142,6 +142,17 @@ impl Project {
         .await;
     }
 
+    /// Waits until every route to or from a broker is down for this cause, in lower case.
+    pub async fn wait_until_down(&self, cause: &str) {
+        eventually(&format!("the routes are down for `{cause}`"), async || {
+            let routes = self.json("routes list").await;
+            assert!(!routes.to_string().contains("-password"));
+            let mut routes = routes.as_array().unwrap().iter().filter(|route| route["name"] != "other");
+            routes.all(|route| route["error"].to_string().to_lowercase().contains(cause))
+        })
+        .await;
+    }
+
     /// Starts `estorno run`, and waits until it listens.
     pub async fn launch(&self) -> Node {
         let log = self.folder().join(format!("{}.log", uuid::Uuid::new_v4()));

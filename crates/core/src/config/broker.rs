@@ -1,0 +1,65 @@
+//! A broker's address, as a route's `from` or `to`.
+
+/// It has no `Debug`, because its URL may hold a password.
+pub struct Broker {
+    pub kind: BrokerKind,
+    pub url: String,
+    /// librdkafka's, by name.
+    pub settings: Vec<(String, String)>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum BrokerKind {
+    Amqp,
+    Kafka,
+    Nats,
+    Redis,
+}
+
+impl BrokerKind {
+    pub(super) const SCHEMES: &str = "kafka://, amqp(s)://, nats://, redis(s)://";
+
+    pub(super) fn of(url: &str) -> Option<Self> {
+        match url.split_once(':')?.0 {
+            "amqp" | "amqps" => Some(Self::Amqp),
+            "kafka" => Some(Self::Kafka),
+            "nats" => Some(Self::Nats),
+            "redis" | "rediss" => Some(Self::Redis),
+            _ => None,
+        }
+    }
+
+    pub fn feature(self) -> &'static str {
+        match self {
+            Self::Amqp => "amqp",
+            Self::Kafka => "kafka",
+            Self::Nats => "nats",
+            Self::Redis => "redis",
+        }
+    }
+
+    /// Only NATS can subscribe to a pattern, and only to one that takes the rest of a subject.
+    pub(super) fn check_subscription(self, topic: &str) -> Result<(), String> {
+        match self {
+            Self::Nats if topic == "*" => Ok(()),
+            Self::Nats if topic.strip_suffix(".*").unwrap_or(topic).contains(['*', '>', ' ']) => {
+                Err("a topic to read from NATS is a subject, or a start of one such as `orders.*`".into())
+            }
+            Self::Nats => Ok(()),
+            _ if topic.contains('*') => Err("name each topic, queue or stream to read, with no `*`".into()),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// librdkafka's names have dots, which TOML reads as nested tables unless they are quoted.
+pub(super) fn flatten(table: &toml::Table) -> Vec<(String, String)> {
+    let entries = table.iter().flat_map(|(name, value)| match value {
+        toml::Value::Table(inner) => {
+            flatten(inner).into_iter().map(|(rest, value)| (format!("{name}.{rest}"), value)).collect()
+        }
+        toml::Value::String(text) => vec![(name.clone(), text.clone())],
+        other => vec![(name.clone(), other.to_string())],
+    });
+    entries.collect()
+}

@@ -1,0 +1,60 @@
+//! How a route reshapes what it sends, for consumers that cannot change.
+
+use std::{borrow::Cow, cell::LazyCell};
+
+use crate::{environment::Environment, event::Event, expression::Expression, limits, template::Template};
+
+pub struct Shape {
+    pub(super) topic: Option<Template>,
+    pub(super) body: Option<Expression>,
+    pub(super) headers: Vec<(String, Template)>,
+    pub(super) exchange: Option<Template>,
+    pub(super) routing_key: Option<Template>,
+}
+
+pub struct Shaped<'a> {
+    pub event: Cow<'a, Event>,
+    pub headers: Vec<(&'a str, String)>,
+    pub exchange: Option<String>,
+    pub routing_key: Option<String>,
+}
+
+impl Shape {
+    /// Every expression sees the event as it was written.
+    pub fn apply<'a>(&'a self, event: &'a Event, environment: &Environment) -> Result<Shaped<'a>, String> {
+        let scope = LazyCell::new(|| event.scope());
+        let render = |template: &Template| {
+            template.render_line(|| &scope).map_err(|failed| failed.message)?.resolve(environment)
+        };
+        let optional = |template: &Option<Template>| template.as_ref().map(render).transpose();
+        let mut shaped = Cow::Borrowed(event);
+        if let Some(topic) = optional(&self.topic)? {
+            if !(1..=limits::ATTRIBUTE_BYTES).contains(&topic.len()) {
+                return Err(format!(
+                    "the route's `topic` must come to 1 to {} bytes",
+                    limits::ATTRIBUTE_BYTES
+                ));
+            }
+            shaped.to_mut().kind = Some(event.kind_or_topic().to_owned());
+            shaped.to_mut().topic = topic;
+        }
+        if let Some(body) = &self.body {
+            let json = body.json(&scope).map_err(|failed| failed.message)?.to_string();
+            if json.len() > limits::PAYLOAD_BYTES {
+                return Err(format!(
+                    "the route's `body` is over the limit of {} bytes",
+                    limits::PAYLOAD_BYTES
+                ));
+            }
+            shaped.to_mut().payload = Some(json.into());
+            shaped.to_mut().content_type = "application/json".into();
+        }
+        let headers = self.headers.iter().map(|(name, template)| Ok((name.as_str(), render(template)?)));
+        Ok(Shaped {
+            event: shaped,
+            headers: headers.collect::<Result<_, String>>()?,
+            exchange: optional(&self.exchange)?,
+            routing_key: optional(&self.routing_key)?,
+        })
+    }
+}

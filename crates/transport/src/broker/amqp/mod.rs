@@ -1,0 +1,119 @@
+//! RabbitMQ: persistent, mandatory and confirmed.
+//!
+//! The broker refuses a message by closing its channel, and with it every other message on that channel. So
+//! each message in flight has a channel to itself, and a refusal blames only its own event.
+
+mod consume;
+
+use std::{sync::Mutex, time::Duration};
+
+use estorno_core::{
+    config::Broker,
+    relay::{Failure, Fault},
+};
+use lapin::{
+    BasicProperties, Channel, Confirmation, ConnectionProperties, ErrorKind,
+    options::BasicPublishOptions,
+    types::{AMQPValue, FieldTable, ShortString},
+    uri::AMQPUri,
+};
+
+pub(super) use self::consume::Consumer;
+use super::link::Connection;
+use crate::Envelope;
+
+const PERSISTENT: u8 = 2;
+const ATTRIBUTE_PREFIX: &str = "cloudEvents_";
+
+pub(super) struct Publisher {
+    connection: lapin::Connection,
+    idle: Mutex<Vec<Channel>>,
+}
+
+impl Connection for Publisher {
+    type Address = AMQPUri;
+
+    fn parse(broker: &Broker, _: Duration) -> Result<AMQPUri, String> {
+        let mut address: AMQPUri =
+            broker.url.as_str().parse().map_err(|_| "the AMQP URL or its query is invalid")?;
+        // People end a URL with a slash, and mean the default virtual host.
+        if address.vhost.is_empty() {
+            address.vhost = "/".into();
+        }
+        Ok(address)
+    }
+
+    async fn connect(address: &AMQPUri) -> Result<Self, String> {
+        let properties = ConnectionProperties::default().with_connection_name("estorno".into());
+        let connection = lapin::Connection::connect_uri(address.clone(), properties).await;
+        Ok(Self { connection: connection.map_err(|error| failure(error).message)?, idle: Mutex::default() })
+    }
+
+    async fn publish(&self, envelope: &Envelope<'_>) -> Result<(), Failure> {
+        let exchange = short("the exchange", envelope.exchange.as_deref().unwrap_or_default())?;
+        let routing_key =
+            short("the routing key", envelope.routing_key.as_ref().unwrap_or(&envelope.event.topic))?;
+        let properties = properties(envelope)?;
+        let channel = self.channel().await.map_err(failure)?;
+        let (options, body) =
+            (BasicPublishOptions { mandatory: true, ..Default::default() }, envelope.event.body());
+        let sent =
+            channel.basic_publish(exchange.clone(), routing_key.clone(), options, &body, properties).await;
+        let confirmation = sent.map_err(failure)?.await.map_err(failure)?;
+        self.idle.lock().expect("no panic holds this lock").push(channel);
+        let cause = match confirmation {
+            Confirmation::Ack(None) => return Ok(()),
+            // RabbitMQ confirms a message that it has returned.
+            Confirmation::Ack(Some(_)) if exchange.is_empty() => {
+                format!("there is no queue named `{routing_key}`")
+            }
+            Confirmation::Ack(Some(_)) => format!("no queue is bound to `{exchange}` for `{routing_key}`"),
+            _ => format!("a queue for `{routing_key}` did not take the message, as when it is full"),
+        };
+        Err(Failure::new(Fault::Throttled, cause))
+    }
+}
+
+impl Publisher {
+    async fn channel(&self) -> lapin::Result<Channel> {
+        if let Some(channel) = self.idle.lock().expect("no panic holds this lock").pop() {
+            return Ok(channel);
+        }
+        let channel = self.connection.create_channel().await?;
+        channel.confirm_select(Default::default()).await?;
+        Ok(channel)
+    }
+}
+
+fn short(what: &str, text: &str) -> Result<ShortString, Failure> {
+    ShortString::try_new(text)
+        .map_err(|_| Failure::new(Fault::Unsendable, format!("{what} is over AMQP's limit of 255 bytes")))
+}
+
+fn properties(envelope: &Envelope) -> Result<BasicProperties, Failure> {
+    let mut table = FieldTable::default();
+    for (name, value) in envelope.broker_headers(ATTRIBUTE_PREFIX, |_| false)? {
+        table.insert(short("a header's name", &name)?, AMQPValue::LongString(value.into()));
+    }
+    let event = envelope.event;
+    Ok(BasicProperties::default()
+        .with_delivery_mode(PERSISTENT)
+        .with_headers(table)
+        .with_message_id(short("the event's id", &event.id)?)
+        .with_correlation_id(short("the correlation id", &event.correlation_id)?)
+        .with_content_type(short("the content type", &event.content_type)?))
+}
+
+fn failure(error: lapin::Error) -> Failure {
+    let ErrorKind::ProtocolError(refusal) = error.kind() else {
+        return Failure::new(Fault::Unavailable, error.to_string());
+    };
+    let fault = match refusal.get_id() {
+        // No right to the exchange, or no such exchange.
+        403 | 404 => Fault::Throttled,
+        // Too large, or a header that the broker reads itself.
+        311 | 406 => Fault::Unsendable,
+        _ => Fault::Unavailable,
+    };
+    Failure::new(fault, refusal.get_message().as_str())
+}

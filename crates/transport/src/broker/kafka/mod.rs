@@ -1,0 +1,122 @@
+//! Kafka: `acks=all`, the idempotent producer, and the partitions that Java's client would choose.
+
+mod client;
+mod consume;
+
+use std::time::Duration;
+
+use estorno_core::{
+    config::Broker,
+    relay::{Failure, Fault},
+};
+use rdkafka::{
+    ClientConfig,
+    error::{KafkaError, RDKafkaErrorCode as Code},
+    message::{Header, OwnedHeaders},
+    producer::{FutureProducer, FutureRecord, Producer},
+};
+use tokio::sync::RwLock;
+
+use self::client::{Apart, LastError, blocking, configure, describe, reach};
+pub(super) use self::consume::Consumer;
+use super::link::Connection;
+use crate::Envelope;
+
+const TOPIC_CHARS: usize = 249;
+
+pub(super) struct Publisher {
+    producer: Apart<FutureProducer<LastError>>,
+    /// Held for writing to send a message in a batch of its own.
+    batching: RwLock<()>,
+}
+
+impl Connection for Publisher {
+    type Address = (ClientConfig, Duration);
+
+    fn parse(broker: &Broker, timeout: Duration) -> Result<Self::Address, String> {
+        let own = [
+            ("acks", "all"),
+            ("enable.idempotence", "true"),
+            ("partitioner", "murmur2_random"),
+            // A key waits for each acknowledgement, so lingering would slow a busy one.
+            ("linger.ms", "1"),
+        ];
+        Ok((configure(broker, &own)?, timeout))
+    }
+
+    async fn connect((config, timeout): &Self::Address) -> Result<Self, String> {
+        let (config, timeout) = (config.clone(), *timeout);
+        blocking(move || {
+            let last_error = LastError::default();
+            let producer: FutureProducer<_> =
+                config.create_with_context(last_error.clone()).map_err(describe)?;
+            reach(producer.client(), timeout, || last_error.take())?;
+            Ok(Self { producer: Apart::new(producer), batching: RwLock::default() })
+        })
+        .await
+    }
+
+    async fn publish(&self, envelope: &Envelope<'_>) -> Result<(), Failure> {
+        let topic = &envelope.event.topic;
+        check_topic(topic)?;
+        let mut pairs = envelope.broker_headers("ce_", |_| false)?;
+        pairs.entry("content-type".into()).or_insert_with(|| envelope.event.content_type.clone());
+        let headers = pairs
+            .iter()
+            .fold(OwnedHeaders::new(), |all, (key, value)| all.insert(Header { key, value: Some(value) }));
+
+        let mut sent = {
+            let _shared = self.batching.read().await;
+            self.produce(envelope, headers.clone()).await
+        };
+        // The broker refuses a whole batch for one message in it.
+        if let Err(Some(Code::MessageSizeTooLarge | Code::MessageBatchTooLarge | Code::InvalidRecord)) =
+            sent.as_ref().map_err(KafkaError::rdkafka_error_code)
+        {
+            let _alone = self.batching.write().await;
+            sent = self.produce(envelope, headers).await;
+        }
+        sent.map_err(|error| failure(topic, &error))
+    }
+}
+
+impl Publisher {
+    async fn produce(
+        &self,
+        Envelope { event, .. }: &Envelope<'_>,
+        headers: OwnedHeaders,
+    ) -> Result<(), KafkaError> {
+        let mut record = FutureRecord::<str, [u8]>::to(&event.topic).headers(headers);
+        (record.key, record.payload) = (event.key.as_deref(), event.payload.as_deref());
+        self.producer.send(record, Duration::ZERO).await.map(drop).map_err(|(error, _)| error)
+    }
+}
+
+fn check_topic(topic: &str) -> Result<(), Failure> {
+    let is_plain = topic.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+    if is_plain && topic.len() <= TOPIC_CHARS && !matches!(topic, "." | "..") {
+        return Ok(());
+    }
+    let rule = format!("use up to {TOPIC_CHARS} ASCII letters, digits, `.`, `_` and `-`");
+    Err(Failure::new(Fault::Unsendable, format!("the topic is not a Kafka topic's name: {rule}")))
+}
+
+fn failure(topic: &str, error: &KafkaError) -> Failure {
+    let code = error.rdkafka_error_code();
+    let fault = match code {
+        Some(
+            Code::MessageSizeTooLarge | Code::MessageBatchTooLarge | Code::InvalidRecord | Code::InvalidTopic,
+        ) => Fault::Unsendable,
+        Some(
+            Code::UnknownTopic
+            | Code::UnknownTopicOrPartition
+            | Code::TopicAuthorizationFailed
+            | Code::QueueFull,
+        ) => Fault::Throttled,
+        _ => Fault::Unavailable,
+    };
+    Failure::new(
+        fault,
+        format!("the topic `{topic}`: {}", code.map_or_else(|| error.to_string(), |code| code.to_string())),
+    )
+}

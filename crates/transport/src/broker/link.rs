@@ -1,0 +1,76 @@
+//! One connection for all of a route's attempts, made when it is needed and dropped on any doubt.
+
+use std::{sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use estorno_core::{
+    config::Broker,
+    relay::{Failure, Fault},
+};
+use tokio::{
+    sync::Mutex,
+    time::{Instant, timeout},
+};
+
+use super::within;
+use crate::{Envelope, Transport};
+
+pub(super) trait Connection: Sized + Send + Sync + 'static {
+    type Address: Send + Sync;
+
+    fn parse(broker: &Broker, timeout: Duration) -> Result<Self::Address, String>;
+    fn connect(address: &Self::Address) -> impl Future<Output = Result<Self, String>> + Send;
+    /// `Ok` is the broker's acknowledgement. `Unreachable` and `Unavailable` end the connection.
+    fn publish(&self, envelope: &Envelope) -> impl Future<Output = Result<(), Failure>> + Send;
+}
+
+enum State<C> {
+    Closed,
+    Open(Arc<C>),
+    Failed(Instant, String),
+}
+
+pub(super) struct Link<C: Connection> {
+    address: C::Address,
+    timeout: Duration,
+    state: Mutex<State<C>>,
+}
+
+impl<C: Connection> Link<C> {
+    pub fn open(broker: &Broker, timeout: Duration) -> Result<Box<dyn Transport>, String> {
+        Ok(Box::new(Self { address: C::parse(broker, timeout)?, timeout, state: Mutex::new(State::Closed) }))
+    }
+
+    /// Attempts that wait together share one try, and so one failure.
+    async fn connection(&self) -> Result<Arc<C>, String> {
+        let asked = Instant::now();
+        let mut state = self.state.lock().await;
+        match &*state {
+            State::Open(connection) => return Ok(connection.clone()),
+            State::Failed(at, cause) if *at >= asked => return Err(cause.clone()),
+            _ => {}
+        }
+        let connected = within(self.timeout, C::connect(&self.address)).await.map(Arc::new);
+        *state = connected.clone().map_or_else(|cause| State::Failed(Instant::now(), cause), State::Open);
+        connected
+    }
+}
+
+#[async_trait]
+impl<C: Connection> Transport for Link<C> {
+    async fn send(&self, envelope: Envelope<'_>) -> Result<(), Failure> {
+        let connection = self.connection().await;
+        let connection = connection
+            .map_err(|cause| Failure::new(Fault::Unreachable, format!("cannot connect: {cause}")))?;
+        let published = timeout(self.timeout, connection.publish(&envelope)).await.unwrap_or_else(|_| {
+            Err(Failure::new(Fault::Unavailable, format!("no acknowledgement within {:?}", self.timeout)))
+        });
+        if let Err(Failure { fault: Fault::Unreachable | Fault::Unavailable, .. }) = published {
+            let mut state = self.state.lock().await;
+            if matches!(&*state, State::Open(current) if Arc::ptr_eq(current, &connection)) {
+                *state = State::Closed;
+            }
+        }
+        published
+    }
+}

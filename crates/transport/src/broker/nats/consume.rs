@@ -1,0 +1,255 @@
+//! Reading streams through durable pull consumers.
+//!
+//! JetStream gives new messages while older ones wait for their redelivery. So a reader first gathers all that
+//! are unacknowledged and sorts them, and starts again if it ever misses a delivery.
+
+use std::{
+    collections::BTreeMap,
+    convert::Infallible,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::{Duration, SystemTime},
+};
+
+use async_nats::{
+    StatusCode, Subject,
+    jetstream::{
+        self,
+        consumer::{DeliverPolicy, PullConsumer, pull},
+    },
+};
+use estorno_core::{config::Broker, limits, received::Received, text::stable_hash};
+use futures_util::{StreamExt, future::try_join_all};
+use jiff::Timestamp;
+use percent_encoding::percent_decode_str;
+use serde_json::{Value as Json, json};
+
+use super::{Address, Publisher};
+use crate::broker::{
+    Interest,
+    link::Connection,
+    subscription::{Sink, Subscriber},
+};
+
+/// How long the next owner waits for what a dead one held. A live one ignores the redeliveries.
+const ACK_WAIT: Duration = Duration::from_secs(5);
+const PULL: usize = 256;
+const PULL_EXPIRY: Duration = Duration::from_secs(1);
+const SILENCE: Duration = Duration::from_secs(5);
+
+pub struct Consumer {
+    connection: Publisher,
+    subjects: Vec<Durable>,
+}
+
+struct Durable {
+    consumer: PullConsumer,
+    /// The stream sequence of the last message that was acknowledged on this connection.
+    acknowledged: AtomicU64,
+}
+
+pub struct Receipt {
+    subject: usize,
+    sequence: u64,
+    reply: Subject,
+}
+
+struct Delivery {
+    /// It counts redeliveries too.
+    count: u64,
+    message: Received,
+    receipt: Receipt,
+}
+
+fn describe(error: impl ToString) -> String {
+    error.to_string()
+}
+
+impl Subscriber for Consumer {
+    type Address = Address;
+    type Receipt = Receipt;
+
+    fn parse(broker: &Broker, timeout: Duration) -> Result<Address, String> {
+        Publisher::parse(broker, timeout)
+    }
+
+    async fn subscribe(address: &Address, interest: &Interest) -> Result<Self, String> {
+        let mut connection =
+            Publisher::connect(address).await.map_err(|cause| format!("cannot connect: {cause}"))?;
+        connection.jetstream.set_timeout(SILENCE);
+        let mut subjects = Vec::new();
+        for topic in &interest.topics {
+            let consumer = durable(&connection.jetstream, &topic.replace('*', ">"), interest).await?;
+            subjects.push(Durable { consumer, acknowledged: AtomicU64::new(0) });
+        }
+        Ok(Self { connection, subjects })
+    }
+
+    async fn read(&self, sink: &Sink<Receipt>) -> Result<Infallible, String> {
+        Ok(try_join_all((0..self.subjects.len()).map(|subject| self.read_subject(subject, sink)))
+            .await?
+            .remove(0))
+    }
+
+    async fn acknowledge(&self, receipts: Vec<Receipt>) -> Result<(), String> {
+        for Receipt { subject, sequence, reply } in receipts {
+            self.subjects[subject].acknowledged.fetch_max(sequence, Relaxed);
+            self.connection.client.publish(reply, "".into()).await.map_err(describe)?;
+        }
+        Ok(())
+    }
+
+    async fn backlog(&self, _: u64) -> Result<u64, String> {
+        let mut total = 0;
+        for Durable { consumer, .. } in &self.subjects {
+            let info = consumer.get_info().await.map_err(describe)?;
+            total += info.num_pending + info.num_ack_pending as u64;
+        }
+        Ok(total)
+    }
+
+    async fn close(self) {
+        let _ = self.connection.client.flush().await;
+    }
+}
+
+async fn durable(
+    jetstream: &jetstream::Context,
+    subject: &str,
+    interest: &Interest,
+) -> Result<PullConsumer, String> {
+    let found: Json =
+        jetstream.request("STREAM.NAMES", &json!({"subject": subject})).await.map_err(describe)?;
+    let stream = match found["streams"].as_array().map(Vec::as_slice) {
+        Some([Json::String(stream)]) => jetstream.get_stream_no_info(stream).await.map_err(describe)?,
+        Some([_, _, ..]) => {
+            return Err(format!("several streams take `{subject}`: give `topics` a subject for each"));
+        }
+        _ => return Err(format!("no JetStream stream takes the subject `{subject}`")),
+    };
+    // A name can have no dot, space or wildcard. The hash keeps apart what that would confuse.
+    let plain = interest.group.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
+    let name =
+        format!("{plain}-{:08x}", stable_hash(format!("{} {subject}", interest.group).as_bytes()) as u32);
+    let from_time = |time: Timestamp| DeliverPolicy::ByStartTime {
+        start_time: (SystemTime::UNIX_EPOCH + Duration::try_from(time.as_duration()).unwrap_or_default())
+            .into(),
+    };
+    let config = pull::Config {
+        durable_name: Some(name.clone()),
+        filter_subject: subject.into(),
+        deliver_policy: interest.start.map_or(DeliverPolicy::All, from_time),
+        ack_wait: ACK_WAIT,
+        max_ack_pending: limits::UNACKNOWLEDGED as i64,
+        max_deliver: -1,
+        ..Default::default()
+    };
+    stream.get_or_create_consumer(&name, config).await.map_err(describe)
+}
+
+impl Consumer {
+    async fn read_subject(&self, subject: usize, sink: &Sink<Receipt>) -> Result<Infallible, String> {
+        let inbox = Subject::from(self.connection.client.new_inbox());
+        let answers = self.connection.client.subscribe(inbox.clone()).await.map_err(describe)?;
+        let Durable { consumer, acknowledged } = &self.subjects[subject];
+        let mut pulls =
+            Pulls { connection: &self.connection, consumer, subject, inbox, answers, expected: 0 };
+
+        let mut gathered = BTreeMap::new();
+        let mut count = loop {
+            let info = consumer.get_info().await.map_err(describe)?;
+            if info.num_ack_pending <= gathered.len() {
+                break info.delivered.consumer_sequence;
+            }
+            while let Some(delivery) = pulls.next().await? {
+                gathered.insert(delivery.receipt.sequence, delivery);
+            }
+        };
+        let mut newest = gathered.keys().last().copied().unwrap_or(0);
+        for Delivery { message, receipt, .. } in gathered.into_values() {
+            sink.put(message, receipt).await;
+        }
+        loop {
+            let Some(delivery) = pulls.next().await? else { continue };
+            count += 1;
+            if delivery.count != count {
+                return Err(format!(
+                    "a message of the consumer `{}` went to another client, or was lost on its way",
+                    consumer.cached_info().name
+                ));
+            }
+            if delivery.receipt.sequence > newest {
+                newest = delivery.receipt.sequence;
+                sink.put(delivery.message, delivery.receipt).await;
+            } else if delivery.receipt.sequence <= acknowledged.load(Relaxed) {
+                // The server lost the acknowledgement, as it can when a cluster elects a leader.
+                self.acknowledge(vec![delivery.receipt]).await?;
+            }
+        }
+    }
+}
+
+/// The client's own batches drop what they hold after a while, and a route that is waiting may take longer.
+struct Pulls<'a> {
+    connection: &'a Publisher,
+    consumer: &'a PullConsumer,
+    subject: usize,
+    inbox: Subject,
+    answers: async_nats::Subscriber,
+    /// What the open request may yet bring, and one more for telling of its end.
+    expected: usize,
+}
+
+impl Pulls<'_> {
+    /// `None` ends each request.
+    async fn next(&mut self) -> Result<Option<Delivery>, String> {
+        if self.expected == 0 {
+            let request = pull::BatchConfig { batch: PULL, expires: Some(PULL_EXPIRY), ..Default::default() };
+            self.consumer.request_batch(request, self.inbox.clone()).await.map_err(describe)?;
+            self.expected = PULL + 1;
+        }
+        self.expected -= 1;
+        if self.expected == 0 {
+            return Ok(None);
+        }
+        let answer = tokio::time::timeout(SILENCE, self.answers.next()).await.ok().flatten();
+        // The client reconnects by itself, and the server may have restarted with less than it had.
+        let is_same_connection = self.connection.client.statistics().connects.load(Relaxed) == 1;
+        let message = answer.filter(|_| is_same_connection).ok_or("the connection was lost")?;
+        match message.status.unwrap_or(StatusCode::OK) {
+            StatusCode::OK => self.delivery(message).map(Some),
+            StatusCode::TIMEOUT => {
+                self.expected = 0;
+                Ok(None)
+            }
+            status => {
+                Err(format!("the server answered {status} {}", message.description.unwrap_or_default()))
+            }
+        }
+    }
+
+    fn delivery(&self, message: async_nats::Message) -> Result<Delivery, String> {
+        let message = jetstream::Message { message, context: self.connection.jetstream.clone() };
+        let info = message.info().map_err(describe)?;
+        let (sequence, count) = (info.stream_sequence, info.consumer_sequence);
+        let time = Timestamp::try_from(SystemTime::from(info.published)).unwrap_or_default();
+        let all = message.headers.iter().flat_map(|headers| headers.iter());
+        let headers =
+            all.map(|(name, values)| (name.to_string(), values.last().map_or("", |value| value.as_str())));
+        let decode = |(name, value): (String, &str)| {
+            let is_attribute = name.to_lowercase().starts_with("ce-");
+            (name, if is_attribute { percent_decode_str(value).collect() } else { value.into() })
+        };
+        let received = Received {
+            topic: message.subject.to_string(),
+            key: None,
+            headers: headers.map(decode).collect(),
+            prefix: "ce-",
+            // The time tells it from the same sequence in a stream that was deleted and made again.
+            stable_id: Some(format!("{}:{sequence}:{}", info.stream, time.as_millisecond()).into()),
+            time: Some(time),
+            payload: Some(message.payload.clone()),
+        };
+        let reply = message.reply.clone().ok_or("a message came with no reply subject")?;
+        Ok(Delivery { count, message: received, receipt: Receipt { subject: self.subject, sequence, reply } })
+    }
+}

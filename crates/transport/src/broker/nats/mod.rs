@@ -1,0 +1,155 @@
+//! NATS JetStream: a message is delivered once a stream has acknowledged it.
+
+mod consume;
+
+use std::{error::Error, time::Duration};
+
+use async_nats::{
+    ConnectOptions, HeaderMap, HeaderName, HeaderValue, ServerAddr,
+    connection::State,
+    header::NATS_MESSAGE_ID,
+    jetstream::{
+        self, ErrorCode,
+        context::{PublishError, PublishErrorKind},
+    },
+};
+use estorno_core::{
+    config::Broker,
+    limits,
+    relay::{Failure, Fault},
+};
+use percent_encoding::{percent_decode_str, utf8_percent_encode};
+
+pub(super) use self::consume::Consumer;
+use super::link::Connection;
+use crate::{Envelope, envelope::ATTRIBUTE};
+
+pub(super) struct Publisher {
+    client: async_nats::Client,
+    jetstream: jetstream::Context,
+}
+
+pub(super) struct Address {
+    server: ServerAddr,
+    user: String,
+    password: Option<String>,
+    credentials_file: Option<String>,
+    requires_tls: bool,
+}
+
+impl Connection for Publisher {
+    type Address = Address;
+
+    fn parse(broker: &Broker, _: Duration) -> Result<Address, String> {
+        let url = url::Url::parse(&broker.url).map_err(|error| format!("invalid URL: {error}"))?;
+        let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
+        let server = format!("nats://{}:{}", url.host_str().unwrap_or_default(), url.port().unwrap_or(4222));
+        let mut address = Address {
+            server: server.parse().map_err(|_| "the NATS URL's host is invalid")?,
+            user: decode(url.username()),
+            password: url.password().map(decode),
+            credentials_file: None,
+            requires_tls: false,
+        };
+        for (name, value) in url.query_pairs() {
+            match (&*name, &*value) {
+                ("tls", "true") => address.requires_tls = true,
+                ("creds", file) => address.credentials_file = Some(file.to_owned()),
+                _ => return Err("a NATS URL's query takes only `tls=true` and `creds=FILE`".into()),
+            }
+        }
+        Ok(address)
+    }
+
+    async fn connect(address: &Address) -> Result<Self, String> {
+        let options = ConnectOptions::new().name("estorno").require_tls(address.requires_tls);
+        let options = match (&address.credentials_file, address.user.clone(), address.password.clone()) {
+            (Some(file), ..) => options
+                .credentials_file(file)
+                .await
+                .map_err(|error| format!("cannot read {file}: {error}"))?,
+            (_, user, Some(password)) => options.user_and_password(user, password),
+            (_, token, None) if !token.is_empty() => options.token(token),
+            _ => options,
+        };
+        let client = options.connect(address.server.clone()).await.map_err(|error| error.to_string())?;
+        let mut jetstream = jetstream::new(client.clone());
+        // The route's own timeout applies.
+        jetstream.set_timeout(limits::DURATION);
+        Ok(Self { client, jetstream })
+    }
+
+    async fn publish(&self, envelope: &Envelope<'_>) -> Result<(), Failure> {
+        let subject = &envelope.event.topic;
+        check_subject(subject)?;
+        let headers = headers(envelope)?;
+        if self.client.connection_state() != State::Connected {
+            return Err(Failure::new(Fault::Unavailable, "the connection was lost"));
+        }
+        let sent = self.jetstream.publish_with_headers(subject.clone(), headers, envelope.event.body()).await;
+        let failure = |error| failure(subject, error);
+        sent.map_err(failure)?.await.map(drop).map_err(failure)
+    }
+}
+
+/// A subject that starts with `$` or `_INBOX` is a command to the server, or a reply to another client.
+fn check_subject(subject: &str) -> Result<(), Failure> {
+    let is_reserved = subject.starts_with('$') || subject.starts_with("_INBOX");
+    if is_reserved
+        || subject.contains(char::is_whitespace)
+        || subject.split('.').any(|token| matches!(token, "" | "*" | ">"))
+    {
+        let rule = "it may have no space, wildcard or empty part, and may not start with `$` or `_INBOX`";
+        return Err(Failure::new(Fault::Unsendable, format!("the topic is not a NATS subject: {rule}")));
+    }
+    Ok(())
+}
+
+fn headers(envelope: &Envelope) -> Result<HeaderMap, Failure> {
+    let event = envelope.event;
+    let encode = |value: &str| utf8_percent_encode(value, ATTRIBUTE).to_string();
+    // The server obeys `Nats-` headers: one of them purges the stream.
+    let mut pairs = envelope.broker_headers("ce-", |name| name.starts_with("nats-"))?;
+    pairs.insert("ce-datacontenttype".into(), event.content_type.clone());
+    let mut headers = HeaderMap::new();
+    for (name, value) in pairs {
+        let value = if name.starts_with("ce-") { encode(&value) } else { value };
+        let (Ok(name), Ok(value)) = (name.parse::<HeaderName>(), value.parse::<HeaderValue>()) else {
+            return Err(Failure::new(
+                Fault::Unsendable,
+                format!("`headers` has `{name}`, whose name or value NATS cannot carry"),
+            ));
+        };
+        headers.insert(name, value);
+    }
+    // A stream drops a repeated id for two minutes. That suits a retry, but not a replay, nor a second route
+    // that sends the event to another subject of the same stream.
+    if !envelope.is_replay {
+        let id = if event.topic != envelope.written.topic {
+            format!("{} {}", event.id, event.topic)
+        } else {
+            event.id.clone()
+        };
+        headers.insert(NATS_MESSAGE_ID, encode(&id));
+    }
+    Ok(headers)
+}
+
+fn failure(subject: &str, error: PublishError) -> Failure {
+    let refusal = error.source().and_then(|source| source.downcast_ref::<jetstream::Error>());
+    let fault = match (error.kind(), refusal.map(jetstream::Error::error_code)) {
+        (PublishErrorKind::StreamNotFound, _) => {
+            return Failure::new(
+                Fault::Throttled,
+                format!("no JetStream stream takes the subject `{subject}`"),
+            );
+        }
+        (PublishErrorKind::MaxPayloadExceeded, _)
+        | (_, Some(ErrorCode::STREAM_MESSAGE_EXCEEDS_MAXIMUM | ErrorCode::STREAM_HEADER_EXCEEDS_MAXIMUM)) => {
+            Fault::Unsendable
+        }
+        (_, Some(_)) => Fault::Throttled,
+        (_, None) => Fault::Unavailable,
+    };
+    Failure::new(fault, error.to_string())
+}

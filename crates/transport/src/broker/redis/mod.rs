@@ -1,0 +1,57 @@
+//! Redis Streams: one `XADD` for each event, pipelined on one connection.
+
+mod consume;
+
+use std::time::Duration;
+
+use estorno_core::{
+    config::Broker,
+    relay::{Failure, Fault},
+};
+use redis::{AsyncConnectionConfig, Client, aio::MultiplexedConnection};
+
+pub(super) use self::consume::Consumer;
+use super::link::Connection;
+use crate::Envelope;
+
+pub(super) struct Publisher(MultiplexedConnection);
+
+impl Connection for Publisher {
+    type Address = Client;
+
+    fn parse(broker: &Broker, _: Duration) -> Result<Client, String> {
+        Client::open(broker.url.as_str())
+            .map_err(|_| "a Redis URL is redis://user:password@host:port/database-number".into())
+    }
+
+    async fn connect(client: &Client) -> Result<Self, String> {
+        // The route's own timeout applies.
+        let config = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
+        let connection = client.get_multiplexed_async_connection_with_config(&config).await;
+        connection.map(Self).map_err(|error| error.to_string())
+    }
+
+    async fn publish(&self, envelope: &Envelope<'_>) -> Result<(), Failure> {
+        let event = envelope.event;
+        let mut add = redis::cmd("XADD");
+        add.arg(&event.topic)
+            .arg("*")
+            .arg("data")
+            .arg(&event.body()[..])
+            .arg("datacontenttype")
+            .arg(&event.content_type);
+        for (name, value) in envelope.broker_headers("", |name| name == "data")? {
+            add.arg(name).arg(value);
+        }
+        add.exec_async(&mut self.0.clone()).await.map_err(|error| {
+            let fault = match error.code() {
+                // These concern one stream, and an operator can mend them.
+                Some("WRONGTYPE" | "NOPERM") => Fault::Throttled,
+                // No password, a replica, no memory, a failing disk, or still loading.
+                Some(_) => Fault::Unreachable,
+                None => Fault::Unavailable,
+            };
+            Failure::new(fault, error.to_string())
+        })
+    }
+}

@@ -1,0 +1,230 @@
+//! A route's reading of a broker: numbered messages in, and "settled up to this number" back.
+//!
+//! It outlives any one connection. What a lost one left unacknowledged comes again, in order, under new numbers.
+
+use std::{
+    collections::VecDeque,
+    convert::Infallible,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use estorno_core::{config::Broker, limits, received::Received, relay::Room};
+use jiff::Timestamp;
+use tokio::{
+    sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, watch},
+    time::sleep,
+};
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+
+use super::within;
+
+/// Of messages that the route has yet to take.
+const QUEUE_BYTES: usize = 4 << 20;
+const SURVEY_GAP: Duration = Duration::from_secs(1);
+const RECONNECT_GAP: Duration = Duration::from_secs(1);
+const LAST_ACKNOWLEDGEMENT: Duration = Duration::from_secs(2);
+
+pub struct Interest {
+    pub topics: Vec<String>,
+    pub group: String,
+    /// Where a group that the broker does not know begins. `None` is the oldest message.
+    pub start: Option<Timestamp>,
+}
+
+pub(super) trait Subscriber: Sized + Send + Sync + 'static {
+    type Address: Send + Sync + 'static;
+    type Receipt: Send;
+
+    fn parse(broker: &Broker, timeout: Duration) -> Result<Self::Address, String>;
+    fn subscribe(
+        address: &Self::Address,
+        interest: &Interest,
+    ) -> impl Future<Output = Result<Self, String>> + Send;
+    /// Gives each topic's messages in the broker's order, from the oldest that is unacknowledged.
+    fn read(&self, sink: &Sink<Self::Receipt>) -> impl Future<Output = Result<Infallible, String>> + Send;
+    /// Takes the receipts in the order in which they were given, with none left out.
+    fn acknowledge(&self, receipts: Vec<Self::Receipt>) -> impl Future<Output = Result<(), String>> + Send;
+    /// How many messages are unacknowledged, of which `taken` have been given to the sink.
+    fn backlog(&self, taken: u64) -> impl Future<Output = Result<u64, String>> + Send;
+    /// Sees the acknowledgements out, and makes way for the next owner.
+    fn close(self) -> impl Future<Output = ()> + Send;
+}
+
+type Queued = (Received, u64, OwnedSemaphorePermit);
+
+pub(super) struct Sink<R> {
+    queue: mpsc::UnboundedSender<Queued>,
+    arrived: Arc<Notify>,
+    bytes: Arc<Semaphore>,
+    window: Semaphore,
+    receipts: Mutex<Receipts<R>>,
+}
+
+struct Receipts<R> {
+    /// The number of the last message that was given.
+    last: u64,
+    open: VecDeque<R>,
+}
+
+impl<R> Sink<R> {
+    /// Waits for room.
+    pub async fn put(&self, message: Received, receipt: R) {
+        let size = message.size().min(QUEUE_BYTES) as u32;
+        let bytes = self.bytes.clone().acquire_many_owned(size).await.expect("it is never closed");
+        self.window.acquire().await.expect("it is never closed").forget();
+        let mut receipts = self.receipts();
+        receipts.last += 1;
+        receipts.open.push_back(receipt);
+        let _ = self.queue.send((message, receipts.last, bytes));
+        self.arrived.notify_one();
+    }
+
+    fn take_receipts(&self, up_to: u64) -> Vec<R> {
+        let mut receipts = self.receipts();
+        let count = receipts.open.len().saturating_sub(receipts.last.saturating_sub(up_to) as usize);
+        self.window.add_permits(count);
+        receipts.open.drain(..count).collect()
+    }
+
+    fn receipts(&self) -> std::sync::MutexGuard<'_, Receipts<R>> {
+        self.receipts.lock().expect("no panic holds this lock")
+    }
+}
+
+#[derive(Clone, Default)]
+struct Condition {
+    trouble: Option<String>,
+    backlog: Option<u64>,
+}
+
+/// Starts a subscription, which wakes the `Notify` when it has messages.
+pub type Subscribe = Box<dyn Fn(Interest, Arc<Notify>) -> Subscription + Send + Sync>;
+
+/// Dropping it drops the connection, and the broker then gives what was unacknowledged to the next owner.
+pub struct Subscription {
+    queue: mpsc::UnboundedReceiver<Queued>,
+    settled: watch::Sender<u64>,
+    condition: watch::Receiver<Condition>,
+    closing: CancellationToken,
+    task: AbortOnDropHandle<()>,
+}
+
+pub(super) fn prepare<S: Subscriber>(broker: &Broker, timeout: Duration) -> Result<Subscribe, String> {
+    let address = Arc::new(S::parse(broker, timeout)?);
+    Ok(Box::new(move |interest, arrived| {
+        let ((sender, queue), (report, condition)) =
+            (mpsc::unbounded_channel(), watch::channel(Condition::default()));
+        let (settled, closing) = (watch::Sender::new(0), CancellationToken::new());
+        let sink = Sink {
+            queue: sender,
+            arrived,
+            bytes: Semaphore::new(QUEUE_BYTES).into(),
+            window: Semaphore::new(limits::UNACKNOWLEDGED),
+            receipts: Mutex::new(Receipts { last: 0, open: VecDeque::new() }),
+        };
+        let keeper =
+            Keeper::<S> { sink, timeout, report, settled: settled.subscribe(), closing: closing.clone() };
+        let task = AbortOnDropHandle::new(tokio::spawn(keeper.run(address.clone(), interest)));
+        Subscription { queue, settled, condition, closing, task }
+    }))
+}
+
+impl Subscription {
+    /// The messages that have arrived, each with its number.
+    pub fn take(&mut self, room: Room) -> Vec<(Received, u64)> {
+        assert!(!self.task.is_finished(), "the reader of a broker has panicked");
+        let (mut taken, mut bytes) = (Vec::new(), 0);
+        while taken.len() < room.events && bytes < room.bytes {
+            let Ok((message, number, _)) = self.queue.try_recv() else { break };
+            bytes += message.size();
+            taken.push((message, number));
+        }
+        taken
+    }
+
+    pub fn has_more(&self) -> bool {
+        !self.queue.is_empty()
+    }
+
+    /// The broker may forget every message up to this one.
+    pub fn settle(&self, number: u64) {
+        self.settled.send_replace(number);
+    }
+
+    /// Why the broker cannot be read. The text may quote a secret.
+    pub fn trouble(&self) -> Option<String> {
+        self.condition.borrow().trouble.clone()
+    }
+
+    pub fn backlog(&self) -> Option<u64> {
+        self.condition.borrow().backlog
+    }
+
+    /// If this takes too long, the last messages that were settled come again.
+    pub async fn close(self) {
+        self.closing.cancel();
+        let _ = tokio::time::timeout(LAST_ACKNOWLEDGEMENT, self.task).await;
+    }
+}
+
+struct Keeper<S: Subscriber> {
+    sink: Sink<S::Receipt>,
+    timeout: Duration,
+    report: watch::Sender<Condition>,
+    settled: watch::Receiver<u64>,
+    closing: CancellationToken,
+}
+
+impl<S: Subscriber> Keeper<S> {
+    async fn run(self, address: Arc<S::Address>, interest: Interest) {
+        while let Err(cause) = self.serve(&address, &interest).await {
+            self.sink.take_receipts(u64::MAX);
+            self.report.send_modify(|condition| condition.trouble = Some(cause));
+            self.closing.run_until_cancelled(sleep(RECONNECT_GAP)).await;
+        }
+    }
+
+    /// Works on one connection, until it fails or the subscription closes.
+    async fn serve(&self, address: &S::Address, interest: &Interest) -> Result<(), String> {
+        let subscribing = within(self.timeout, S::subscribe(address, interest));
+        let Some(subscriber) = self.closing.run_until_cancelled(subscribing).await.transpose()? else {
+            return Ok(());
+        };
+        tokio::select! {
+            read = subscriber.read(&self.sink) => match read? {},
+            never = self.survey(&subscriber) => match never {},
+            acknowledged = self.acknowledge(&subscriber) => acknowledged?,
+        }
+        subscriber.close().await;
+        Ok(())
+    }
+
+    async fn acknowledge(&self, subscriber: &S) -> Result<(), String> {
+        let mut settled = self.settled.clone();
+        loop {
+            let is_last = self
+                .closing
+                .run_until_cancelled(settled.changed())
+                .await
+                .is_none_or(|changed| changed.is_err());
+            let receipts = self.sink.take_receipts(*settled.borrow_and_update());
+            if !receipts.is_empty() {
+                within(self.timeout, subscriber.acknowledge(receipts)).await?;
+            }
+            if is_last {
+                return Ok(());
+            }
+        }
+    }
+
+    /// It waits first, so that a subscription that fails at once never looks healthy.
+    async fn survey(&self, subscriber: &S) -> Infallible {
+        loop {
+            sleep(SURVEY_GAP).await;
+            let taken = self.sink.receipts().open.len() as u64;
+            let counted = within(self.timeout, subscriber.backlog(taken)).await;
+            self.report.send_replace(Condition { backlog: counted.clone().ok(), trouble: counted.err() });
+        }
+    }
+}
