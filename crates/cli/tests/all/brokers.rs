@@ -142,10 +142,10 @@ async fn a_route_waits_for_its_broker_its_certificate_and_its_password(kind: Bro
     project.wait_until_down("certificate").await;
     node.stop().await;
 
-    project.environment = broker.environment("wrong-password");
+    project.environment = broker.environment(WRONG_PASSWORD);
     let node = project.start().await;
-    project.wait_until_down("auth").await;
-    assert!(!node.log().contains("-password"));
+    project.wait_until_down(if kind == BrokerKind::Redis { "wrongpass" } else { "auth" }).await;
+    assert_no_password(&node.log());
     node.stop().await;
 
     project.environment = broker.environment(PASSWORD);

@@ -262,7 +262,7 @@ async fn a_message_starts_a_saga_and_one_that_is_not_json_is_parked_and_can_be_r
     eventually("retention has taken both", async || app.number(rows).await == 0).await;
     node.stop().await;
     project.configure(&format!("[[route]]\nname = 'main'\nto = 'stdout:'\n{other}"));
-    project.estorno("run").await.fails(1, "cannot change between reading the outbox and reading a broker");
+    project.estorno("run").await.fails(2, "cannot change between reading the outbox and reading a broker");
 }
 
 /// Each number has its effect, and then its own way to fail.

@@ -35,6 +35,7 @@ pub(super) struct Pump<'a, F: Feed> {
     route: &'a Route,
     throttle: &'a Throttle,
     dispatcher: Dispatcher<F::Mark>,
+    was_down: bool,
     poll_gap: Duration,
     next_poll: Instant,
     next_commit: Instant,
@@ -90,6 +91,7 @@ impl<'a, F: Feed> Pump<'a, F> {
             route,
             throttle,
             dispatcher,
+            was_down: false,
             poll_gap: BUSY_POLL,
             next_poll: now,
             next_commit,
@@ -161,7 +163,7 @@ impl<'a, F: Feed> Pump<'a, F> {
         let commit = (self.is_dirty(feed) && (now >= self.next_commit || !loads.is_empty())).then(|| {
             self.next_commit = now + F::COMMIT_GAP;
             let trouble = self.dispatcher.trouble().map(str::to_owned);
-            if feed.error().is_some() && trouble.is_none() {
+            if std::mem::replace(&mut self.was_down, trouble.is_some()) && trouble.is_none() {
                 tracing::info!("route `{}` has no outage any more", self.route.name);
             }
             (self.dispatcher.take_checkpoint(), trouble)

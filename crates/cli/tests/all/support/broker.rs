@@ -12,6 +12,7 @@ use tokio::net::TcpSocket;
 use super::{eventually, reserve_port};
 
 pub const PASSWORD: &str = "right-password";
+pub const WRONG_PASSWORD: &str = "wrong-password";
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum BrokerKind {
@@ -237,4 +238,9 @@ impl Drop for Broker {
     fn drop(&mut self) {
         self.kill();
     }
+}
+
+#[track_caller]
+pub fn assert_no_password(text: &str) {
+    assert!(!text.contains(PASSWORD) && !text.contains(WRONG_PASSWORD), "{text}");
 }

@@ -9,7 +9,7 @@ mod project;
 
 use std::time::Duration;
 
-pub use broker::{Broker, BrokerKind, PASSWORD};
+pub use broker::{Broker, BrokerKind, PASSWORD, WRONG_PASSWORD, assert_no_password};
 pub use broker_client::Received;
 pub use cluster::Cluster;
 pub use database::{Database, Kind, Session};

@@ -9,7 +9,7 @@ use std::{
 use serde_json::Value;
 use tokio::process::{Child, Command};
 
-use super::{Database, PATIENCE, Session, endpoint::Answer, eventually, request};
+use super::{Database, PATIENCE, Session, assert_no_password, endpoint::Answer, eventually, request};
 
 pub struct Project {
     pub database: Database,
@@ -146,7 +146,7 @@ impl Project {
     pub async fn wait_until_down(&self, cause: &str) {
         eventually(&format!("the routes are down for `{cause}`"), async || {
             let routes = self.json("routes list").await;
-            assert!(!routes.to_string().contains("-password"));
+            assert_no_password(&routes.to_string());
             let mut routes = routes.as_array().unwrap().iter().filter(|route| route["name"] != "other");
             routes.all(|route| route["error"].to_string().to_lowercase().contains(cause))
         })

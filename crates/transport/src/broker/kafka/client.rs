@@ -83,7 +83,9 @@ impl ConsumerContext for LastError {}
 impl ClientContext for LastError {
     fn error(&self, error: KafkaError, reason: &str) {
         if error.rdkafka_error_code() != Some(RDKafkaErrorCode::AllBrokersDown) {
-            *self.0.lock().expect("no panic holds this lock") = Some(reason.to_owned());
+            // The end tells how long it took, which would make one cause look like many.
+            let cause = reason.rsplit_once(" (after ").map_or(reason, |(cause, _)| cause);
+            *self.0.lock().expect("no panic holds this lock") = Some(cause.to_owned());
         }
     }
 }

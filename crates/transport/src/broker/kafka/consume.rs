@@ -1,7 +1,13 @@
 //! Reading topics as a member of a consumer group. Only the offsets of settled messages are ever committed, so a
 //! rebalance can repeat messages, and cannot skip any.
 
-use std::{collections::BTreeMap, convert::Infallible, panic::AssertUnwindSafe, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    convert::Infallible,
+    panic::AssertUnwindSafe,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use bytes::Bytes;
 use estorno_core::{config::Broker, received::Received};
@@ -18,6 +24,8 @@ use crate::broker::{
     Interest,
     subscription::{Sink, Subscriber},
 };
+
+const DRAIN: Duration = Duration::from_millis(20);
 
 pub struct Consumer {
     member: Apart<StreamConsumer<LastError>>,
@@ -131,7 +139,11 @@ impl Observer {
 
     /// Also empties the client's queue of errors, which nothing else reads.
     fn last_error(&self) -> Option<String> {
-        while self.client.poll(Duration::ZERO).is_some() {}
+        // A poll that finds a log line returns nothing, as one of an empty queue does.
+        let end = Instant::now() + DRAIN;
+        while let Some(left) = end.checked_duration_since(Instant::now()) {
+            self.client.poll(left);
+        }
         self.client.context().take()
     }
 
