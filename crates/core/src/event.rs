@@ -128,6 +128,7 @@ impl Event {
         name: "event",
         fields: Some(&[
             "id",
+            "source",
             "topic",
             "key",
             "type",
@@ -172,7 +173,7 @@ impl Event {
         let headers: serde_json::Map<_, _> =
             self.headers.iter().map(|(k, v)| (k.clone(), json!(v))).collect();
         let event = json!({
-            "id": self.id, "topic": self.topic, "key": self.key, "type": self.kind_or_topic(),
+            "id": self.id, "source": self.source, "topic": self.topic, "key": self.key, "type": self.kind_or_topic(),
             "time": self.time, "content_type": self.content_type, "headers": headers, "payload": payload,
             "correlation_id": self.correlation_id, "causation_id": self.causation_id,
         });

@@ -97,7 +97,8 @@ impl Received {
 }
 
 impl Identity {
-    /// An event with a defect is left as it came, so that this can be tried again under a mended route.
+    /// An event with a defect is left as it came, so that this can be tried again under a mended route. It only
+    /// gains its key, so that later events wait behind it.
     pub fn apply(&self, mut event: Event) -> Event {
         match self.find(&event) {
             Ok((id, key)) => {
@@ -106,7 +107,11 @@ impl Identity {
                 }
                 Event { id, key, defect: None, ..event }
             }
-            Err(cause) => Event { defect: Some(one_line(&cause)), ..event },
+            Err(cause) => {
+                let key = self.key.as_ref().and_then(|key| key.text(&event.scope()).ok());
+                let key = key.filter(|key| check_attribute(key.as_bytes()).is_ok()).or(event.key);
+                Event { key, defect: Some(one_line(&cause)), ..event }
+            }
         }
     }
 
@@ -186,6 +191,13 @@ mod tests {
         let mended =
             Identity { id: Expression::parse("event.headers['x-id']").ok(), key: None }.apply(parked);
         assert_eq!((&*mended.id, &*mended.correlation_id, mended.defect), ("a", "a", None));
+    }
+
+    #[test]
+    fn a_message_with_no_id_still_holds_its_key() {
+        let by_order = Identity { id: None, key: Expression::parse("event.payload.order").ok() };
+        let parked = by_order.apply(event(&[], None));
+        assert_eq!((parked.key.as_deref(), parked.defect.as_deref()), (Some("7"), Some(NO_ID)));
     }
 
     #[test]

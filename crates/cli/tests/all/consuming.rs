@@ -112,6 +112,9 @@ async fn a_route_waits_for_its_topic_and_reclaims_a_dead_consumers_messages(kind
         // The group has rebalanced, and this node has some of the partitions.
         endpoint.wait_for_calls(1).await;
     }
+    if kind == BrokerKind::Amqp {
+        project.wait_until_down("another consumer").await;
+    }
     drop(holder);
     let calls = endpoint.wait_for_calls(60).await;
     for key in keys {

@@ -38,7 +38,8 @@ class Amqp:
         self.channel, self.name = pika.BlockingConnection(pika.URLParameters(url)).channel(), name
 
     def create(self):
-        self.channel.queue_declare(self.name, durable=True)
+        kind = "quorum" if self.name.endswith("-later") else "classic"
+        self.channel.queue_declare(self.name, durable=True, arguments={"x-queue-type": kind})
         self.channel.queue_bind(self.name, "amq.topic", f"to.{self.name}.*")
 
     def read(self):

@@ -36,6 +36,11 @@ fn describe(error: lapin::Error) -> String {
     failure(error).message
 }
 
+async fn inspect(channel: &Channel, name: &ShortString) -> Result<lapin::Queue, String> {
+    let options = QueueDeclareOptions { passive: true, ..Default::default() };
+    channel.queue_declare(name.clone(), options, Default::default()).await.map_err(describe)
+}
+
 impl Subscriber for Consumer {
     type Address = AMQPUri;
     /// The queue's index, and the delivery tag.
@@ -54,6 +59,12 @@ impl Subscriber for Consumer {
         for name in &interest.topics {
             let name = short("a queue's name", name).map_err(|failure| failure.message)?;
             let channel = connection.create_channel().await.map_err(describe)?;
+            // A quorum queue ignores `exclusive`.
+            if inspect(&channel, &name).await?.consumer_count() > 0 {
+                return Err(format!(
+                    "the queue `{name}` has another consumer, and order by key needs it alone"
+                ));
+            }
             channel.basic_qos(limits::UNACKNOWLEDGED as u16, Default::default()).await.map_err(describe)?;
             let options = BasicConsumeOptions { exclusive: true, ..Default::default() };
             let consumer =
@@ -90,9 +101,7 @@ impl Subscriber for Consumer {
     async fn backlog(&self, taken: u64) -> Result<u64, String> {
         let mut total = taken;
         for (name, channel, _) in &self.queues {
-            let options = QueueDeclareOptions { passive: true, ..Default::default() };
-            let queue = channel.queue_declare(name.clone(), options, Default::default()).await;
-            total += u64::from(queue.map_err(describe)?.message_count());
+            total += u64::from(inspect(channel, name).await?.message_count());
         }
         Ok(total)
     }

@@ -36,6 +36,9 @@ const PULL: usize = 256;
 const PULL_EXPIRY: Duration = Duration::from_secs(1);
 const SILENCE: Duration = Duration::from_secs(5);
 
+const LOST: &str =
+    "the connection was lost; if that repeats, the next message may have a header that is not UTF-8";
+
 pub struct Consumer {
     connection: Publisher,
     subjects: Vec<Durable>,
@@ -165,6 +168,7 @@ impl Consumer {
             }
         };
         let mut newest = gathered.keys().last().copied().unwrap_or(0);
+        let (known, known_up_to) = (Vec::from_iter(gathered.keys().copied()), newest);
         for Delivery { message, receipt, .. } in gathered.into_values() {
             sink.put(message, receipt).await;
         }
@@ -176,6 +180,12 @@ impl Consumer {
                     "a message of the consumer `{}` went to another client, or was lost on its way",
                     consumer.cached_info().name
                 ));
+            }
+            // Gathering ends on a count, which another client's late acknowledgements can upset.
+            if delivery.receipt.sequence < known_up_to
+                && known.binary_search(&delivery.receipt.sequence).is_err()
+            {
+                return Err("an older message came late, so reading starts again".into());
             }
             if delivery.receipt.sequence > newest {
                 newest = delivery.receipt.sequence;
@@ -214,7 +224,7 @@ impl Pulls<'_> {
         let answer = tokio::time::timeout(SILENCE, self.answers.next()).await.ok().flatten();
         // The client reconnects by itself, and the server may have restarted with less than it had.
         let is_same_connection = self.connection.client.statistics().connects.load(Relaxed) == 1;
-        let message = answer.filter(|_| is_same_connection).ok_or("the connection was lost")?;
+        let message = answer.filter(|_| is_same_connection).ok_or(LOST)?;
         match message.status.unwrap_or(StatusCode::OK) {
             StatusCode::OK => self.delivery(message).map(Some),
             StatusCode::TIMEOUT => {
