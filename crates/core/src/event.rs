@@ -165,6 +165,16 @@ impl Event {
         size_of::<Self>() + names + headers + self.payload.as_ref().map_or(0, Bytes::len)
     }
 
+    /// Adds the likely cause to an expression's error.
+    pub(crate) fn explain(&self, error: String) -> String {
+        let is_json = serde_json::from_slice::<serde::de::IgnoredAny>(&self.body()).is_ok();
+        if is_json || !error.contains("event.payload") {
+            error
+        } else {
+            format!("the payload is not JSON, so {error}")
+        }
+    }
+
     /// What a route's expressions see as `event`.
     pub fn scope(&self) -> Scope {
         let payload = self.payload.as_ref().map(|bytes| {

@@ -131,10 +131,10 @@ impl Identity {
         let scope = LazyCell::new(|| event.scope());
         let value = |name: &str, expression: &Option<Expression>| {
             let value = expression.as_ref().map(|expression| expression.text(&scope));
-            value.transpose().map_err(|failed| format!("`{name}`: {failed}"))
+            value.transpose().map_err(|failed| format!("`{name}`: {}", event.explain(failed.message)))
         };
-        let id = value("event_id", &self.id)?.unwrap_or_else(|| event.id.clone());
         let key = value("event_key", &self.key)?.or_else(|| event.key.clone());
+        let id = value("event_id", &self.id)?.unwrap_or_else(|| event.id.clone());
         if id.is_empty() {
             return Err(NO_ID.into());
         }

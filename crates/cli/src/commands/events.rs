@@ -145,6 +145,9 @@ async fn list(
 ) -> Outcome {
     let events = store.deliveries(filter, states, limit).await?;
     options.report(&events, || {
+        if events.is_empty() && states.contains(&DeliveryState::Delivered) {
+            return "No event matches.".to_owned();
+        }
         if events.is_empty() {
             let states: Vec<_> = states.iter().map(word).collect();
             return format!("No event is {}. `--state all` lists the others.", states.join(" or "));

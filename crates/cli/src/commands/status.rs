@@ -1,6 +1,10 @@
 //! `estorno status`.
 
+use std::time::Duration;
+
+use estorno_core::retry::until;
 use estorno_store::SagaCounts;
+use jiff::Timestamp;
 use serde::Serialize;
 
 use super::routes::{self, RouteReport};
@@ -9,6 +13,8 @@ use crate::{
     failure::{Failure, Outcome},
     output::count,
 };
+
+const LONG_HELD: Duration = Duration::from_secs(60);
 
 #[derive(Serialize)]
 struct Status {
@@ -63,10 +69,18 @@ fn route_problems(RouteReport { status, configured, .. }: &RouteReport) -> impl 
             count(status.parked, "parked event")
         )
     });
+    // Such an event may never be parked, as when nothing takes its topic.
+    let is_late = status.oldest_undelivered.is_some_and(|time| until(Timestamp::now(), time) > LONG_HELD);
+    let held = (status.held > 0 && is_late && status.error.is_none()).then(|| {
+        format!(
+            "The route `{name}` is late, with {}: see `estorno events list --route {name}`.",
+            count(status.held, "held event")
+        )
+    });
     let orphaned = (!configured).then(|| {
         format!("The route `{name}` has left the configuration, and keeps events from being purged: put it back, or run `estorno routes rename {name} NEW` or `estorno routes forget {name}`.")
     });
-    [waiting, parked, orphaned].into_iter().flatten()
+    [waiting, parked, held, orphaned].into_iter().flatten()
 }
 
 fn describe(status: &Status, new_routes: &[&String]) -> String {

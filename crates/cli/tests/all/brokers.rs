@@ -215,11 +215,12 @@ async fn an_event_waits_until_something_takes_its_topic(kind: BrokerKind, settin
     let broker = Broker::started(kind).await;
     let settings = format!("{settings}\nretry = {{ attempts = 1, backoff = '10ms', max_backoff = '50ms' }}");
     let (project, app) = routing_to(&broker, &settings).await;
-    app.run("INSERT INTO estorno.outbox (id, topic, key) VALUES ('early', 'refunds', 'a')").await;
+    app.run("INSERT INTO estorno.outbox (id, topic, key, created_at) VALUES ('early', 'refunds', 'a', '2020-01-01')").await;
     let _node = project.start().await;
     assert_has(&project.wait_for_state("held", 1).await[0]["error"], cause);
     app.emit("other", "b").await;
     project.wait_for_state("delivered", 1).await;
+    project.estorno("status").await.fails(1, "is late, with 1 held event");
     broker.create("refunds").await;
     project.wait_until_drained().await;
     assert_eq!([broker.ids("refunds").await, broker.ids("orders").await], [["early"], ["other"]]);

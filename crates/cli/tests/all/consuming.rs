@@ -217,6 +217,20 @@ async fn a_rabbitmq_message_with_no_id_is_parked_until_the_route_says_where_to_f
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn messages_whose_key_cannot_be_found_stay_in_order_through_the_repair() {
+    let (broker, endpoint) = (Broker::any(BrokerKind::Redis).await, Endpoint::accepting());
+    let (project, _) = reading(&broker, &endpoint.url, "event_key = 'event.payload.typo'").await;
+    broker.write((1..=6).map(|number| message("a", number))).await;
+    let node = project.start().await;
+    project.wait_for_state("waiting", 5).await;
+    node.stop().await;
+    project.configure(&route(&broker, &endpoint.url, BY_KEY));
+    project.estorno("events retry --all").await.ok();
+    let _node = project.start().await;
+    assert_eq!(numbers(&endpoint.wait_for_calls(6).await, "a"), [1, 2, 3, 4, 5, 6]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_route_carries_one_brokers_messages_to_another() {
     let (from, to) = (Broker::any(BrokerKind::Redis).await, Broker::any(BrokerKind::Nats).await);
     let (project, _) = reading(&from, &to.url(), &format!("topic = '{}'", to.topic)).await;

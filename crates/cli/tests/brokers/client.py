@@ -122,7 +122,8 @@ class Kafka:
     def __init__(self, url, name):
         import kafka
 
-        self.kafka, self.name, self.settings = kafka, name, {"bootstrap_servers": url.removeprefix("kafka://")}
+        self.kafka, self.name = kafka, name
+        self.settings = {"bootstrap_servers": url.removeprefix("kafka://")}
         if "PASSWORD" in os.environ:
             has_tls = "localhost" in url
             self.settings |= {
@@ -150,7 +151,9 @@ class Kafka:
             show(headers, record.value or b"")
 
     def write(self, file):
-        producer = self.kafka.KafkaProducer(**self.settings, acks="all", compression_type="zstd", linger_ms=20)
+        producer = self.kafka.KafkaProducer(
+            **self.settings, acks="all", compression_type="zstd", linger_ms=20
+        )
         # Messages that start alike share a partition.
         sent = [
             producer.send(self.name, body, headers=[("x-own", b"7")], partition=sum(body[:10]) % PARTITIONS)

@@ -24,7 +24,10 @@ impl Shape {
     pub fn apply<'a>(&'a self, event: &'a Event, environment: &Environment) -> Result<Shaped<'a>, String> {
         let scope = LazyCell::new(|| event.scope());
         let render = |template: &Template| {
-            template.render_line(|| &scope).map_err(|failed| failed.message)?.resolve(environment)
+            template
+                .render_line(|| &scope)
+                .map_err(|failed| event.explain(failed.message))?
+                .resolve(environment)
         };
         let optional = |template: &Option<Template>| template.as_ref().map(render).transpose();
         let mut shaped = Cow::Borrowed(event);
@@ -39,7 +42,7 @@ impl Shape {
             shaped.to_mut().topic = topic;
         }
         if let Some(body) = &self.body {
-            let json = body.json(&scope).map_err(|failed| failed.message)?.to_string();
+            let json = body.json(&scope).map_err(|failed| event.explain(failed.message))?.to_string();
             if json.len() > limits::PAYLOAD_BYTES {
                 return Err(format!(
                     "the route's `body` is over the limit of {} bytes",

@@ -23,6 +23,8 @@ pub type LaneId = i64;
 fn lane_of(event: &Event) -> LaneId {
     match &event.key {
         Some(key) => (stable_hash(key.as_bytes()) >> 1) as i64,
+        // They may be of one key, so they stay in order among themselves.
+        None if event.defect.as_ref().is_some_and(|defect| defect.starts_with("`event_key`")) => 0,
         None => -event.seq.abs() - 1,
     }
 }

@@ -208,7 +208,8 @@ impl<'a, F: Feed> Pump<'a, F> {
     fn finish(&mut self, (result, attempt): (std::result::Result<(), Failure>, Attempt)) {
         let cause = result.as_ref().err().map(|failure| failure.message.clone());
         let parked = self.dispatcher.finish(attempt.lane, result, Timestamp::now());
-        let (route, id) = (&self.route.name, attempt.event.id.escape_debug());
+        let id = if attempt.event.id.is_empty() { "(no id)" } else { &attempt.event.id };
+        let (route, id) = (&self.route.name, id.escape_debug());
         match (cause, self.dispatcher.trouble()) {
             (None, _) => {}
             (Some(cause), _) if parked => {

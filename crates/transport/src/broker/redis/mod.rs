@@ -28,7 +28,12 @@ impl Connection for Publisher {
         // The route's own timeout applies.
         let config = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
         let connection = client.get_multiplexed_async_connection_with_config(&config).await;
-        connection.map(Self).map_err(|error| error.to_string())
+        let mut connection = connection.map_err(|error| error.to_string())?;
+        // A longer command with no password gets an error that does not name the cause. An ACL may forbid this one.
+        match redis::cmd("PING").exec_async(&mut connection).await {
+            Err(error) if error.code() != Some("NOPERM") => Err(error.to_string()),
+            _ => Ok(Self(connection)),
+        }
     }
 
     async fn publish(&self, envelope: &Envelope<'_>) -> Result<(), Failure> {
