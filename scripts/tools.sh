@@ -38,6 +38,18 @@ need_postgres() {
     PATH=$(postgres_folder):$PATH
 }
 
+# Names the programs of a Postgres 17 or later. They are outside the project, where the user `nobody` can run them.
+need_newest_postgres() {
+    local folder
+    folder=/tmp/estorno-newest-postgres-$(id -u)
+    [ -z "${ESTORNO_TEST_NEWEST_POSTGRES:-}" ] || return 0
+    if [ -O "$folder/bin/initdb" ] || micromamba create -y -q -p "$folder" -c conda-forge 'postgresql>=17' >&2; then
+        export ESTORNO_TEST_NEWEST_POSTGRES=$folder/bin
+    else
+        echo "The tests named 'newest' will fail: install micromamba, or set ESTORNO_TEST_NEWEST_POSTGRES." >&2
+    fi
+}
+
 # Puts a Python with these packages first on the PATH.
 need_python() {
     need python3 python3 python

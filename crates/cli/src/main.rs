@@ -45,7 +45,7 @@ enum Command {
     Demo(demo::Args),
     /// Write a configuration and an example saga, and install the tables
     Init(init::Args),
-    /// Install or upgrade the tables
+    /// Install or upgrade the tables, and set up the replication slot and the sources
     Migrate(migrate::Args),
     /// Validate the configuration and the saga files, offline
     Check,
@@ -56,6 +56,9 @@ enum Command {
     /// Manage routes' stored progress
     #[command(subcommand)]
     Routes(routes::Command),
+    /// Manage the application's own outbox tables
+    #[command(subcommand)]
+    Sources(sources::Command),
     /// Inspect and repair deliveries
     #[command(subcommand)]
     Events(events::Command),
@@ -78,6 +81,7 @@ async fn dispatch(Cli { options, command }: Cli) -> Outcome {
         Command::Run => run::run(&options).await,
         Command::Status => status::run(&options).await,
         Command::Routes(command) => routes::run(&options, command).await,
+        Command::Sources(command) => sources::run(&options, command).await,
         Command::Events(command) => events::run(&options, command).await,
         Command::Sagas(command) => sagas::run(&options, command).await,
         Command::Idempotency(command) => idempotency::run(&options, command).await,

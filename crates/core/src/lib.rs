@@ -16,3 +16,4 @@ pub mod saga;
 pub mod source;
 pub mod template;
 pub mod text;
+pub mod wal;

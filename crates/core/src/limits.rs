@@ -24,6 +24,7 @@ pub const NAME_BYTES: usize = 64;
 pub const EXPRESSION_BYTES: usize = 4096;
 pub const EXPRESSION_DEPTH: u16 = 32;
 pub const ROUTE_CONCURRENCY: usize = 1024;
+pub const SOURCES: usize = 64;
 pub const ROUTE_TOPICS: usize = 256;
 /// Messages that a route has taken from a broker and not yet acknowledged.
 pub const UNACKNOWLEDGED: usize = 2048;

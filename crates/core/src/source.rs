@@ -133,6 +133,11 @@ fn explain(message: &str) -> String {
                 "unknown key `{key}` in this table; if it is for the whole file, move it above the first table"
             )
         }
+        Some(key @ ("capture" | "wal_database" | "max_retained_wal"))
+            if message.starts_with("unknown field") =>
+        {
+            format!("unknown key `{key}` here; it goes under [outbox]")
+        }
         _ if message.starts_with("invalid type") && message.ends_with("expected a string") => {
             format!("{message}: put it in quotes, as in \"10s\" or \"{{'amount': 1}}\"")
         }

@@ -37,9 +37,28 @@ pub fn stable_hash(bytes: &[u8]) -> u64 {
     siphasher::sip::SipHasher13::new().hash(bytes)
 }
 
+/// In `pattern`, `*` is any run of characters.
+pub fn matches_pattern(pattern: &str, text: &str) -> bool {
+    let Some((start, rest)) = pattern.split_once('*') else { return pattern == text };
+    let (middle, end) = rest.rsplit_once('*').unwrap_or(("", rest));
+    let inner = text.strip_prefix(start).and_then(|text| text.strip_suffix(end));
+    inner
+        .and_then(|inner| middle.split('*').try_fold(inner, |rest, part| Some(rest.split_once(part)?.1)))
+        .is_some()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_star_is_any_run_of_characters() {
+        for (pattern, fits, other) in
+            [("a", "a", "ab"), ("a*a", "aa", "a"), ("*b*c*", "ébxc", "cb"), ("a.*", "a.", "a")]
+        {
+            assert!(matches_pattern(pattern, fits) && !matches_pattern(pattern, other), "{pattern}");
+        }
+    }
 
     #[test]
     fn foreign_text_becomes_one_bounded_line() {

@@ -2,6 +2,7 @@
 //!
 //! This crate is internal and its API changes between releases.
 
+pub mod capture;
 mod committer;
 pub mod files;
 mod janitor;
@@ -14,7 +15,7 @@ mod throttle;
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use estorno_core::{
-    config::{Destination, Route},
+    config::{Database, Destination, Route},
     environment::Environment,
     event::Event,
     relay::Failure,
@@ -26,6 +27,7 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
+    capture::SharedTail,
     files::Project,
     node::{Leases, Node},
     orchestrator::Orchestrator,
@@ -56,6 +58,7 @@ struct Context {
     store: Store,
     leases: Leases,
     client: HttpClient,
+    tail: SharedTail,
     environment: Arc<Environment>,
     stop: CancellationToken,
 }
@@ -64,10 +67,17 @@ impl Engine {
     /// Nothing runs until [`Self::run`], which ends gracefully once `stop` is cancelled.
     pub fn new(project: Project, environment: Environment, stop: CancellationToken) -> Result<Self> {
         let store = Store::open(&project.config.database, &environment)?;
+        if matches!(project.config.database, Database::Postgres { .. }) {
+            Store::open(
+                project.config.capture.wal_database.as_ref().expect("the configuration is checked"),
+                &environment,
+            )?;
+        }
         let context = Context {
             store,
             leases: Leases::default(),
             client: HttpClient::default(),
+            tail: SharedTail::default(),
             environment: environment.into(),
             stop,
         };
@@ -124,16 +134,25 @@ impl Engine {
             tracing::warn!("route `{}` is left to a process that has its handler", route.name);
         }
         let routes = routes.into_iter().map(|route| relay::lease_name(&route.name));
-        let wanted = routes.chain(orchestrator::lease_names()).chain([janitor::LEASE.to_owned()]).collect();
+        let others = [janitor::LEASE].into_iter().chain(config.capture.is_active().then_some(capture::LEASE));
+        let wanted = routes.chain(orchestrator::lease_names()).chain(others.map(str::to_owned)).collect();
         let mut node = Node::new(context.store.clone(), context.leases.clone(), wanted, config.lease);
         // Requests with no key need no database, so the proxies do not wait for it.
         let proxies = proxy::listen(context, &config.proxies).await?;
-        let started = context.stop.run_until_cancelled(self.start(&mut node)).await;
+        let mut started = context.stop.run_until_cancelled(self.start(&mut node)).await;
         if let Some(Ok(())) = started {
-            tracing::info!(routes = config.routes.len(), sagas = self.project.sagas.len(), "running");
+            let work = async {
+                let Some(()) = context.stop.run_until_cancelled(self.start_capture()).await.transpose()?
+                else {
+                    return Ok(());
+                };
+                tracing::info!(routes = config.routes.len(), sagas = self.project.sagas.len(), "running");
+                futures_util::future::join(self.work(), proxies.join_all()).await;
+                Ok(())
+            };
             tokio::select! {
                 () = node.keep_leases() => {}
-                _ = futures_util::future::join(self.work(), proxies.join_all()) => {}
+                ended = work => started = Some(ended),
             }
         }
         let _ = tokio::time::timeout(LAST_COMMIT, node.leave()).await;
@@ -141,8 +160,7 @@ impl Engine {
     }
 
     async fn start(&self, node: &mut Node) -> Result<()> {
-        let store = &self.context.store;
-        let throttle = Throttle::default();
+        let (store, throttle) = (&self.context.store, Throttle::default());
         loop {
             let attempt = async {
                 store.check_schema().await?;
@@ -153,12 +171,23 @@ impl Engine {
                 }
                 node.refresh().await
             };
-            match attempt.await {
-                Err(error @ Error::Unavailable(_)) => throttle.warn(format_args!("{error}; waiting for it")),
-                done => return done,
+            if is_up(attempt.await, &throttle).await? {
+                return Ok(());
             }
-            tokio::time::sleep(DATABASE_PAUSE).await;
         }
+    }
+
+    /// Apart from [`Self::start`], since leases must be renewed while it copies a table's history.
+    async fn start_capture(&self) -> Result<()> {
+        let (config, throttle) = (&self.project.config.capture, Throttle::default());
+        while config.is_active() && !is_up(capture::start(&self.context, config).await, &throttle).await? {}
+        Ok(())
+    }
+
+    /// Installs or upgrades the tables, and sets up capture.
+    pub async fn migrate(&self) -> Result<()> {
+        self.store().migrate().await?;
+        capture::set_up(self.store(), &self.project.config.capture, &self.context.environment).await.map(drop)
     }
 
     async fn work(&self) {
@@ -176,6 +205,9 @@ impl Engine {
         }
         loops.spawn(self.orchestrator.clone().run());
         loops.spawn(janitor::run(context.clone(), config.retention));
+        if matches!(config.database, Database::Postgres { .. }) {
+            loops.spawn(capture::run(context.clone(), config.clone()));
+        }
         let overdue = async {
             context.stop.cancelled().await;
             tokio::time::sleep(GRACE + LAST_COMMIT).await;
@@ -186,6 +218,14 @@ impl Engine {
             () = overdue => tracing::warn!("stopping without a last commit; work in flight will be repeated"),
         }
     }
+}
+
+/// Pauses, and says no, if the database was down.
+async fn is_up(attempt: Result<()>, throttle: &Throttle) -> Result<bool> {
+    let Err(error @ Error::Unavailable(_)) = attempt else { return attempt.map(|()| true) };
+    throttle.warn(format_args!("{error}; waiting for it"));
+    tokio::time::sleep(DATABASE_PAUSE).await;
+    Ok(false)
 }
 
 fn handler_name(route: &Route) -> Option<&str> {

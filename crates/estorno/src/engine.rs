@@ -54,7 +54,7 @@ impl Engine {
 
     /// Installs or upgrades the tables, as `estorno migrate` does.
     pub async fn migrate(&self) -> Result<(), Error> {
-        self.node.store().migrate().await.map(drop).map_err(failed)
+        self.node.migrate().await.map_err(failed)
     }
 
     /// Works until `shutdown` completes, and then stops gracefully. An engine runs once.

@@ -13,6 +13,9 @@ pub enum Error {
     /// Waiting will not help: wrong credentials, no tables, a second process on one SQLite file.
     #[error("{0}")]
     Setup(String),
+    /// Other sessions' transactions must end first.
+    #[error("{0}")]
+    Waiting(String),
     /// The lease was lost, or the stored state is not the one in memory. Nothing was written.
     #[error("the stored state has moved on")]
     Stale,

@@ -4,6 +4,7 @@
 //! `postgres/` and `sqlite/`. This crate is internal and its API changes between releases.
 
 mod backend;
+mod capture;
 mod copies;
 mod error;
 mod events;
@@ -21,6 +22,7 @@ mod sqlite;
 use std::sync::Arc;
 
 use backend::Backend;
+pub use capture::{Barrier, CaptureStatus, Capturer, Change, Chores, SlotStatus, SourceStatus, Stream, size};
 pub use error::{Error, Result};
 use estorno_core::{config::Database, environment::Environment};
 pub use events::{Delivery, DeliveryState, EventFilter, EventSummary};

@@ -6,6 +6,8 @@ use estorno_core::{
     config::Route,
     event::Event,
     relay::{Checkpoint, HeldLane, HeldRow, HeldState, Load, Loaded, Origin, Room},
+    text::matches_pattern,
+    wal::{Slice, Snapshot},
 };
 use jiff::Timestamp;
 
@@ -13,7 +15,7 @@ use crate::{
     Cursor, Error, Result, Store, Token,
     backend::Owner,
     copies::{COPIED_EVENT, COPY_SIZE, WITH_COPY, take_copy},
-    outbox::{Window, event_columns, row_size, take_event},
+    outbox::{Snapshots, Window, event_columns, row_size, take_event},
     routes::topics_json,
     sql::{Param, Row, Rows, sql},
 };
@@ -128,6 +130,27 @@ impl RouteSession {
         })?;
         let next = sql!("SELECT coalesce(max(position), 0) + 1 FROM estorno.held WHERE route = $1", route);
         Ok((lanes, self.store.0.read(next).await?.one()?.take()?))
+    }
+
+    /// All that the route has read, if it has finished its replays and its window.
+    pub fn read_so_far(&self) -> Option<Snapshot> {
+        let is_between_windows = self.replayed_up_to.is_none() && self.window.is_finished();
+        Snapshot::parse(&self.window.cursor.snapshots.as_ref().filter(|_| is_between_windows)?.open)
+    }
+
+    /// Reads a window from memory. The table must have nothing between [`Self::read_so_far`] and `read`.
+    pub fn read_slice(&mut self, read: &Snapshot, slice: &Slice, topics: &[String], page: &mut Page) {
+        let window = Snapshots { done: read.text().into(), open: slice.to.text().into() };
+        let cursor = Cursor { snapshots: Some(window.into()), last_seq: 0 };
+        let unread = slice.events.iter().filter(|(transaction, _)| !read.sees(*transaction));
+        let owed = unread.map(|(_, event)| event).filter(|event| {
+            topics.iter().any(|pattern| matches_pattern(pattern, &event.topic))
+                && self.start_at.is_none_or(|start| event.time >= start)
+                && !self.already_held.remove(&event.seq)
+        });
+        page.events.extend(owed.map(|event| (event.clone(), Origin::Source(cursor.at(event.seq)))));
+        self.window = Window::new(cursor, Vec::new());
+        page.passed = Some(self.window.cursor.clone());
     }
 
     /// The next events that the route owes: replays first, then the outbox.

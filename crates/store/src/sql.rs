@@ -4,6 +4,7 @@
 
 use std::time::Duration;
 
+use estorno_core::wal::Snapshot;
 use jiff::Timestamp;
 
 use crate::{Error, Result};
@@ -169,6 +170,12 @@ impl FromCell for Vec<u8> {
 impl FromCell for String {
     fn from_cell(cell: Cell) -> Option<Self> {
         Vec::from_cell(cell).map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+    }
+}
+
+impl FromCell for Snapshot {
+    fn from_cell(cell: Cell) -> Option<Self> {
+        Self::parse(&String::from_cell(cell)?)
     }
 }
 

@@ -38,8 +38,11 @@ impl Envelope<'_> {
                 || attributes.iter().any(|(attribute, _)| bare == Some(attribute))
         };
         // Nobody could mend a header that came from another broker, so it is left out instead.
-        let of_event =
-            self.event.headers.iter().filter(|(name, _)| !(self.event.is_received() && is_taken(&name)));
+        let is_left_out = |(name, value): &&(String, String)| {
+            // One that only repeats the id, as Debezium's does, loses nothing that way.
+            (self.event.is_received() || (name == "id" && *value == self.event.id)) && is_taken(&name)
+        };
+        let of_event = self.event.headers.iter().filter(|header| !is_left_out(header));
         let of_route = self.headers.iter().map(|(name, value)| (name.to_string(), value.clone()));
         let mut headers: std::collections::BTreeMap<_, _> = of_event.cloned().chain(of_route).collect();
         if let Some(name) = headers.keys().find(is_taken) {

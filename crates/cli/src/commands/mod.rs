@@ -9,6 +9,7 @@ pub mod purge;
 pub mod routes;
 pub mod run;
 pub mod sagas;
+pub mod sources;
 pub mod status;
 
 use estorno_core::{

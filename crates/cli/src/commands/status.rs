@@ -7,7 +7,10 @@ use estorno_store::SagaCounts;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::routes::{self, RouteReport};
+use super::{
+    routes::{self, RouteReport},
+    sources::CaptureReport,
+};
 use crate::{
     Options,
     failure::{Failure, Outcome},
@@ -20,11 +23,14 @@ const LONG_HELD: Duration = Duration::from_secs(60);
 struct Status {
     nodes: u64,
     routes: Vec<RouteReport>,
+    /// On Postgres.
+    capture: Option<CaptureReport>,
     unrouted: u64,
     sagas: SagaCounts,
     unknown_keys: u64,
     /// Each needs an operator, and says what to do.
     problems: Vec<String>,
+    warnings: Vec<&'static str>,
 }
 
 pub async fn run(options: &Options) -> Outcome {
@@ -36,6 +42,9 @@ pub async fn run(options: &Options) -> Outcome {
         (store.live_nodes().await?, store.count_unrouted().await?, store.count_sagas().await?);
 
     let mut problems: Vec<_> = routes.iter().flat_map(route_problems).collect();
+    let capture = CaptureReport::read(&store, &basics).await?;
+    problems.extend(capture.iter().flat_map(CaptureReport::problems));
+    let warnings = capture.iter().filter_map(|capture| capture.status.warning()).collect();
     // A route that has yet to start may match them.
     if unrouted > 0 && new_routes.is_empty() {
         problems.push(format!(
@@ -55,7 +64,7 @@ pub async fn run(options: &Options) -> Outcome {
         ));
     }
 
-    let status = Status { nodes, routes, unrouted, sagas, unknown_keys, problems };
+    let status = Status { nodes, routes, capture, unrouted, sagas, unknown_keys, problems, warnings };
     options.report(&status, || describe(&status, &new_routes))?;
     if status.problems.is_empty() { Ok(()) } else { Err(Failure::Found) }
 }
@@ -94,8 +103,10 @@ fn describe(status: &Status, new_routes: &[&String]) -> String {
             .iter()
             .map(|name| format!("The route `{name}` is in the configuration, and has not run yet.")),
     );
+    parts.extend(status.capture.iter().flat_map(CaptureReport::describe));
     let SagaCounts { running, compensating, stuck } = status.sagas;
     parts.push(format!("Sagas: {running} running, {compensating} compensating, {stuck} stuck."));
+    parts.extend(status.warnings.iter().map(|warning| format!("Warning: {warning}")));
     parts.push(if status.problems.is_empty() {
         "Nothing needs attention.".to_owned()
     } else {

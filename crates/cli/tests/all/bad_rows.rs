@@ -2,7 +2,7 @@
 
 use crate::support::*;
 
-on_both_databases!(
+on_every_capture!(
     each_bad_row_is_parked_with_its_cause_and_can_be_mended,
     a_payload_that_cannot_start_a_saga_is_parked
 );

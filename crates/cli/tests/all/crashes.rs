@@ -11,7 +11,7 @@ use crate::{
     support::*,
 };
 
-on_both_databases!(repeated_kills_under_load_lose_invent_and_misorder_nothing);
+on_every_capture!(repeated_kills_under_load_lose_invent_and_misorder_nothing);
 
 const PATIENT_RETRIES: &str = "retry = { attempts = 1000, backoff = '5ms', max_backoff = '100ms' }";
 

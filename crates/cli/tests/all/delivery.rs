@@ -7,7 +7,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::support::*;
 
-on_both_databases!(
+on_every_capture!(
     an_event_travels_as_a_signed_cloud_event,
     stdout_prints_one_cloud_event_a_line,
     a_hanging_key_and_a_broken_route_hold_nothing_else,

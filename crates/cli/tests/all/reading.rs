@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::support::*;
 
-on_both_databases!(a_rolled_back_event_is_never_sent, a_backlog_drains_in_order_with_no_repeats);
+on_every_capture!(a_rolled_back_event_is_never_sent, a_backlog_drains_in_order_with_no_repeats);
 
 async fn a_rolled_back_event_is_never_sent(database: Database) {
     let endpoint = Endpoint::accepting();
@@ -23,10 +23,11 @@ async fn a_rolled_back_event_is_never_sent(database: Database) {
     assert_eq!(endpoint.ids(), ["committed"]);
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn a_commit_that_comes_after_later_events_were_sent_arrives_even_across_a_restart() {
+on_poll_and_wal!(a_commit_that_comes_after_later_events_were_sent_arrives_even_across_a_restart);
+
+async fn a_commit_that_comes_after_later_events_were_sent_arrives_even_across_a_restart(database: Database) {
     let endpoint = Endpoint::accepting();
-    let (project, app) = Project::routing_to(Database::new(Kind::Postgres).await, &endpoint.url, "").await;
+    let (project, app) = Project::routing_to(database, &endpoint.url, "").await;
     let node = project.start().await;
     let (slow, slower) = (project.database.session().await, project.database.session().await);
     for (session, id) in [(&slower, "slower"), (&slow, "slow")] {

@@ -2,7 +2,7 @@
 
 use crate::support::*;
 
-on_both_databases!(
+on_every_capture!(
     a_parked_event_holds_its_key_until_it_is_retried_or_discarded,
     a_replay_sends_chosen_events_again_with_their_ids,
     an_unrouted_event_is_reported_until_a_route_takes_it_or_it_is_discarded,

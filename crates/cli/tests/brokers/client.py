@@ -145,8 +145,10 @@ class Kafka:
         for _ in range(sum(consumer.end_offsets(partitions).values())):
             record = next(consumer)
             headers = {key: value.decode() for key, value in record.headers}
-            assert (record.key and record.key.decode()) == headers.get("ce_partitionkey")
-            headers["ce_datacontenttype"] = headers["content-type"]
+            if "ce_id" in headers:
+                assert (record.key and record.key.decode()) == headers.get("ce_partitionkey")
+                headers["ce_datacontenttype"] = headers["content-type"]
+            headers |= {"key": str(record.key), "own-id": headers.get("id", "")}
             headers |= {"partition": str(record.partition), "tombstone": str(record.value is None)}
             show(headers, record.value or b"")
 

@@ -1,6 +1,7 @@
 //! `estorno.toml`.
 
 mod broker;
+mod capture;
 mod database;
 mod proxy;
 mod route;
@@ -9,11 +10,13 @@ mod shape;
 use std::{
     collections::HashSet,
     net::SocketAddr,
+    ops::Range,
     path::{Path, PathBuf},
     time::Duration,
 };
 
 pub use broker::{Broker, BrokerKind};
+pub use capture::{Capture, Converter, Mapping};
 pub use database::Database;
 pub use proxy::{OnUnknown, Proxy};
 pub use route::{Destination, Intake, Route, Start};
@@ -47,12 +50,16 @@ struct File {
     route: Vec<route::RouteTable>,
     #[serde(default)]
     proxy: Vec<proxy::ProxyTable>,
+    #[serde(default)]
+    source: Vec<capture::SourceTable>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct OutboxTable {
     capture: Option<Text>,
+    wal_database: Option<Text>,
+    max_retained_wal: Option<Text>,
     retention: Option<Text>,
 }
 
@@ -70,6 +77,7 @@ pub struct Basics {
     pub database: Database,
     pub sagas: SagaFolder,
     pub route_names: Vec<String>,
+    pub capture: Capture,
     pub retention: Retention,
 }
 
@@ -87,6 +95,7 @@ pub struct Config {
     pub token: Option<String>,
     pub lease: Duration,
     pub retention: Retention,
+    pub capture: Capture,
     pub routes: Vec<Route>,
     pub proxies: Vec<Proxy>,
 }
@@ -125,6 +134,16 @@ impl Reader<'_> {
         value.as_ref().map(|value| self.read(value, convert)).transpose()
     }
 
+    /// Each rule is a key's place, if the key is there, whether the key fits, and what to say if not.
+    fn check<'m>(
+        &self,
+        rules: impl IntoIterator<Item = (Option<Range<usize>>, bool, &'m str)>,
+    ) -> Result<(), Problem> {
+        let broken =
+            rules.into_iter().find_map(|(span, fits, message)| Some((span.filter(|_| !fits)?, message)));
+        broken.map_or(Ok(()), |(span, message)| Err(self.source.problem_at(span, message)))
+    }
+
     fn duration(&self, value: &Option<Text>) -> Result<Option<Duration>, Problem> {
         self.optional(value, |text| parse_duration(&text))
     }
@@ -142,8 +161,10 @@ impl Basics {
 
     fn read(file: &File, reader: Reader, folder: &Path) -> Result<Self, Problem> {
         let sagas = reader.optional(&file.sagas, not_empty)?;
+        let database = reader.read(&file.database, |url| Database::parse(&url, folder))?;
         Ok(Self {
-            database: reader.read(&file.database, |url| Database::parse(&url, folder))?,
+            capture: Capture::read(file, reader, &database)?,
+            database,
             sagas: SagaFolder {
                 named: sagas.is_some(),
                 path: folder.join(sagas.as_deref().unwrap_or("sagas")),
@@ -159,7 +180,8 @@ impl Config {
     pub fn parse(source: Source, folder: &Path, environment: &Environment) -> Result<Self, Problem> {
         let file: File = source.parse()?;
         let reader = Reader { source, environment };
-        let Basics { database, sagas, retention, .. } = Basics::read(&file, reader, folder)?;
+        let Basics { database, sagas, retention, capture, .. } = Basics::read(&file, reader, folder)?;
+        capture.wal_database.as_ref().map_err(Problem::clone)?;
 
         let token = reader.optional(&file.token, not_empty)?;
         let listen = reader.optional(&file.listen, |text| match parse_address(&text)? {
@@ -169,10 +191,6 @@ impl Config {
         let lease = reader.optional(&file.lease, |text| match parse_duration(&text)? {
             lease if lease >= Duration::from_secs(1) => Ok(lease),
             _ => Err("`lease` must be at least 1s".to_owned()),
-        })?;
-        reader.optional(&file.outbox.capture, |capture| match capture.as_str() {
-            "poll" => Ok(()),
-            _ => Err("`capture` must be \"poll\": this version does not read the WAL".to_owned()),
         })?;
 
         let mut names = HashSet::new();
@@ -190,6 +208,7 @@ impl Config {
                 .collect::<Result<_, _>>()?,
             routes: file.route.iter().map(|route| route.read(reader, &service)).collect::<Result<_, _>>()?,
             service,
+            capture,
             database,
             sagas,
             token,

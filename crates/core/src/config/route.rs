@@ -270,10 +270,7 @@ impl RouteTable {
                 "this route would read what it writes, for ever: give it another `topic`",
             ),
         ];
-        match rules.into_iter().find_map(|(span, fits, message)| Some((span.filter(|_| !fits)?, message))) {
-            Some((span, message)) => Err(reader.source.problem_at(span, message)),
-            None => Ok(()),
-        }
+        reader.check(rules)
     }
 }
 
@@ -309,7 +306,7 @@ fn check_topics(topics: &[String]) -> Result<Vec<String>, String> {
     }
 }
 
-fn parse_start(value: &toml::Value) -> Result<Start, String> {
+pub(super) fn parse_start(value: &toml::Value) -> Result<Start, String> {
     let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
     match text.as_str() {
         "earliest" => Ok(Start::Earliest),

@@ -1,7 +1,9 @@
 //! Moves events from the outbox or a broker to one route's destination.
 
+mod broker;
 mod courier;
 mod feed;
+mod outbox;
 mod pump;
 
 use std::{sync::Arc, time::Duration};
@@ -14,7 +16,7 @@ use estorno_core::{
 use estorno_store::{Error, Result, Token};
 use tokio::sync::Notify;
 
-use self::{courier::Courier, feed::BrokerFeed, pump::Pump};
+use self::{broker::BrokerFeed, courier::Courier, outbox::OutboxFeed, pump::Pump};
 use crate::{Context, DATABASE_PAUSE, Handler, orchestrator::Orchestrator, throttle::Throttle};
 
 /// How soon a route that is not polling notices an operator's command.
@@ -69,7 +71,9 @@ async fn own(
     if !session.paused {
         let (arrived, stop) = (Arc::new(Notify::new()), &context.stop);
         let Some(intake) = &route.from else {
-            return Pump::new(route, &session, throttle).await?.run(session, &arrived, courier, stop).await;
+            context.tail.subscribe(&arrived);
+            let feed = OutboxFeed::new(context, route, (session, token));
+            return Pump::new(route, &feed, throttle).await?.run(feed, &arrived, courier, stop).await;
         };
         let feed =
             BrokerFeed::open(context, (route, intake), (session, token), throttle, arrived.clone()).await?;

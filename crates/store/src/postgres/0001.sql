@@ -270,6 +270,45 @@ CREATE TABLE estorno.replays (
     PRIMARY KEY (route, seq)
 );
 
+-- One row.
+CREATE TABLE estorno.capture (
+    -- The publication for which the slot was made. Null while no slot should exist.
+    publication bigint,
+    error       text,
+    loss        text,
+    lost_at     timestamptz,
+    flushes     bigint PRIMARY KEY
+);
+INSERT INTO estorno.capture (flushes) VALUES (0);
+
+-- An application's own outbox table, whose rows are copied into Estorno's.
+CREATE TABLE estorno.sources (
+    id                     bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    name                   text NOT NULL UNIQUE,
+    -- Keeps the ids that are made for its rows apart from those of every other source.
+    salt                   text NOT NULL,
+    start_at               timestamptz,
+    deleted_by_application boolean NOT NULL,
+    version                bigint NOT NULL DEFAULT 0,
+    -- What it sees has been copied.
+    done                   pg_snapshot NOT NULL,
+    -- Every row that done does not see has an estorno_txid.
+    stamped                boolean NOT NULL DEFAULT false,
+    -- The WAL has all the rest, while the slot is not past lsn and the table keeps this place in the publication.
+    lsn                    bigint,
+    membership             bigint,
+    gap                    text
+);
+
+-- A source's row that must not be copied again: it waits to be marked as sent or, with no event, is from before the start.
+CREATE TABLE estorno.imports (
+    source   bigint NOT NULL,
+    row_id   text NOT NULL,
+    event_id text,
+    PRIMARY KEY (source, row_id)
+);
+CREATE INDEX imports_unsent ON estorno.imports (source) WHERE event_id IS NOT NULL;
+
 CREATE TABLE estorno.definitions (
     hash text PRIMARY KEY,
     toml text NOT NULL
@@ -313,7 +352,7 @@ END $$;
 -- The stretches of seq that hold events which `newer` sees and `older` does not. It visits only the
 -- transactions that ended between the two, so an open one costs nothing, however long or large.
 CREATE FUNCTION estorno.window_blocks(older pg_snapshot, newer pg_snapshot)
-RETURNS TABLE (first_seq bigint, last_seq bigint)
+RETURNS TABLE (first_seq bigint, last_seq bigint, events bigint)
 LANGUAGE plpgsql STABLE SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     RETURN QUERY
@@ -327,11 +366,30 @@ BEGIN
         SELECT x::text::bigint, x::text::bigint + 1 FROM pg_snapshot_xip(older) x
         WHERE pg_visible_in_snapshot(x, newer)
     )
-    SELECT min(o.seq), max(o.seq)
+    SELECT min(o.seq), max(o.seq), count(*)
     FROM ended, LATERAL (
         SELECT seq FROM estorno.outbox WHERE txid >= low::text::xid8 AND txid < high::text::xid8 OFFSET 0
     ) o
     GROUP BY o.seq >> 10;
+END $$;
+
+-- Null where the payload is not JSON, so that one bad row cannot stop its table.
+CREATE FUNCTION estorno.payload_field(payload text, path text[]) RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$
+BEGIN
+    RETURN payload::json #>> path;
+EXCEPTION WHEN data_exception OR program_limit_exceeded THEN
+    RETURN NULL;
+END $$;
+
+-- A JSON string with the very escapes of Kafka Connect's converter, since a key's bytes choose its partition.
+CREATE FUNCTION estorno.connect_json(value text) RETURNS text LANGUAGE plpgsql IMMUTABLE STRICT AS $$
+BEGIN
+    IF value !~ '[\U00010000-\U0010FFFF]' THEN
+        RETURN to_json(value)::text;
+    END IF;
+    RETURN string_agg(CASE WHEN ascii(c) < 65536 THEN c ELSE format(
+        '\u%s\u%s', upper(to_hex(55232 + (ascii(c) >> 10))), upper(to_hex(56320 + (ascii(c) & 1023)))
+    ) END, '' ORDER BY place) FROM string_to_table(to_json(value)::text, NULL) WITH ORDINALITY s (c, place);
 END $$;
 
 INSERT INTO estorno.migrations (version) VALUES (1);

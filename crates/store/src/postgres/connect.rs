@@ -20,7 +20,13 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a silent network can hold a statement.
 const DEAD_PEER: Duration = Duration::from_secs(15);
 
-pub(super) fn pool(url: &str, environment: &Environment) -> Result<Pool> {
+pub(crate) struct Address {
+    pub config: tokio_postgres::Config,
+    pub tls: ClientConfig,
+    pub timeout: Duration,
+}
+
+pub(crate) fn address(url: &str, environment: &Environment) -> Result<Address> {
     let invalid =
         |cause: &dyn std::fmt::Display| Error::Setup(format!("the database URL is invalid: {cause}"));
     // The driver knows neither `sslrootcert` nor the verifying modes.
@@ -37,7 +43,7 @@ pub(super) fn pool(url: &str, environment: &Environment) -> Result<Pool> {
         .parse::<tokio_postgres::Config>()
         .map_err(|error| invalid(std::error::Error::source(&error).unwrap_or(&error)))?;
 
-    let (mode, verify) = match setting("sslmode").as_deref().unwrap_or("prefer") {
+    let (mode, verifies) = match setting("sslmode").as_deref().unwrap_or("prefer") {
         "disable" => (SslMode::Disable, false),
         "allow" | "prefer" => (SslMode::Prefer, false),
         "require" => (SslMode::Require, setting("sslrootcert").is_some()),
@@ -52,7 +58,12 @@ pub(super) fn pool(url: &str, environment: &Environment) -> Result<Pool> {
         config.password(password);
     }
     let timeout = config.get_connect_timeout().copied().unwrap_or(CONNECT_TIMEOUT);
-    let manager = Manager::new(config, MakeRustlsConnect::new(tls_config(verify, setting("sslrootcert"))?));
+    Ok(Address { config, tls: tls_config(verifies, setting("sslrootcert"))?, timeout })
+}
+
+pub(super) fn pool(url: &str, environment: &Environment) -> Result<Pool> {
+    let Address { config, tls, timeout } = address(url, environment)?;
+    let manager = Manager::new(config, MakeRustlsConnect::new(tls));
     let builder =
         Pool::builder(manager).max_size(CONNECTIONS).runtime(Runtime::Tokio1).create_timeout(Some(timeout));
     builder.build().map_err(|error| Error::Setup(error.to_string()))

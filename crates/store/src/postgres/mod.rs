@@ -16,6 +16,7 @@ use async_trait::async_trait;
 use deadpool_postgres::Pool;
 use estorno_core::{environment::Environment, relay::Checkpoint};
 
+pub(crate) use self::connect::{Address, address};
 use self::{connect::Connection, wire::query};
 use crate::{
     Cursor, Error, KeyWrite, Result, SagaWrite,

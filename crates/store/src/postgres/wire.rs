@@ -79,6 +79,7 @@ impl From<tokio_postgres::Error> for Error {
         let message = one_line(refusal.message());
         match (refusal.code().code(), refusal.parsed_severity()) {
             ("28000" | "28P01" | "3D000" | "42501", _) => Self::Setup(format!("Postgres: {message}")),
+            ("55P03", _) => Self::Waiting(message),
             (code, Some(Severity::Error)) if !["08", "53", "57", "58", "25"].contains(&&code[..2]) => {
                 Self::Rejected(message)
             }

@@ -34,7 +34,7 @@ pub struct Broker {
     process: Option<Child>,
 }
 
-const CERTIFICATES: &str = "new='openssl req -x509 -newkey rsa:2048 -nodes -days 2'
+pub const CERTIFICATES: &str = "new='openssl req -x509 -newkey rsa:2048 -nodes -days 2'
     $new -subj /CN=authority -keyout ca.key -out ca.pem &&
     $new -subj /CN=localhost -keyout server.key -out server.pem -CA ca.pem -CAkey ca.key \
         -addext subjectAltName=DNS:localhost -addext basicConstraints=CA:FALSE";

@@ -7,30 +7,50 @@ use tokio::{net::TcpSocket, task::block_in_place};
 
 use super::{Database, reserve_port};
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Version {
+    Usual,
+    Newest,
+}
+
 pub struct Cluster {
     folder: TempDir,
     is_root: bool,
+    path: String,
     port: TcpSocket,
 }
 
 impl Cluster {
     pub fn new() -> Self {
+        Self::of(Version::Usual)
+    }
+
+    pub fn of(version: Version) -> Self {
+        let mut path = std::env::var("PATH").unwrap();
+        if version == Version::Newest {
+            let programs = std::env::var("ESTORNO_TEST_NEWEST_POSTGRES");
+            path = format!("{}:{path}", programs.expect("scripts/test sets it, with micromamba"));
+        }
         let folder = TempDir::with_prefix_in("estorno-cluster-", "/tmp").unwrap();
         let is_root = folder.path().metadata().unwrap().uid() == 0;
         if is_root {
             assert!(Command::new("chown").arg("nobody").arg(folder.path()).status().unwrap().success());
         }
-        let cluster = Self { folder, is_root, port: reserve_port() };
+        let cluster = Self { folder, is_root, path, port: reserve_port() };
         assert!(cluster.run("initdb -D data -U postgres -A trust -E UTF8 --no-locale --no-sync"));
+        assert!(cluster.run("echo wal_level = logical >> data/postgresql.conf"));
         cluster.start();
         cluster
     }
 
     /// Postgres refuses to run as root.
-    fn run(&self, line: &str) -> bool {
+    pub fn run(&self, line: &str) -> bool {
         let mut command = Command::new(if self.is_root { "runuser" } else { "sh" });
         command.args(self.is_root.then_some(["-u", "nobody", "--", "sh"]).into_iter().flatten());
-        command.args(["-c", line]).current_dir(self.folder.path());
+        command
+            .args(["-c", &format!("PATH=$PROGRAMS; {line}")])
+            .env("PROGRAMS", &self.path)
+            .current_dir(self.folder.path());
         block_in_place(|| command.output().unwrap().status.success())
     }
 
@@ -45,6 +65,20 @@ impl Cluster {
 
     pub fn crash(&self) {
         assert!(self.run("pg_ctl -D data -m immediate -w stop"));
+    }
+
+    /// Lines for `postgresql.conf`. It waits for every connection to end, as a planned restart does.
+    pub fn restart_with(&self, settings: &str) {
+        assert!(
+            self.run(&format!(
+                "echo \"{settings}\" >> data/postgresql.conf && pg_ctl -D data -m fast -w stop"
+            ))
+        );
+        self.start();
+    }
+
+    pub fn file(&self, name: &str) -> String {
+        self.folder.path().join(name).display().to_string()
     }
 
     pub async fn database(&self) -> Database {

@@ -9,6 +9,8 @@ use tempfile::TempDir;
 use tokio::task::block_in_place;
 use tokio_postgres::{NoTls, SimpleQueryMessage};
 
+use super::{Cluster, Version};
+
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Kind {
     Postgres,
@@ -20,6 +22,8 @@ pub struct Database {
     pub url: String,
     /// Its name has a space and an accent, as users' folders do.
     pub folder: TempDir,
+    pub reads_wal: bool,
+    cluster: Option<Cluster>,
 }
 
 impl Database {
@@ -29,7 +33,13 @@ impl Database {
             return Self::on_server(&server.expect("run the tests with scripts/test")).await;
         }
         let folder = TempDir::with_prefix("estorno ação ").unwrap();
-        Self { kind, url: format!("sqlite://{}/shop.db", folder.path().display()), folder }
+        Self {
+            kind,
+            url: format!("sqlite://{}/shop.db", folder.path().display()),
+            folder,
+            reads_wal: false,
+            cluster: None,
+        }
     }
 
     pub async fn on_server(server: &str) -> Self {
@@ -37,9 +47,19 @@ impl Database {
         Session::open(server).await.run(&format!("CREATE DATABASE {name}")).await;
         let mut url = url::Url::parse(server).unwrap();
         url.set_path(&name);
-        Self {
-            kind: Kind::Postgres, url: url.into(), folder: TempDir::with_prefix("estorno ação ").unwrap()
-        }
+        let folder = TempDir::with_prefix("estorno ação ").unwrap();
+        Self { kind: Kind::Postgres, url: url.into(), folder, reads_wal: false, cluster: None }
+    }
+
+    /// On a server of its own, since a slot waits for the transactions of every database.
+    pub async fn with_wal(version: Version) -> Self {
+        let cluster = Cluster::of(version);
+        let database = cluster.database().await;
+        Self { reads_wal: true, cluster: Some(cluster), ..database }
+    }
+
+    pub fn cluster(&self) -> &Cluster {
+        self.cluster.as_ref().unwrap()
     }
 
     pub async fn session(&self) -> Session {

@@ -9,9 +9,9 @@ mod project;
 
 use std::time::Duration;
 
-pub use broker::{Broker, BrokerKind, PASSWORD, WRONG_PASSWORD, assert_no_password};
+pub use broker::{Broker, BrokerKind, CERTIFICATES, PASSWORD, WRONG_PASSWORD, assert_no_password};
 pub use broker_client::Received;
-pub use cluster::Cluster;
+pub use cluster::{Cluster, Version};
 pub use database::{Database, Kind, Session};
 pub use endpoint::{Answer, Call, Endpoint, Reply, request, reserve_port};
 pub use project::{Node, Project};
@@ -19,52 +19,56 @@ pub use project::{Node, Project};
 /// Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(90);
 
-/// Makes a test for each database out of each `async fn(Database)`.
-macro_rules! on_both_databases {
-    ($($name:ident),* $(,)?) => {$(
+/// Makes a module of tests out of each function: one test for each named argument.
+macro_rules! on_each {
+    (@module $name:ident [$($case:ident: $argument:expr),*]) => {
         mod $name {
-            use $crate::support::{Database, Kind};
-
-            #[tokio::test(flavor = "multi_thread")]
-            async fn postgres() {
-                super::$name(Database::new(Kind::Postgres).await).await;
-            }
-
-            #[tokio::test(flavor = "multi_thread")]
-            async fn sqlite() {
-                super::$name(Database::new(Kind::Sqlite).await).await;
-            }
+            use $crate::support::*;
+            $(
+                #[tokio::test(flavor = "multi_thread")]
+                async fn $case() {
+                    super::$name($argument).await;
+                }
+            )*
         }
-    )*};
+    };
+    ($cases:tt $($name:ident),* $(,)?) => {$(on_each!(@module $name $cases);)*};
 }
 
-/// Makes a test for each broker out of each `async fn(BrokerKind)`.
+macro_rules! on_both_databases {
+    ($($names:tt)*) => {
+        on_each!([postgres: Database::new(Kind::Postgres).await, sqlite: Database::new(Kind::Sqlite).await] $($names)*);
+    };
+}
+
+/// Both databases, and Postgres again with `capture = "wal"`.
+macro_rules! on_every_capture {
+    ($($names:tt)*) => {
+        on_each!([
+            postgres: Database::new(Kind::Postgres).await,
+            sqlite: Database::new(Kind::Sqlite).await,
+            wal: Database::with_wal(Version::Usual).await
+        ] $($names)*);
+    };
+}
+
+macro_rules! on_poll_and_wal {
+    ($($names:tt)*) => {
+        on_each!([poll: Database::new(Kind::Postgres).await, wal: Database::with_wal(Version::Usual).await] $($names)*);
+    };
+}
+
+/// With `capture = "wal"`.
+macro_rules! on_both_versions {
+    ($($names:tt)*) => {
+        on_each!([usual: Database::with_wal(Version::Usual).await, newest: Database::with_wal(Version::Newest).await] $($names)*);
+    };
+}
+
 macro_rules! on_every_broker {
-    ($($name:ident),* $(,)?) => {$(
-        mod $name {
-            use $crate::support::BrokerKind;
-
-            #[tokio::test(flavor = "multi_thread")]
-            async fn amqp() {
-                super::$name(BrokerKind::Amqp).await;
-            }
-
-            #[tokio::test(flavor = "multi_thread")]
-            async fn kafka() {
-                super::$name(BrokerKind::Kafka).await;
-            }
-
-            #[tokio::test(flavor = "multi_thread")]
-            async fn nats() {
-                super::$name(BrokerKind::Nats).await;
-            }
-
-            #[tokio::test(flavor = "multi_thread")]
-            async fn redis() {
-                super::$name(BrokerKind::Redis).await;
-            }
-        }
-    )*};
+    ($($names:tt)*) => {
+        on_each!([amqp: BrokerKind::Amqp, kafka: BrokerKind::Kafka, nats: BrokerKind::Nats, redis: BrokerKind::Redis] $($names)*);
+    };
 }
 
 /// For state in another process, which sends no signal.

@@ -72,6 +72,11 @@ impl Project {
     }
 
     pub fn configure(&self, config: &str) {
+        let config = match (self.database.reads_wal, config.contains("[outbox]")) {
+            (true, true) => config.replace("[outbox]", "[outbox]\ncapture = 'wal'"),
+            (true, false) => format!("outbox.capture = 'wal'\n{config}"),
+            (false, _) => config.to_owned(),
+        };
         let url = &self.database.url;
         self.write(
             "estorno.toml",
@@ -171,7 +176,7 @@ impl Project {
     /// Starts `estorno run`, and waits until it is ready.
     pub async fn start(&self) -> Node {
         let mut node = self.launch().await;
-        node.wait_for_log(" running ").await;
+        node.wait_for_log(if self.database.reads_wal { "INFO reading the WAL" } else { " running " }).await;
         node
     }
 }

@@ -1,0 +1,250 @@
+//! How events are found: `[outbox]`'s `capture`, and each `[[source]]`.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use bytesize::ByteSize;
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::{Database, File, Reader, Start, Text, not_empty, route::parse_start};
+use crate::{limits, source::Problem, text::nearest};
+
+const MAX_RETAINED_WAL: ByteSize = ByteSize::gib(4);
+
+/// What a source's column can stand for: a column of the outbox, or the order of its rows.
+pub const ROLES: [&str; 11] = [
+    "id",
+    "topic",
+    "key",
+    "type",
+    "payload",
+    "content_type",
+    "headers",
+    "correlation_id",
+    "causation_id",
+    "created_at",
+    "order",
+];
+const DEBEZIUM: [(&str, &str); 5] = [
+    ("id", "id"),
+    ("topic", "aggregatetype"),
+    ("key", "aggregateid"),
+    ("type", "type"),
+    ("payload", "payload"),
+];
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct SourceTable {
+    table: Text,
+    start: Option<Spanned<toml::Value>>,
+    preset: Option<Text>,
+    #[serde(default)]
+    columns: BTreeMap<Text, Text>,
+    topic: Option<Text>,
+    topic_prefix: Option<Text>,
+    payload_key: Option<Text>,
+    published: Option<Text>,
+    delete_when_sent: Option<Spanned<bool>>,
+    deleted_by_application: Option<bool>,
+    retention: Option<Text>,
+    key_converter: Option<Spanned<Converter>>,
+    value_converter: Option<Spanned<Converter>>,
+}
+
+pub struct Capture {
+    pub reads_wal: bool,
+    /// Most commands do not need it, so they go on if it names a variable that is not set.
+    pub wal_database: Result<Database, Problem>,
+    pub max_retained_wal: u64,
+    pub sources: Vec<Mapping>,
+}
+
+/// How the rows of a table that the application already has become events.
+#[derive(Clone)]
+pub struct Mapping {
+    pub table: String,
+    pub start: Start,
+    /// Column names by role. [`Self::published`]'s is not among them.
+    pub columns: BTreeMap<&'static str, String>,
+    /// What goes before the topic's column, or the whole topic if there is none.
+    pub topic: String,
+    pub payload_key: Vec<String>,
+    pub published: Option<String>,
+    pub delete_when_sent: bool,
+    pub deleted_by_application: bool,
+    pub retention: Option<Duration>,
+    pub is_debezium: bool,
+    pub key_converter: Converter,
+    pub value_converter: Converter,
+}
+
+/// Kafka Connect's, by what they make of a string.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Converter {
+    #[default]
+    String,
+    Json,
+    JsonWithSchema,
+}
+
+impl Capture {
+    /// Whether there is anything to do besides each route's polling.
+    pub fn is_active(&self) -> bool {
+        self.reads_wal || !self.sources.is_empty()
+    }
+
+    pub(super) fn read(file: &File, reader: Reader, database: &Database) -> Result<Self, Problem> {
+        let is_postgres = matches!(database, Database::Postgres { .. });
+        let reads_wal = reader.optional(&file.outbox.capture, |capture| match capture.as_str() {
+            "poll" => Ok(false),
+            "wal" if is_postgres => Ok(true),
+            "wal" => Err("only Postgres's WAL can be read; on SQLite, `capture` is \"poll\"".to_owned()),
+            _ => Err("`capture` is \"poll\" or \"wal\"".to_owned()),
+        })?;
+        let reads_wal = reads_wal.unwrap_or(false);
+        let wal_database =
+            reader.optional(&file.outbox.wal_database, |url| match Database::parse(&url, "".as_ref()) {
+                Ok(direct @ Database::Postgres { .. }) => Ok(direct),
+                _ => Err("`wal_database` is postgres://user@host/name".to_owned()),
+            });
+        let max_retained_wal =
+            reader.optional(&file.outbox.max_retained_wal, |size| match size.parse::<ByteSize>() {
+                Ok(size) if size >= ByteSize::mb(1) => Ok(size),
+                _ => Err("`max_retained_wal` is a size of at least 1MB, such as \"4GiB\"".to_owned()),
+            })?;
+        let source = |(index, source): (usize, &SourceTable)| match () {
+            _ if !is_postgres => Err(source.problem(reader, "a source needs Postgres")),
+            _ if index >= limits::SOURCES => {
+                Err(source.problem(reader, format!("there may be at most {} sources", limits::SOURCES)))
+            }
+            _ => source.read(reader, reads_wal),
+        };
+        Ok(Self {
+            reads_wal,
+            wal_database: wal_database.map(|direct| direct.unwrap_or_else(|| database.clone())),
+            max_retained_wal: max_retained_wal.unwrap_or(MAX_RETAINED_WAL).as_u64(),
+            sources: file.source.iter().enumerate().map(source).collect::<Result<_, _>>()?,
+        })
+    }
+}
+
+impl Mapping {
+    /// Estorno changes each row once it is sent, so the table itself tells what is left.
+    pub fn marks_rows(&self) -> bool {
+        self.published.is_some() || self.delete_when_sent
+    }
+}
+
+impl SourceTable {
+    fn problem(&self, reader: Reader, message: impl Into<String>) -> Problem {
+        reader.source.problem_at(self.table.span(), message)
+    }
+
+    fn read(&self, reader: Reader, reads_wal: bool) -> Result<Mapping, Problem> {
+        let preset = reader.optional(&self.preset, |preset| match preset.as_str() {
+            "debezium" => Ok(DEBEZIUM),
+            _ => Err("the one `preset` is \"debezium\"".to_owned()),
+        })?;
+        let mut columns: BTreeMap<_, _> =
+            preset.into_iter().flatten().map(|(role, column)| (role, column.to_owned())).collect();
+        for (role, column) in &self.columns {
+            columns
+                .insert(reader.source.read(role, |role| known_role(role))?, reader.read(column, not_empty)?);
+        }
+        let start = reader.source.read_optional(&self.start, parse_start)?.ok_or_else(|| {
+            let choices = "\"now\" skips the rows that are there, \"earliest\" sends them, and a time sends those since";
+            self.problem(reader, format!("a source must state its `start`: {choices}"))
+        })?;
+        let topic = reader.optional(&self.topic, not_empty)?.or(reader.optional(&self.topic_prefix, Ok)?);
+        let path = |path: String| path.split('.').map(|name| not_empty(name.into())).collect();
+        let converter = |value: &Option<Spanned<Converter>>| {
+            value.as_ref().map(|value| *value.get_ref()).unwrap_or_default()
+        };
+        let mapping = Mapping {
+            table: reader.read(&self.table, not_empty)?,
+            start,
+            columns,
+            topic: topic.or(preset.map(|_| "outbox.event.".into())).unwrap_or_default(),
+            payload_key: reader.optional(&self.payload_key, path)?.unwrap_or_default(),
+            published: reader.optional(&self.published, not_empty)?,
+            delete_when_sent: self.delete_when_sent.as_ref().is_some_and(|delete| *delete.get_ref()),
+            deleted_by_application: self.deleted_by_application.unwrap_or(preset.is_some()),
+            retention: reader.duration(&self.retention)?,
+            is_debezium: preset.is_some(),
+            key_converter: converter(&self.key_converter),
+            value_converter: converter(&self.value_converter),
+        };
+        self.check(reader, &mapping, reads_wal).map(|()| mapping)
+    }
+
+    fn check(&self, reader: Reader, mapping: &Mapping, reads_wal: bool) -> Result<(), Problem> {
+        let has = |role| mapping.columns.contains_key(role);
+        let (table, text) =
+            (Some(self.table.span()), |value: &Option<Text>| value.as_ref().map(Spanned::span));
+        let marking = text(&self.published).or(self.delete_when_sent.as_ref().map(Spanned::span));
+        let marking = marking.filter(|_| mapping.marks_rows());
+        let time = self.start.as_ref().map(Spanned::span).filter(|_| matches!(mapping.start, Start::At(_)));
+        let converter = self.key_converter.as_ref().or(self.value_converter.as_ref()).map(Spanned::span);
+        let rules = [
+            (table.clone(), has("payload"), "a source needs `columns.payload`"),
+            (
+                table.clone(),
+                has("topic") || self.topic.is_some(),
+                "a source needs `columns.topic`, or one `topic` for all its rows",
+            ),
+            (
+                text(&self.topic),
+                !has("topic"),
+                "`topic` is for a table with no `columns.topic`; `topic_prefix` goes before one",
+            ),
+            (
+                text(&self.topic_prefix),
+                has("topic"),
+                "`topic_prefix` goes before `columns.topic`, which is not set",
+            ),
+            (
+                text(&self.payload_key),
+                !has("key"),
+                "the key comes from `columns.key` or `payload_key`, not both",
+            ),
+            (
+                text(&self.published),
+                !mapping.delete_when_sent,
+                "a row is marked or deleted once sent, not both",
+            ),
+            (marking.clone(), has("id"), "to find a row again once it is sent, Estorno needs `columns.id`"),
+            (
+                marking,
+                !mapping.deleted_by_application,
+                "this is for rows that stay: set `deleted_by_application = false`",
+            ),
+            (
+                text(&self.retention),
+                !mapping.delete_when_sent,
+                "with `delete_when_sent`, no row is left for `retention`",
+            ),
+            (
+                text(&self.retention).or(time),
+                has("created_at"),
+                "to tell a row's age, Estorno needs `columns.created_at`",
+            ),
+            (converter, mapping.is_debezium, "a converter is for `preset = \"debezium\"`"),
+            (
+                table,
+                reads_wal || !mapping.deleted_by_application,
+                "rows that the application deletes are only in the WAL: set `capture = \"wal\"` under [outbox], or \
+                 `deleted_by_application = false` if they stay",
+            ),
+        ];
+        reader.check(rules)
+    }
+}
+
+fn known_role(name: &str) -> Result<&'static str, String> {
+    ROLES.into_iter().find(|role| *role == name).ok_or_else(|| {
+        let nearest = nearest(name, ROLES).unwrap_or_default();
+        format!("unknown key `{name}`; did you mean `{nearest}`? The keys here are: {}", ROLES.join(", "))
+    })
+}

@@ -1,0 +1,218 @@
+//! Reads the WAL and the application's own outbox tables, on one node at a time. Whenever the WAL cannot be read,
+//! it says so and carries on from the tables.
+
+mod follow;
+mod tail;
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use estorno_core::{
+    config::{Capture, Config},
+    environment::Environment,
+    text::one_line,
+};
+use estorno_store::{Capturer, Chores, Error, Result, Store};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
+
+pub(crate) use self::tail::SharedTail;
+use crate::{Context, DATABASE_PAUSE, throttle::Throttle};
+
+pub(crate) const LEASE: &str = "capture";
+/// How long `migrate` may keep a node from capturing, if it is killed.
+const SETUP_LEASE: Duration = Duration::from_secs(20);
+const BUSY_POLL: Duration = Duration::from_millis(5);
+const IDLE_POLL: Duration = Duration::from_millis(100);
+/// Keeps the scans of a large table to a small share of the time.
+const REST_PER_WORK: u32 = 5;
+/// How long the tables are polled between tries at the WAL.
+const RETRY_GAP: Duration = Duration::from_secs(1);
+const MARK_GAP: Duration = Duration::from_millis(200);
+
+/// Registers the sources and makes the slot, unless a running node has that job. Returns a warning, if there is one.
+pub async fn set_up(
+    store: &Store,
+    config: &Capture,
+    environment: &Environment,
+) -> Result<Option<&'static str>> {
+    if !config.is_active() {
+        return Ok(None);
+    }
+    let (mut capturer, node) = (Capturer::new(store, config, environment)?, uuid::Uuid::new_v4().to_string());
+    capturer.check_tables().await?;
+    store.join(&node, SETUP_LEASE).await?;
+    let prepared = async {
+        if store.acquire(LEASE, &node).await?.is_some() {
+            prepare(&mut capturer, config).await
+        } else {
+            Ok(())
+        }
+    };
+    prepared.await.and(store.leave(&node).await)?;
+    Ok(store.capture_status().await?.warning())
+}
+
+/// Before a node says that it runs. Once the WAL has been read, trouble with it no longer stops a start.
+pub(crate) async fn start(context: &Context, config: &Capture) -> Result<()> {
+    let mut capturer = Capturer::new(&context.store, config, &context.environment)?;
+    capturer.check_tables().await?;
+    if context.leases.get(LEASE).is_none() {
+        return Ok(());
+    }
+    let is_first_time = !context.store.capture_status().await?.has_had_a_slot();
+    let prepared = async {
+        prepare(&mut capturer, config).await?;
+        if config.reads_wal && is_first_time { capturer.stream().await.map(drop) } else { Ok(()) }
+    };
+    match prepared.await {
+        Err(error @ Error::Refused(_)) => Err(error),
+        Err(error @ Error::Setup(_)) if is_first_time => Err(error),
+        _ => Ok(()),
+    }
+}
+
+/// The slot is guarded and the sound sources are loaded, whatever else fails.
+async fn prepare(capturer: &mut Capturer<'_>, config: &Capture) -> Result<()> {
+    let guarded = match config.reads_wal {
+        true => capturer.guard().await.map(|loss| {
+            loss.iter().for_each(|cause| {
+                tracing::error!("{cause}; carrying on from the tables until there is a new slot")
+            });
+        }),
+        false => leave_wal(capturer).await,
+    };
+    capturer.load().await.and(guarded)?;
+    if config.reads_wal { capturer.prepare_wal().await } else { Ok(()) }
+}
+
+async fn leave_wal(capturer: &Capturer<'_>) -> Result<()> {
+    if capturer.leave_wal().await? {
+        tracing::info!("dropped the replication slot, since `capture` is \"poll\"");
+    }
+    Ok(())
+}
+
+pub(crate) async fn run(context: Context, config: Arc<Config>) {
+    let capturer = Capturer::new(&context.store, &config.capture, &context.environment);
+    let (mut capturer, throttle) = (capturer.expect("making the engine tried its URL"), Throttle::default());
+    let work = async {
+        if !config.capture.is_active() {
+            return tidy(&context.store, &capturer, &throttle).await;
+        }
+        loop {
+            let (token, chores) = (context.leases.acquired(LEASE).await, watch::Sender::new(None));
+            tokio::select! {
+                never = own(&context, &mut capturer, &config.capture, &chores, &throttle) => match never {},
+                never = do_chores(chores.subscribe(), &throttle) => match never {},
+                () = context.leases.lost(LEASE, token) => {}
+            }
+        }
+    };
+    context.stop.run_until_cancelled(work).await;
+}
+
+/// For a node that only polls: drops a slot that is left, once no other node captures.
+async fn tidy(store: &Store, capturer: &Capturer<'_>, throttle: &Throttle) {
+    loop {
+        let tidied = async {
+            let is_free = store.holders().await?.iter().all(|holder| holder.lease != LEASE);
+            if is_free {
+                leave_wal(capturer).await?;
+                capturer.note(None).await?;
+            }
+            Ok::<_, Error>(is_free)
+        };
+        match tidied.await {
+            Ok(true) => return,
+            Ok(false) => {}
+            Err(error) => throttle.warn(format_args!("{error}")),
+        }
+        sleep(RETRY_GAP).await;
+    }
+}
+
+async fn own(
+    context: &Context,
+    capturer: &mut Capturer<'_>,
+    config: &Capture,
+    chores: &watch::Sender<Option<Arc<Chores>>>,
+    throttle: &Throttle,
+) -> Infallible {
+    let mut failures = 0;
+    loop {
+        let (prepared, started) = (prepare(capturer, config).await, Instant::now());
+        chores.send_replace(Some(capturer.chores().into()));
+        let Err(error) = async {
+            prepared?;
+            if config.reads_wal {
+                let stream = capturer.stream().await?;
+                return follow::follow(stream, &context.tail, config.max_retained_wal, throttle).await;
+            }
+            loop {
+                poll(capturer).await?;
+                capturer.note(None).await?;
+            }
+        }
+        .await;
+        if started.elapsed() > 2 * RETRY_GAP {
+            failures = 0;
+        }
+        if matches!(error, Error::Stale) && failures == 0 {
+            failures += 1;
+            continue;
+        }
+        let cause = one_line(&error.to_string());
+        throttle.warn(format_args!(
+            "{}: {cause}",
+            if config.reads_wal { "not reading the WAL" } else { "capture" }
+        ));
+        // A scan may read a whole table, so one failure, or a restart of the database, does not call for it.
+        failures = if capturer.note(Some(&cause)).await.is_ok() { failures + 1 } else { 0 };
+        if failures < 2 || poll(capturer).await.is_err() {
+            sleep(DATABASE_PAUSE).await;
+        }
+    }
+}
+
+/// Polls the sources' tables for a while.
+async fn poll(capturer: &mut Capturer<'_>) -> Result<()> {
+    let (end, mut gap) = (Instant::now() + RETRY_GAP, IDLE_POLL);
+    while Instant::now() < end {
+        let started = Instant::now();
+        let found = capturer.scan().await?;
+        gap = if found { BUSY_POLL } else { IDLE_POLL.min(gap * 2) };
+        sleep(gap.max(started.elapsed() * if found { 1 } else { REST_PER_WORK })).await;
+    }
+    Ok(())
+}
+
+async fn do_chores(current: watch::Receiver<Option<Arc<Chores>>>, throttle: &Throttle) -> Infallible {
+    let mut next_prune = Instant::now();
+    loop {
+        let (chores, started) = (current.borrow().clone(), Instant::now());
+        let done = async {
+            let Some(chores) = chores else { return Ok(false) };
+            let mut has_more = chores.mark_sent().await?;
+            if let Some(retention) = chores.retention().filter(|_| started >= next_prune) {
+                match chores.prune().await? {
+                    true => has_more = true,
+                    false => {
+                        next_prune = Instant::now()
+                            + (retention / 4).clamp(RETRY_GAP, 60 * RETRY_GAP).max(started.elapsed() * 20)
+                    }
+                }
+            }
+            Ok::<_, Error>(has_more)
+        };
+        let done =
+            done.await.inspect_err(|error| throttle.warn(format_args!("cannot mark or prune rows: {error}")));
+        sleep(if let Ok(true) = done {
+            started.elapsed()
+        } else {
+            MARK_GAP.max(started.elapsed() * REST_PER_WORK)
+        })
+        .await;
+    }
+}

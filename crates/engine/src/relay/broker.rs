@@ -1,0 +1,157 @@
+//! A broker as a route's feed.
+
+use std::{sync::Arc, time::Duration};
+
+use estorno_core::{
+    config::{Intake, Route},
+    environment::Environment,
+    limits,
+    relay::{Checkpoint, Load, Loaded, Origin, Room},
+};
+use estorno_store::{Cursor, Error, Page, Result, RouteSession, Token};
+use estorno_transport::{Interest, Subscription, subscriber};
+use jiff::Timestamp;
+use tokio::{sync::Notify, time::Instant};
+
+use super::{REFRESH_GAP, feed::Feed, fit_to_show, lease_name};
+use crate::{Context, node::Leases, throttle::Throttle};
+
+/// How many of a broker's messages a few failing keys may have set aside, in search of another key.
+const SEARCH_DEPTH: usize = 50_000;
+
+/// A broker keeps the cursor, and the database only the events that are set aside.
+pub(super) struct BrokerFeed<'a> {
+    route: &'a Route,
+    intake: &'a Intake,
+    environment: &'a Environment,
+    throttle: &'a Throttle,
+    lease: (&'a Leases, String, Token),
+    session: RouteSession,
+    subscription: Subscription,
+    next_seq: i64,
+    /// The destination's. The stored one is the broker's, if that cannot be read.
+    error: Option<String>,
+    backlog: Option<u64>,
+    refreshed: Instant,
+}
+
+impl<'a> BrokerFeed<'a> {
+    pub async fn open(
+        context: &'a Context,
+        (route, intake): (&'a Route, &'a Intake),
+        (session, token): (RouteSession, Token),
+        throttle: &'a Throttle,
+        arrived: Arc<Notify>,
+    ) -> Result<Self> {
+        let group = intake.group.clone().or_else(|| session.broker_group.clone()).ok_or(Error::Stale)?;
+        let interest = Interest { topics: route.topics.clone(), group, start: session.start_at };
+        let subscribe = subscriber(&intake.broker, route.timeout).expect("loading the project tried it");
+        Ok(Self {
+            route,
+            intake,
+            environment: &context.environment,
+            throttle,
+            lease: (&context.leases, lease_name(&route.name), token),
+            next_seq: session.first_free_seq().await?,
+            subscription: subscribe(interest, arrived),
+            session,
+            error: None,
+            backlog: None,
+            refreshed: Instant::now(),
+        })
+    }
+
+    fn trouble(&self) -> Option<String> {
+        let describe = |cause| {
+            fit_to_show(&format!("cannot read from the broker: {cause}"), self.route, self.environment)
+        };
+        self.subscription.trouble().map(describe).or_else(|| self.error.clone())
+    }
+
+    /// Writes only if there is a change to store.
+    async fn store(&mut self, checkpoint: Checkpoint<Cursor>) -> Result<()> {
+        let trouble = self.trouble();
+        if checkpoint.is_empty() && trouble == self.session.error {
+            return Ok(());
+        }
+        if let Some(cause) =
+            trouble.as_ref().filter(|_| trouble != self.error && trouble != self.session.error)
+        {
+            self.throttle.warn(format_args!("route `{}` {cause}", self.route.name));
+        }
+        self.session.commit(checkpoint, trouble).await
+    }
+
+    async fn refresh_if_due(&mut self) -> Result<()> {
+        if self.refreshed.elapsed() >= REFRESH_GAP { Feed::refresh(self).await } else { Ok(()) }
+    }
+}
+
+impl Feed for BrokerFeed<'_> {
+    type Mark = u64;
+    /// The broker gives more only as it gets acknowledgements.
+    const COMMIT_GAP: Duration = Duration::from_millis(10);
+    const WINDOW: usize = limits::UNACKNOWLEDGED / 2;
+
+    fn session(&self) -> &RouteSession {
+        &self.session
+    }
+
+    fn error(&self) -> Option<&str> {
+        self.error.as_deref()
+    }
+
+    async fn read(&mut self, room: Room) -> Result<Page<u64>> {
+        self.refresh_if_due().await?;
+        let messages = self.subscription.take(room);
+        // A node that was frozen knows nothing of what the next owner has set aside, and could overtake it.
+        let (leases, name, token) = &self.lease;
+        if !leases.confirm(name, *token).await {
+            return Err(Error::Stale);
+        }
+        let now = Timestamp::now();
+        let events = messages.into_iter().map(|(message, number)| {
+            self.next_seq -= 1;
+            (self.intake.identity.apply(message.into_event(self.next_seq + 1, now)), Origin::Source(number))
+        });
+        Ok(Page { events: events.collect(), passed: None, has_more: self.subscription.has_more() })
+    }
+
+    async fn load(&self, loads: &[Load], bytes: usize) -> Result<Vec<Loaded>> {
+        let mut loaded = self.session.load(loads, bytes).await?;
+        let events =
+            loaded.iter_mut().flat_map(|lane| lane.rows.iter_mut().flatten()).map(|(event, _)| event);
+        for event in events.filter(|event| event.defect.is_some()) {
+            *event = self.intake.identity.apply(std::mem::take(event));
+        }
+        Ok(loaded)
+    }
+
+    /// The copies are durable before the broker may forget their messages.
+    async fn commit(&mut self, checkpoint: Checkpoint<u64>, error: Option<String>) -> Result<()> {
+        let (mark, rest) = checkpoint.split();
+        self.error = error;
+        self.store(rest).await?;
+        mark.into_iter().for_each(|mark| self.subscription.settle(mark));
+        self.refresh_if_due().await
+    }
+
+    async fn refresh(&mut self) -> Result<()> {
+        self.refreshed = Instant::now();
+        self.store(Checkpoint::default()).await?;
+        if let Some(backlog) = self.subscription.backlog().filter(|backlog| Some(*backlog) != self.backlog) {
+            self.session.note_backlog(backlog).await?;
+            self.backlog = Some(backlog);
+        }
+        self.session.refresh().await
+    }
+
+    /// The only way to look ahead in a broker is to take its messages.
+    async fn may_have_keys_besides(&self, _: &[String]) -> Result<bool> {
+        Ok(self.error.is_some() && self.session.holds_fewer_than(SEARCH_DEPTH).await?)
+    }
+
+    async fn close(self) {
+        self.subscription.close().await;
+    }
+}

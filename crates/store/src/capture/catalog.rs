@@ -1,0 +1,225 @@
+//! A source's table as Postgres describes it, checked against its mapping.
+
+use std::collections::BTreeMap;
+
+use estorno_core::{
+    config::{Converter, Mapping},
+    text::{nearest, stable_hash},
+};
+
+use crate::{
+    Error, Result, Store,
+    sql::{Row, Rows, sql},
+};
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    Text,
+    Integer,
+    Number,
+    Uuid,
+    Json,
+    Bytes,
+    Time,
+    Boolean,
+    Other,
+}
+
+#[derive(Clone)]
+pub(super) struct Column {
+    pub name: String,
+    pub quoted: String,
+    pub kind: Kind,
+    /// What its text in the WAL is cast to.
+    pub cast: String,
+    pub is_nullable: bool,
+    shown_type: String,
+    is_generated: bool,
+    is_unique: bool,
+}
+
+#[derive(Clone)]
+pub(super) struct Table {
+    pub mapping: Mapping,
+    pub id: u32,
+    /// With its schema, and quoted where that is needed.
+    pub name: String,
+    pub bare_name: String,
+    /// By role, with `published` among them.
+    pub columns: BTreeMap<&'static str, Column>,
+    /// It has the columns of [`Self::stamps`].
+    pub has_txid: bool,
+    pub has_seq: bool,
+}
+
+impl Column {
+    fn take(row: &mut Row) -> Result<Self> {
+        let (name, quoted, base, category, cast): (_, _, String, String, _) =
+            (row.take()?, row.take()?, row.take()?, row.take()?, row.take()?);
+        let kind = match (&*base, &*category) {
+            (_, "S" | "E") | ("xml", _) => Kind::Text,
+            ("int2" | "int4" | "int8", _) => Kind::Integer,
+            ("numeric" | "float8", _) => Kind::Number,
+            ("uuid", _) => Kind::Uuid,
+            ("json" | "jsonb", _) => Kind::Json,
+            ("bytea", _) => Kind::Bytes,
+            ("timestamp" | "timestamptz", _) => Kind::Time,
+            ("bool", _) => Kind::Boolean,
+            _ => Kind::Other,
+        };
+        Ok(Self {
+            name,
+            quoted,
+            kind,
+            // An enum's label in the WAL may have been renamed since.
+            cast: if category == "E" { "text".into() } else { cast },
+            is_nullable: row.take()?,
+            shown_type: row.take()?,
+            is_generated: row.take()?,
+            is_unique: row.take()?,
+        })
+    }
+
+    /// Why it cannot stand for `role`, if it cannot.
+    fn fault(&self, role: &str, mapping: &Mapping, reads_wal: bool) -> Option<String> {
+        use Kind::*;
+        let is_read = !mapping.payload_key.is_empty() || mapping.value_converter != Converter::String;
+        let (kinds, names): (&[_], _) = match role {
+            "id" => (&[Text, Integer, Uuid], "text, an integer or a uuid"),
+            "payload" if !is_read => (&[Text, Json, Bytes], "text, json, jsonb or bytea"),
+            "payload" | "headers" => (&[Text, Json], "text, json or jsonb"),
+            "created_at" => (&[Time], "a timestamp"),
+            "published" => (&[Boolean, Time], "a boolean or a timestamp"),
+            "order" => (&[Integer, Number, Time], "a number or a timestamp"),
+            _ => (&[Text, Integer, Number, Uuid], "text, a number or a uuid"),
+        };
+        Some(match role {
+            _ if !kinds.contains(&self.kind) => {
+                format!("is {}: name a column that is {names}", self.shown_type)
+            }
+            _ if self.is_generated && reads_wal => {
+                "is generated, so it is not in the WAL: name another".into()
+            }
+            "id" if self.is_nullable || !self.is_unique => {
+                "is not both unique and NOT NULL: name the primary key, or leave `id` out to have ids made"
+                    .into()
+            }
+            "published" if self.kind == Time && !self.is_nullable => {
+                "is NOT NULL, and null is what means unsent: name another".into()
+            }
+            _ => return None,
+        })
+    }
+}
+
+impl Table {
+    pub async fn find(store: &Store, mapping: &Mapping, reads_wal: bool) -> Result<Self> {
+        let refuse = |cause: String| Error::Refused(format!("the source `{}`: {cause}", mapping.table));
+        let describe = sql!(
+            "SELECT c.oid::bigint, format('%I.%I', n.nspname, c.relname), c.relname::text, quote_ident(n.nspname),
+                 c.relkind = 'p', c.relpersistence = 'p', quote_ident(current_user), row_security_active(c.oid),
+                 ARRAY_TO_STRING(ARRAY(SELECT p FROM unnest(ARRAY['SELECT', $2, $3]) p WHERE NOT has_table_privilege(c.oid, p)), ', ')
+             FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+             WHERE c.oid = to_regclass($1) AND c.relkind IN ('r', 'p') AND n.nspname <> 'estorno'",
+            mapping.table.as_str(),
+            mapping.published.as_ref().map(|_| "UPDATE"),
+            (mapping.delete_when_sent || mapping.retention.is_some()).then_some("DELETE")
+        );
+        let mut row = match store.0.read(describe).await {
+            Err(Error::Rejected(cause)) => return Err(refuse(cause)),
+            found => found?.pop().ok_or_else(|| {
+                refuse(
+                    "the application has no such table; write its name as in SQL, such as 'shop.\"Outbox\"'"
+                        .into(),
+                )
+            })?,
+        };
+        let (id, name, bare_name, schema): (u32, String, _, String) =
+            (row.take()?, row.take()?, row.take()?, row.take()?);
+        let (is_partitioned, is_logged, role, hides_rows, missing): (_, bool, String, bool, String) =
+            (row.take()?, row.take()?, row.take()?, row.take()?, row.take()?);
+        if !missing.is_empty() {
+            return Err(Error::Setup(format!(
+                "the source {name} needs a privilege: run `GRANT {missing} ON {name} TO {role};`"
+            )));
+        }
+        if hides_rows {
+            return Err(refuse(format!(
+                "row security may hide its rows: run `ALTER ROLE {role} BYPASSRLS;`"
+            )));
+        }
+        if reads_wal && !is_logged {
+            return Err(refuse(format!(
+                "an unlogged table is not in the WAL: run `ALTER TABLE {name} SET LOGGED;`"
+            )));
+        }
+
+        let all = columns(store, id, is_partitioned).await?;
+        let published = mapping.published.as_ref().map(|column| (&"published", column));
+        let check = |(&role, wanted): (&&'static str, &String)| {
+            let key = if role == "published" { role.to_owned() } else { format!("columns.{role}") };
+            let Some(column) = all.iter().find(|column| column.name == *wanted) else {
+                let nearest = nearest(wanted, all.iter().map(|column| &*column.name)).unwrap_or_default();
+                return Err(refuse(format!(
+                    "`{key}` names `{wanted}`, which is no column of it; did you mean `{nearest}`?"
+                )));
+            };
+            match column.fault(role, mapping, reads_wal) {
+                Some(fault) => Err(refuse(format!("`{key}` names `{wanted}`, which {fault}"))),
+                None => Ok((role, column.clone())),
+            }
+        };
+        let columns = mapping.columns.iter().chain(published).map(check).collect::<Result<_>>()?;
+        let [has_txid, has_seq] =
+            ["estorno_txid", "estorno_seq"].map(|name| all.iter().any(|column| column.name == name));
+        let table = Self { mapping: mapping.clone(), id, name, bare_name, columns, has_txid, has_seq };
+        if !reads_wal && !mapping.marks_rows() && !has_txid {
+            return Err(refuse(format!(
+                "polling cannot tell which of its rows are new. Set `capture = \"wal\"` under [outbox], or run this, which \
+                 does not rewrite the table:\n\n{}",
+                table.stamps(&schema, is_partitioned)
+            )));
+        }
+        Ok(table)
+    }
+
+    /// The column that counts its rows in the order of their inserts, if it has one of its own.
+    pub fn counter(&self) -> Option<&Column> {
+        self.columns.get("order").or(self.columns.get("id").filter(|id| id.kind == Kind::Integer))
+    }
+
+    /// DDL that gives each new row its transaction and its place. Setting a default apart from adding its column
+    /// leaves the old rows alone.
+    fn stamps(&self, schema: &str, is_partitioned: bool) -> String {
+        let (name, mut before) = (&self.name, String::new());
+        let mut changes =
+            "ADD estorno_txid xid8, ALTER estorno_txid SET DEFAULT pg_current_xact_id()".to_owned();
+        if self.counter().is_none() && !self.has_seq {
+            let sequence = format!("{schema}.estorno_seq_{:08x}", stable_hash(name.as_bytes()) as u32);
+            before = format!("CREATE SEQUENCE {sequence};\nGRANT USAGE ON SEQUENCE {sequence} TO PUBLIC;\n");
+            let literal = sequence.replace('\'', "''");
+            changes +=
+                &format!(",\n    ADD estorno_seq bigint, ALTER estorno_seq SET DEFAULT nextval('{literal}')");
+        }
+        let concurrently = if is_partitioned { "" } else { " CONCURRENTLY" };
+        format!(
+            "{before}ALTER TABLE {name}\n    {changes};\nCREATE INDEX{concurrently} ON {name} (estorno_txid);"
+        )
+    }
+}
+
+async fn columns(store: &Store, table: u32, is_partitioned: bool) -> Result<Vec<Column>> {
+    // A partitioned table's unique indexes must have its partition key too.
+    let describe = sql!(
+        "SELECT a.attname::text, quote_ident(a.attname), b.typname::text, b.typcategory::text,
+             format('%s.%I', b.typnamespace::regnamespace, b.typname), NOT a.attnotnull,
+             format_type(a.atttypid, a.atttypmod), a.attgenerated <> '',
+             EXISTS (SELECT FROM pg_index i WHERE i.indrelid = a.attrelid AND i.indisunique AND i.indpred IS NULL
+                 AND (i.indkey[0] = a.attnum AND i.indnkeyatts = 1 OR $2 AND a.attnum = ANY (i.indkey)))
+         FROM pg_attribute a JOIN pg_type t ON t.oid = a.atttypid JOIN pg_type b ON b.oid = coalesce(nullif(t.typbasetype, 0), t.oid)
+         WHERE a.attrelid = $1::oid AND a.attnum > 0 AND NOT a.attisdropped",
+        i64::from(table),
+        is_partitioned
+    );
+    store.0.read(describe).await?.decode(Column::take)
+}

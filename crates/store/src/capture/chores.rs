@@ -1,0 +1,90 @@
+//! Estorno's only writes to an application's table: marking or deleting what is sent, and pruning if told to.
+
+use std::time::Duration;
+
+use super::{catalog::Kind, source::Source};
+use crate::{
+    Result, Store,
+    sql::{millis, sql},
+};
+
+const BATCH: usize = 10_000;
+
+/// Each statement checks its own conditions, so it is safe beside any capture, on any node.
+pub struct Chores {
+    store: Store,
+    sources: Vec<Source>,
+}
+
+impl Chores {
+    pub(super) fn new(store: &Store, sources: &[Source]) -> Self {
+        Self { store: store.clone(), sources: sources.to_vec() }
+    }
+
+    /// Marks or deletes a batch of the rows that every route is done with, and says whether there were any.
+    pub async fn mark_sent(&self) -> Result<bool> {
+        let (backend, mut found) = (&*self.store.0, false);
+        let (routed, owed, passed) = (self.store.routed(), self.store.owed(), backend.passed());
+        // An event that is gone was purged, which also waits for every route, or was discarded.
+        let sent = format!(
+            "SELECT i.row_id FROM estorno.imports i LEFT JOIN estorno.outbox o ON o.id = i.event_id
+             WHERE i.source = $1 AND i.event_id IS NOT NULL AND (o.seq IS NULL OR {routed}
+                 AND NOT EXISTS (SELECT FROM estorno.routes r WHERE {owed} AND NOT {passed})
+                 AND NOT EXISTS (SELECT FROM estorno.held h WHERE h.seq = o.seq AND h.state <> 'discarded'))"
+        );
+        for source @ Source { table, .. } in
+            self.sources.iter().filter(|source| source.table.mapping.marks_rows())
+        {
+            if backend.read(sql!("{sent} LIMIT 1", source.id)).await?.is_empty() {
+                continue;
+            }
+            let (name, id, is_unsent) = (&table.name, &table.columns["id"], table.is_unsent());
+            let change = match table.columns.get("published") {
+                Some(flag) if flag.kind == Kind::Boolean => {
+                    format!("UPDATE {name} t SET {} = true", flag.quoted)
+                }
+                Some(time) => format!("UPDATE {name} t SET {} = now()", time.quoted),
+                None => format!("DELETE FROM {name} t"),
+            };
+            let (id, cast) = (&id.quoted, &id.cast);
+            let mark = sql!(
+                "WITH sent AS (
+                     DELETE FROM estorno.imports WHERE source = $1 AND row_id = ANY (ARRAY({sent} LIMIT {BATCH})) RETURNING row_id
+                 )
+                 {change} WHERE t.{id} = ANY (ARRAY(SELECT row_id::{cast} FROM sent)) AND {is_unsent}",
+                source.id
+            );
+            backend.write(mark).await.map_err(|error| source.blame(error))?;
+            found = true;
+        }
+        Ok(found)
+    }
+
+    /// The shortest `retention`, if any source has one.
+    pub fn retention(&self) -> Option<Duration> {
+        self.sources.iter().filter_map(|source| source.table.mapping.retention).min()
+    }
+
+    /// Deletes a batch of the old rows that are no longer owed, and says whether there were any.
+    pub async fn prune(&self) -> Result<bool> {
+        let mut found = false;
+        for source @ Source { table, .. } in &self.sources {
+            let Some(retention) = table.mapping.retention else { continue };
+            let (name, time) = (&table.name, &table.columns["created_at"].quoted);
+            let owed = source.owed("(SELECT done FROM estorno.sources WHERE id = $1)");
+            let prune = sql!(
+                "WITH old AS MATERIALIZED (
+                     SELECT t.tableoid, t.ctid FROM {name} t
+                     WHERE t.{time} < estorno.clock($2) AND NOT {owed} AND EXISTS (SELECT FROM estorno.sources WHERE id = $1)
+                     LIMIT {BATCH}
+                 )
+                 DELETE FROM {name} t WHERE t.ctid = ANY (ARRAY(SELECT ctid FROM old)) AND (t.tableoid, t.ctid) IN (TABLE old)
+                 RETURNING 1",
+                source.id,
+                -millis(retention)
+            );
+            found |= !self.store.0.write(prune).await.map_err(|error| source.blame(error))?.is_empty();
+        }
+        Ok(found)
+    }
+}

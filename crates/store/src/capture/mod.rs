@@ -1,0 +1,164 @@
+//! Capture on Postgres, beyond each route's own polling: the replication slot, and the application's own tables.
+//!
+//! One node does this at a time. Each write for a source checks that source's version, so a node that was frozen
+//! changes nothing.
+
+mod catalog;
+mod chores;
+mod login;
+mod mapping;
+mod publication;
+mod replication;
+mod slot;
+mod source;
+mod status;
+mod stream;
+
+use std::time::Duration;
+
+use estorno_core::{
+    config::{Capture, Database},
+    environment::Environment,
+};
+
+use self::{catalog::Table, source::Source};
+pub use self::{
+    chores::Chores,
+    status::{CaptureStatus, SlotStatus, SourceStatus},
+    stream::{Barrier, Change, Stream},
+};
+use crate::{
+    Error, Result, Store,
+    postgres::{Address, address},
+    sql::{Param, Row, Rows, sql},
+};
+
+/// How long one try waits for other sessions' transactions. Sources are not read meanwhile.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+pub fn size(bytes: u64) -> String {
+    bytesize::ByteSize(bytes).to_string()
+}
+
+pub struct Capturer<'a> {
+    store: Store,
+    config: &'a Capture,
+    /// `wal_database`, whose role may replicate.
+    direct: Store,
+    address: Address,
+    sources: Vec<Source>,
+}
+
+impl<'a> Capturer<'a> {
+    /// Makes no connection yet.
+    pub fn new(store: &Store, config: &'a Capture, environment: &Environment) -> Result<Self> {
+        let database = config.wal_database.as_ref().map_err(|problem| Error::Refused(problem.to_string()))?;
+        let Database::Postgres { url } = database else {
+            return Err(Error::Refused("capture needs Postgres".into()));
+        };
+        let (direct, address) = (Store::open(database, environment)?, address(url, environment)?);
+        Ok(Self { store: store.clone(), config, direct, address, sources: Vec::new() })
+    }
+
+    /// Fails unless each source's table fits its mapping.
+    pub async fn check_tables(&self) -> Result<()> {
+        for mapping in &self.config.sources {
+            Table::find(&self.store, mapping, self.config.reads_wal).await?;
+        }
+        Ok(())
+    }
+
+    /// Reads the sources afresh, and registers the new ones. After an error, it has those that had none.
+    pub async fn load(&mut self) -> Result<()> {
+        self.sources.clear();
+        let (left, mut outcome) = (self.left_sources().await?, Ok(()));
+        for mapping in &self.config.sources {
+            let loaded = async {
+                let table = Table::find(&self.store, mapping, self.config.reads_wal).await?;
+                if self.sources.iter().any(|source| source.table.name == table.name) {
+                    return Err(Error::Refused(format!("two sources read the table {}", table.name)));
+                }
+                Source::load(&self.store, table, left.first().map(|(name, _)| name.as_str())).await
+            };
+            match loaded.await {
+                Ok(source) => self.sources.push(source),
+                Err(error) => outcome = outcome.and(Err(error)),
+            }
+        }
+        outcome
+    }
+
+    /// Those that have left the configuration, and whether the application deletes their rows.
+    async fn left_sources(&self) -> Result<Vec<(String, bool)>> {
+        let left = sql!(
+            "SELECT name, deleted_by_application FROM estorno.sources s WHERE NOT {IS_CONFIGURED} ORDER BY name",
+            configured(self.config)
+        );
+        self.store.0.read(left).await?.decode(|row| Ok((row.take()?, row.take()?)))
+    }
+
+    /// Copies what is new in each table that keeps its rows, and says whether there was any.
+    pub async fn scan(&mut self) -> Result<bool> {
+        let mut outcome = Ok(false);
+        for source in self.sources.iter_mut().filter(|source| !source.table.mapping.deleted_by_application) {
+            let scanned = source.scan(&self.store, None).await;
+            outcome = outcome.and_then(|found| Ok(found | scanned?));
+        }
+        outcome
+    }
+
+    pub fn chores(&self) -> Chores {
+        Chores::new(&self.store, &self.sources)
+    }
+
+    /// Records what is wrong, for `status`.
+    pub async fn note(&self, error: Option<&str>) -> Result<()> {
+        let note = sql!("UPDATE estorno.capture SET error = $1 WHERE error IS DISTINCT FROM $1", error);
+        self.store.0.write(note).await.map(drop)
+    }
+}
+
+/// SQL: the source `s` is one of [`configured`], which is `$1`.
+const IS_CONFIGURED: &str = "EXISTS (SELECT FROM unnest($1) c WHERE to_regclass(c) = to_regclass(s.name))";
+
+fn configured(config: &Capture) -> Param {
+    Param::texts(config.sources.iter().map(|mapping| &mapping.table))
+}
+
+impl Store {
+    /// The source that an operator means by `table`, even if that table is gone.
+    async fn source_id(&self, table: &str) -> Result<i64> {
+        let find = sql!(
+            "SELECT id FROM estorno.sources WHERE $1 IN (name, split_part(name, '.', 2)) OR to_regclass(name) = to_regclass($1)
+             ORDER BY to_regclass(name) = to_regclass($1) DESC NULLS LAST LIMIT 1",
+            table
+        );
+        let unknown =
+            || Error::Refused(format!("no source reads the table `{table}`: see `estorno sources list`"));
+        self.0.read(find).await?.decode(Row::take)?.pop().ok_or_else(unknown)
+    }
+
+    /// Lets a source go on, without the rows that were only in a slot that was lost.
+    pub async fn accept_gap(&self, table: &str) -> Result<()> {
+        let accept = sql!(
+            "UPDATE estorno.sources SET gap = NULL, version = version + 1 WHERE id = $1 AND gap IS NOT NULL RETURNING 1",
+            self.source_id(table).await?
+        );
+        let none = || Error::Refused(format!("the source `{table}` has no gap"));
+        self.0.write(accept).await?.pop().map(drop).ok_or_else(none)
+    }
+
+    /// Drops a source's progress. The events that were copied from it stay.
+    pub async fn forget_source(&self, table: &str, config: &Capture) -> Result<()> {
+        let forget = sql!(
+            "WITH gone AS (DELETE FROM estorno.sources s WHERE id = $2 AND NOT {IS_CONFIGURED} RETURNING id),
+             links AS (DELETE FROM estorno.imports WHERE source IN (SELECT id FROM gone))
+             SELECT 1 FROM gone",
+            configured(config),
+            self.source_id(table).await?
+        );
+        let why = "remove it first, or the next `estorno run` would begin again at its `start`";
+        let kept = || Error::Refused(format!("the source `{table}` is still in the configuration: {why}"));
+        self.0.write(forget).await?.pop().map(drop).ok_or_else(kept)
+    }
+}

@@ -1,0 +1,116 @@
+//! Postgres's streaming replication protocol, on a connection that has logged in.
+
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use bytes::{Buf, Bytes, BytesMut};
+use estorno_core::wal::pgoutput::{self, Message};
+use postgres_protocol::message::frontend;
+use tokio::io::{AsyncWriteExt, ReadHalf, WriteHalf};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{
+    login::{Socket, Wire, log_in},
+    publication::PUBLICATION,
+};
+use crate::{Error, Result, postgres::Address};
+
+/// Well within any `wal_sender_timeout` in use.
+const FEEDBACK_GAP: Duration = Duration::from_millis(250);
+/// Two positions and a time, which pgoutput's own messages make needless.
+const DATA_HEADER_BYTES: usize = 24;
+
+pub(super) enum Frame {
+    Message(Message),
+    /// Unless a transaction is being sent, all that committed before this position have been.
+    Idle(u64),
+}
+
+pub(super) struct Replication {
+    wire: Wire<ReadHalf<Box<dyn Socket>>>,
+    confirmed: Arc<AtomicU64>,
+    /// A task of its own, so that Postgres hears from a reader that is busy.
+    _feedback: AbortOnDropHandle<io::Result<()>>,
+}
+
+impl Replication {
+    /// It starts from the slot's own position.
+    pub async fn start(address: &Address, role: &str, database: &str, slot: &str) -> Result<Self> {
+        let command = format!(
+            "START_REPLICATION SLOT {slot} LOGICAL 0/0 (proto_version '1', publication_names '{PUBLICATION}')"
+        );
+        let start = async {
+            let mut wire = log_in(address, role, database).await?;
+            wire.send(|out| frontend::query(&command, out)).await?;
+            while wire.receive().await?.0 != b'W' {}
+            Ok(wire)
+        };
+        let started =
+            tokio::time::timeout(address.timeout, start).await.unwrap_or_else(|late| Err(late.into()));
+        let Wire { socket, buffer } = started.map_err(failure_to_start)?;
+        let ((socket, writer), confirmed) = (tokio::io::split(socket), Arc::new(AtomicU64::new(0)));
+        let _feedback = AbortOnDropHandle::new(tokio::spawn(give_feedback(writer, confirmed.clone())));
+        Ok(Self { wire: Wire { socket, buffer }, confirmed, _feedback })
+    }
+
+    /// Dropping the future loses nothing.
+    pub async fn next(&mut self) -> Result<Frame> {
+        loop {
+            match self.wire.receive().await.map_err(unavailable)? {
+                (b'd', data) => return frame(data),
+                (b'c' | b'C', _) => return Err(unavailable(io::Error::other("Postgres ended the stream"))),
+                _ => {}
+            }
+        }
+    }
+
+    /// Postgres may forget the WAL before `position`.
+    pub fn confirm(&self, position: u64) {
+        self.confirmed.store(position, Relaxed);
+    }
+}
+
+fn frame(mut data: Bytes) -> Result<Frame> {
+    match data.try_get_u8() {
+        Ok(b'k') if data.len() >= size_of::<u64>() => Ok(Frame::Idle(data.get_u64())),
+        Ok(b'w') if data.len() >= DATA_HEADER_BYTES => pgoutput::decode(data.split_off(DATA_HEADER_BYTES))
+            .map(Frame::Message)
+            .map_err(|error| Error::Corrupt(error.to_string())),
+        _ => Err(Error::Corrupt("a message of the replication stream is unknown".into())),
+    }
+}
+
+async fn give_feedback(mut socket: WriteHalf<Box<dyn Socket>>, confirmed: Arc<AtomicU64>) -> io::Result<()> {
+    loop {
+        // Written, flushed and applied; then no time, and no wish for a reply.
+        let (position, mut message) = (confirmed.load(Relaxed).to_be_bytes(), BytesMut::new());
+        frontend::CopyData::new(&[&b"r"[..], &position, &position, &position, &[0; 9]].concat()[..])?
+            .write(&mut message);
+        socket.write_all(&message).await?;
+        socket.flush().await?;
+        tokio::time::sleep(FEEDBACK_GAP).await;
+    }
+}
+
+fn unavailable(error: io::Error) -> Error {
+    Error::Unavailable(format!("for the WAL: {error}"))
+}
+
+fn failure_to_start(error: io::Error) -> Error {
+    let cause = error.to_string();
+    let fix = match () {
+        _ if error.kind() != io::ErrorKind::InvalidInput => return unavailable(error),
+        _ if cause.contains("max_wal_senders") => ": raise `max_wal_senders`, and restart Postgres",
+        _ if cause.contains("startup parameter") || cause.contains("syntax error") => {
+            ": `database` seems to be a pooler, so set `wal_database` to Postgres itself"
+        }
+        _ => "",
+    };
+    Error::Setup(format!("cannot connect for the WAL ({cause}){fix}"))
+}

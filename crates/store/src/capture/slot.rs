@@ -1,0 +1,259 @@
+//! The replication slot: making it, guarding the disk from it, and joining each source to it with no gap.
+
+use std::time::{Duration, Instant};
+
+use super::{
+    CaptureStatus, Capturer, PATIENCE,
+    publication::{PUBLICATION, Publication},
+    size,
+    status::SLOT,
+};
+use crate::{
+    Error, Result, Store,
+    sql::{Param, Row, Rows, Statement, millis, sql},
+};
+
+const FAILOVER_SLOTS_SINCE: i64 = 170_000;
+const RECHECK_GAP: Duration = Duration::from_millis(20);
+
+impl Capturer<'_> {
+    /// Why the slot must be given up, if it must.
+    pub(super) fn fault(&self, status: &CaptureStatus, publication: Option<&Publication>) -> Option<String> {
+        let (made_for, limit) = (status.publication?, self.config.max_retained_wal);
+        Some(match &status.slot {
+            None => "the replication slot was dropped, or did not survive a failover".into(),
+            Some(slot) if slot.wal_status.as_deref() == Some("lost") => {
+                "Postgres invalidated the replication slot".into()
+            }
+            // Decoding fails for ever at the point where it was missing.
+            Some(_) if publication.is_none_or(|publication| publication.id != made_for) => {
+                "the publication was dropped".into()
+            }
+            Some(slot) if slot.retained_wal > limit && !status.keeps_slot => {
+                format!(
+                    "the replication slot held {} of WAL, over `max_retained_wal`",
+                    size(slot.retained_wal)
+                )
+            }
+            Some(_) => return None,
+        })
+    }
+
+    /// Drops a slot that is useless or holds too much, and says why.
+    pub async fn guard(&self) -> Result<Option<String>> {
+        let status = self.store.capture_status().await?;
+        let fault = self.fault(&status, self.publication().await?.as_ref());
+        if let Some(cause) = &fault {
+            let record = sql!(
+                "UPDATE estorno.capture SET publication = NULL, loss = $1, lost_at = now(), error = $1",
+                cause.as_str()
+            );
+            self.store.0.transact(vec![record, detach(None, cause)]).await?;
+        }
+        if status.slot.is_some() && (fault.is_some() || status.publication.is_none()) {
+            self.drop_slot().await?;
+        }
+        Ok(fault)
+    }
+
+    /// Leaves no slot or publication behind, and says whether there was a slot.
+    pub async fn leave_wal(&self) -> Result<bool> {
+        let status = self.store.capture_status().await?;
+        if status.slot.is_none() && status.publication.is_none() {
+            return Ok(false);
+        }
+        self.check_none_has_left().await?;
+        let record = sql!("UPDATE estorno.capture SET publication = NULL, error = NULL");
+        self.store.0.transact(vec![record, detach(None, "`capture` was set to \"poll\"")]).await?;
+        self.drop_slot().await?;
+        // It costs nothing, and may belong to another role.
+        let _ = self.store.0.write(sql!("DROP PUBLICATION IF EXISTS {PUBLICATION}")).await;
+        Ok(status.slot.is_some())
+    }
+
+    async fn check_none_has_left(&self) -> Result<()> {
+        match self.left_sources().await?.into_iter().find(|(_, deletes)| *deletes) {
+            Some((name, _)) => Err(Error::Setup(format!(
+                "the source {name} has left the configuration, and the slot keeps its deleted rows for it: put it back, \
+                 or run `estorno sources forget '{name}'`"
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// Through `database` if it must, since the slot grows most when `wal_database` cannot be reached.
+    async fn drop_slot(&self) -> Result<()> {
+        let name: String = self.store.0.read(sql!("SELECT {SLOT}")).await?.one()?.take()?;
+        let drop_through = async |store: &Store| {
+            free_slot(store).await?;
+            let slot = sql!(
+                "SELECT pg_drop_replication_slot(slot_name)::text FROM pg_replication_slots WHERE slot_name = {SLOT}"
+            );
+            store.0.write(slot).await.map(drop)
+        };
+        if drop_through(&self.store).await.is_ok() {
+            return Ok(());
+        }
+        self.check_same_database().await?;
+        drop_through(&self.direct).await.map_err(|error| match error {
+            Error::Setup(cause) => Error::Setup(format!(
+                "cannot drop the replication slot ({cause}): run `SELECT pg_drop_replication_slot('{name}');`"
+            )),
+            other => other,
+        })
+    }
+
+    async fn check_same_database(&self) -> Result<()> {
+        let identify = async |store: &Store| -> Result<String> {
+            store
+                .0
+                .read(sql!("SELECT {SLOT} || extract(epoch FROM pg_postmaster_start_time())"))
+                .await?
+                .one()?
+                .take()
+        };
+        let direct = identify(&self.direct).await.map_err(|error| match error {
+            Error::Unavailable(cause) => Error::Unavailable(format!("for the WAL: {cause}")),
+            other => other,
+        });
+        match identify(&self.store).await? == direct? {
+            true => Ok(()),
+            false => Err(Error::Setup(
+                "`wal_database` must lead to the same database as `database`, on the primary".into(),
+            )),
+        }
+    }
+
+    /// Makes the publication and the slot if they are missing, and copies from each table what the slot lacks.
+    pub async fn prepare_wal(&mut self) -> Result<()> {
+        self.check_same_database().await?;
+        let has_slot = self.store.capture_status().await?.publication.is_some();
+        let version = self.check_server(has_slot).await?;
+        let publication = self.publish().await?;
+        if has_slot {
+            free_slot(&self.direct).await?;
+        } else {
+            self.create_slot(version).await?;
+            self.store.0.write(sql!("UPDATE estorno.capture SET publication = $1", publication.id)).await?;
+        }
+        let confirmed = self.store.capture_status().await?.slot.ok_or(Error::Stale)?.confirmed;
+        for source in &mut self.sources {
+            let membership = *publication.members.get(&source.table.id).ok_or(Error::Stale)?;
+            let cause = match source.attachment {
+                Some((lsn, _)) if confirmed > lsn => {
+                    Some("the replication slot moved on without this source")
+                }
+                Some((_, known)) if known != membership => Some("the table left the publication for a time"),
+                _ => None,
+            };
+            if let Some(cause) = cause {
+                source.gap = self.store.0.write(detach(Some(source.id), cause)).await?.one()?.take()?;
+                (source.attachment, source.version) = (None, source.version + 1);
+            }
+            if source.attachment.is_none()
+                && (source.gap.is_none() || !source.table.mapping.deleted_by_application)
+            {
+                wait_for_writers(&self.store, source.table.id, &source.table.name).await?;
+                source.scan(&self.store, Some((confirmed, membership))).await?;
+            }
+        }
+        self.check_none_has_left().await?;
+        // Reading on would pass this source's rows, and widen its gap.
+        match self.sources.iter().find(|source| source.attachment.is_none()) {
+            Some(source) => Err(Error::Waiting(format!(
+                "the WAL is kept unread until the gap in {} is accepted",
+                source.table.name
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// Returns the server's version.
+    async fn check_server(&self, has_slot: bool) -> Result<i64> {
+        let ask = sql!(
+            "SELECT current_setting('server_version_num')::bigint, current_setting('wal_level'), quote_ident(rolname),
+                 rolreplication OR rolsuper OR EXISTS (
+                     SELECT FROM pg_roles g WHERE g.rolname = 'rds_replication' AND pg_has_role(g.oid, 'member')),
+                 current_setting('max_replication_slots')::bigint, (SELECT count(*) FROM pg_replication_slots)
+             FROM pg_roles WHERE rolname = current_user"
+        );
+        let mut row = self.direct.0.read(ask).await?.one()?;
+        let (version, level, role): (i64, String, String) = (row.take()?, row.take()?, row.take()?);
+        let (may_replicate, slots, used): (bool, i64, i64) = (row.take()?, row.take()?, row.take()?);
+        Err(Error::Setup(match () {
+            _ if level != "logical" => format!(
+                "`wal_level` is {level}, too low to read the WAL: run `ALTER SYSTEM SET wal_level = logical;` and restart Postgres"
+            ),
+            _ if !may_replicate => {
+                format!("the role {role} may not read the WAL: run `ALTER ROLE {role} REPLICATION;`")
+            }
+            _ if !has_slot && used >= slots => format!(
+                "all {slots} replication slots are taken: drop one that `pg_replication_slots` shows unused, or run \
+                 `ALTER SYSTEM SET max_replication_slots = {};` and restart Postgres",
+                slots + 4
+            ),
+            _ => return Ok(version),
+        }))
+    }
+
+    /// A slot holds WAL while it waits for running transactions, so it gives up soon rather than wait unguarded.
+    async fn create_slot(&self, version: i64) -> Result<()> {
+        let failover = if version >= FAILOVER_SLOTS_SINCE { ", failover => true" } else { "" };
+        let create = vec![
+            sql!("SELECT set_config('lock_timeout', $1::text, true)", millis(PATIENCE)),
+            sql!("SELECT 1 FROM pg_create_logical_replication_slot({SLOT}, 'pgoutput'{failover})"),
+        ];
+        self.direct.0.transact(create).await.map(drop).map_err(|error| match error {
+            Error::Waiting(_) => Error::Waiting(
+                "a replication slot can be made only once the transactions that are open now have ended: see `pg_stat_activity`".into(),
+            ),
+            other => other,
+        })
+    }
+}
+
+/// Records that the WAL no longer has all that one source, or any, lacks. Returns its gap.
+fn detach(source: Option<i64>, cause: &str) -> Statement {
+    sql!(
+        "UPDATE estorno.sources SET version = version + 1, lsn = NULL, gap = CASE WHEN deleted_by_application THEN $2 END
+         WHERE lsn IS NOT NULL AND id = coalesce($1, id) RETURNING gap",
+        source,
+        cause
+    )
+}
+
+/// Ends the connection of an earlier owner, which may be frozen.
+async fn free_slot(store: &Store) -> Result<()> {
+    let end = sql!(
+        "SELECT pg_terminate_backend(active_pid, $1) FROM pg_replication_slots WHERE slot_name = {SLOT} AND active",
+        millis(PATIENCE)
+    );
+    store.0.write(end).await.map(drop)
+}
+
+/// A transaction that wrote to the table before it was published, or whose commit came before the slot and is not
+/// yet visible, would be in neither the WAL nor a scan. Either still holds its lock.
+async fn wait_for_writers(store: &Store, table: u32, name: &str) -> Result<()> {
+    let (started, mut writers) = (Instant::now(), None::<Vec<String>>);
+    loop {
+        let left = sql!(
+            "SELECT virtualtransaction FROM pg_locks
+             WHERE mode = 'RowExclusiveLock' AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+                 AND (relation = $1::oid OR relation IN (SELECT relid FROM pg_partition_tree($1::oid)))
+                 AND ($2 OR virtualtransaction = ANY ($3))",
+            i64::from(table),
+            writers.is_none(),
+            Param::texts(writers.unwrap_or_default())
+        );
+        writers = match store.0.read(left).await?.decode(Row::take)? {
+            left if left.is_empty() => return Ok(()),
+            _ if started.elapsed() > PATIENCE => {
+                return Err(Error::Waiting(format!(
+                    "a transaction that wrote to {name} must end first: see `pg_stat_activity`"
+                )));
+            }
+            left => Some(left),
+        };
+        tokio::time::sleep(RECHECK_GAP).await;
+    }
+}

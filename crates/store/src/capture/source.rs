@@ -1,0 +1,236 @@
+//! Copying one source's rows into the outbox, in the same commit as the record of how far that has come.
+
+use estorno_core::{config::Start, wal::Snapshot};
+use jiff::Timestamp;
+
+use super::{catalog::Table, mapping::EVENT_COLUMNS};
+use crate::{
+    Error, Result, Store,
+    sql::{Param, Rows, Statement, sql},
+};
+
+#[derive(Clone)]
+pub(super) struct Source {
+    pub table: Table,
+    pub id: i64,
+    pub version: i64,
+    salt: String,
+    start_at: Option<Timestamp>,
+    pub done: Snapshot,
+    is_stamped: bool,
+    /// Its `lsn` and `membership`, if the WAL has all that `done` lacks.
+    pub attachment: Option<(u64, i64)>,
+    pub gap: Option<String>,
+}
+
+/// Rows from the WAL, column by column.
+#[derive(Default)]
+pub(super) struct Batch {
+    pub columns: Vec<Vec<Option<String>>>,
+    pub transactions: Vec<i64>,
+    /// Each row's number among this table's in its transaction.
+    pub numbers: Vec<i64>,
+}
+
+impl Source {
+    /// `left` names a source that has left the configuration.
+    pub async fn load(store: &Store, table: Table, left: Option<&str>) -> Result<Self> {
+        let deletes = table.mapping.deleted_by_application;
+        let find = || {
+            sql!(
+                "SELECT id, version, salt, start_at, done::text, stamped, lsn, membership, gap, deleted_by_application
+                 FROM estorno.sources WHERE name = $1",
+                table.name.as_str()
+            )
+        };
+        let mut row = match (store.0.read(find()).await?.pop(), left) {
+            (Some(row), _) => row,
+            (None, None) => {
+                Self::register(store, &table).await?;
+                store.0.read(find()).await?.one()?
+            }
+            (None, Some(left)) => {
+                return Err(Error::Refused(format!(
+                    "the source {} is new and {left} has left the configuration. If that is one table under a new name, \
+                     mind that its `start` applies again. To go on, run `estorno sources forget '{left}'`",
+                    table.name
+                )));
+            }
+        };
+        let source = Self {
+            id: row.take()?,
+            version: row.take()?,
+            salt: row.take()?,
+            start_at: row.take()?,
+            done: row.take()?,
+            is_stamped: row.take::<bool>()? && table.has_txid,
+            attachment: Option::zip(row.take()?, row.take()?),
+            gap: row.take()?,
+            table,
+        };
+        if row.take::<bool>()? != deletes {
+            let change = sql!(
+                "UPDATE estorno.sources SET deleted_by_application = $2 WHERE id = $1",
+                source.id,
+                deletes
+            );
+            store.0.write(change).await?;
+        }
+        Ok(source)
+    }
+
+    /// To start now, it lists the rows that a scan would otherwise take for new.
+    async fn register(store: &Store, table: &Table) -> Result<()> {
+        let start = table.mapping.start;
+        let source = Self {
+            table: table.clone(),
+            id: 0,
+            version: 0,
+            salt: format!("{:032x}", rand::random::<u128>()),
+            start_at: if let Start::At(time) = start { Some(time) } else { None },
+            done: Snapshot::parse("1:1:").expect("it is the snapshot that sees nothing"),
+            is_stamped: false,
+            attachment: None,
+            gap: None,
+        };
+        let (done, skipped) = match start {
+            Start::Now => ("pg_current_snapshot()", source.owed("pg_current_snapshot()")),
+            _ => ("$7::pg_snapshot", "false".into()),
+        };
+        let (mut statement, skipped) = (source.statement(), table.events(&table.rows(&skipped)));
+        let (name, deletes) =
+            (statement.bind(table.name.as_str()), statement.bind(table.mapping.deleted_by_application));
+        statement.sql = format!(
+            "WITH new AS (
+                 INSERT INTO estorno.sources (name, salt, start_at, deleted_by_application, done)
+                 VALUES ({name}, $3, $6, {deletes}, {done}) ON CONFLICT DO NOTHING RETURNING id
+             )
+             INSERT INTO estorno.imports (source, row_id) SELECT new.id, row_id FROM new, ({skipped}) s ON CONFLICT DO NOTHING"
+        );
+        store.0.write(statement).await.map(drop)
+    }
+
+    /// With the parameters that the mapping's SQL takes.
+    fn statement(&self) -> Statement {
+        let mapping = &self.table.mapping;
+        sql!(
+            "",
+            self.id,
+            self.version,
+            self.salt.as_str(),
+            mapping.topic.as_str(),
+            Param::texts(&mapping.payload_key),
+            self.start_at,
+            self.done.text(),
+            self.table.bare_name.as_str()
+        )
+    }
+
+    /// SQL over the table `t`: the row may have yet to be sent.
+    pub fn owed(&self, done: &str) -> String {
+        match self.table.mapping.marks_rows() {
+            true => self.table.is_unsent(),
+            false => self.table.is_new(done, self.is_stamped),
+        }
+    }
+
+    /// The end of a `WITH` that has `found` and `owned`.
+    fn copy(&self) -> String {
+        format!(
+            "events AS (
+                 INSERT INTO estorno.outbox ({EVENT_COLUMNS})
+                 SELECT {EVENT_COLUMNS} FROM found WHERE EXISTS (SELECT FROM owned) ORDER BY place ON CONFLICT (id) DO NOTHING
+             ), links AS (
+                 INSERT INTO estorno.imports SELECT $1, row_id, id FROM found WHERE {} AND EXISTS (SELECT FROM owned)
+                 ON CONFLICT DO NOTHING
+             )",
+            self.table.mapping.marks_rows()
+        )
+    }
+
+    /// Copies all that the table has and the outbox lacks, in one statement, and says whether there was any. It
+    /// writes nothing otherwise, unless there is an `attachment` to store.
+    pub async fn scan(&mut self, store: &Store, attachment: Option<(u64, i64)>) -> Result<bool> {
+        let (mapping, mut statement) = (&self.table.mapping, self.statement());
+        let events = self.table.events(&self.table.rows(&self.owed("$7::pg_snapshot")));
+        let (copy, marks_rows) = (self.copy(), mapping.marks_rows());
+        // The WAL may hold rows that this snapshot would see, had the application not deleted them.
+        let (done, is_stamped) = match mapping.deleted_by_application {
+            true => ("done", false),
+            false => ("pg_current_snapshot()", self.table.has_txid),
+        };
+        let must_write = attachment.is_some() || is_stamped != self.is_stamped;
+        let attachment = attachment.or(self.attachment);
+        let lsn = statement.bind(attachment.map(|(lsn, _)| lsn as i64));
+        let membership = statement.bind(attachment.map(|(_, membership)| membership));
+        statement.sql = format!(
+            "WITH found AS MATERIALIZED (
+                 SELECT * FROM ({events}) e WHERE {marks_rows} OR NOT EXISTS (SELECT FROM estorno.outbox o WHERE o.id = e.id OFFSET 0)
+             ), owned AS (
+                 UPDATE estorno.sources SET version = version + 1, done = {done}, stamped = {is_stamped}, lsn = {lsn},
+                     membership = {membership}
+                 WHERE id = $1 AND version = $2 AND ({must_write} OR EXISTS (SELECT FROM found)) RETURNING done
+             ), {copy}
+             SELECT EXISTS (SELECT FROM found), (SELECT done::text FROM owned) FROM estorno.sources WHERE id = $1 AND version = $2"
+        );
+        let mut row = store.0.write(statement).await.map_err(|error| self.blame(error))?.one()?;
+        let found = row.take()?;
+        match row.take()? {
+            Some(done) => {
+                (self.done, self.version, self.is_stamped, self.attachment) =
+                    (done, self.version + 1, is_stamped, attachment)
+            }
+            None if found || must_write => return Err(Error::Stale),
+            None => {}
+        }
+        Ok(found)
+    }
+
+    /// Copies rows from the WAL. It does nothing, and says so, while a commit among them is not yet visible, as when
+    /// it waits for a standby.
+    pub async fn import(&mut self, store: &Store, batch: &Batch) -> Result<bool> {
+        let mut statement = self.statement();
+        let mut arrays =
+            Vec::from_iter(batch.columns.iter().map(|column| statement.bind(Param::Texts(column.clone()))));
+        let transactions = statement.bind(Param::ints(batch.transactions.iter().copied()));
+        arrays.extend([transactions.clone(), statement.bind(Param::ints(batch.numbers.iter().copied()))]);
+        let (events, copy) = (self.table.events(&self.table.unnested(&arrays.join(", "))), self.copy());
+        statement.sql = format!(
+            "WITH found AS MATERIALIZED ({events}), commits AS (
+                 SELECT bool_and(pg_visible_in_snapshot(x::text::xid8, (SELECT pg_current_snapshot()))) AS are_visible
+                 FROM unnest({transactions}) x
+             ), owned AS (
+                 UPDATE estorno.sources SET version = version + 1
+                 WHERE id = $1 AND version = $2 AND (SELECT are_visible FROM commits) RETURNING 1
+             ), {copy}
+             SELECT are_visible FROM commits WHERE NOT are_visible OR EXISTS (SELECT FROM owned)"
+        );
+        let imported = store.0.write(statement).await.map_err(|error| self.blame(error))?.one()?.take()?;
+        self.version += i64::from(imported);
+        Ok(imported)
+    }
+
+    /// Records that the WAL has brought all that `done` sees, and all before `lsn`.
+    pub async fn advance(&mut self, store: &Store, done: &Snapshot, lsn: u64) -> Result<()> {
+        let advance = sql!(
+            "UPDATE estorno.sources SET version = version + 1, done = $3::pg_snapshot, lsn = $4,
+                 stamped = $5 WHERE id = $1 AND version = $2 RETURNING 1",
+            self.id,
+            self.version,
+            done.text(),
+            lsn as i64,
+            self.table.has_txid
+        );
+        store.0.write(advance).await?.one()?;
+        (self.done, self.version, self.is_stamped) = (done.clone(), self.version + 1, self.table.has_txid);
+        self.attachment = self.attachment.map(|(_, membership)| (lsn, membership));
+        Ok(())
+    }
+
+    pub fn blame(&self, error: Error) -> Error {
+        match error {
+            Error::Rejected(cause) => Error::Rejected(format!("for the source {}: {cause}", self.table.name)),
+            other => other,
+        }
+    }
+}
