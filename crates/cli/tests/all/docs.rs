@@ -171,7 +171,13 @@ fn pages() -> Vec<String> {
 async fn every_example_in_the_reference_runs() {
     let endpoint = Endpoint::accepting();
     for page in pages().iter().filter(|page| *page != "docs/guide.md") {
-        let (mut project, _) = Project::new(Database::new(Kind::Postgres).await, "").await;
+        let mut database = match &**page {
+            "docs/sources.md" => Database::with_wal(Version::Usual).await,
+            _ => Database::new(Kind::Postgres).await,
+        };
+        // The page itself says how to capture.
+        database.reads_wal = false;
+        let (mut project, _) = Project::new(database, "").await;
         project
             .environment
             .extend(["STOCK", "PAYMENTS", "SHIPPING"].map(|name| (name, endpoint.url.clone())));
@@ -195,7 +201,7 @@ fn every_link_between_pages_leads_somewhere() {
             let target = if file.is_empty() { path.clone() } else { path.with_file_name(file) };
             assert!(target.exists(), "{page}: {link}");
             let is_heading =
-                |line: &str| line.trim_start_matches(['#', ' ']).to_lowercase().replace(' ', "-") == anchor;
+                |line: &str| line.trim_start_matches(['#', ' ']).to_lowercase().replace(' ', "-").replace('\'', "") == anchor;
             assert!(
                 anchor.is_empty() || fs::read_to_string(target).unwrap().lines().any(is_heading),
                 "{page}: {link}"

@@ -131,9 +131,10 @@ impl Table {
 
     /// What Kafka Connect's converter makes of the column.
     fn convert(&self, role: &str, value: &str, converter: Converter) -> String {
+        let json = format!("coalesce(estorno.connect_json({value}), 'null')");
         match (converter, self.columns.get(role)) {
             (Converter::String, _) | (_, None) => value.into(),
-            (Converter::Json, _) => format!("estorno.connect_json({value})"),
+            (Converter::Json, _) => json,
             (Converter::JsonWithSchema, Some(column)) => {
                 let name = match column.kind {
                     Kind::Json => r#","name":"io.debezium.data.Json","version":1"#,
@@ -141,7 +142,7 @@ impl Table {
                     _ => "",
                 };
                 let schema = format!(r#"{{"type":"string","optional":{}{name}}}"#, column.is_nullable);
-                format!(r#"'{{"schema":{schema},"payload":' || estorno.connect_json({value}) || '}}'"#)
+                format!(r#"'{{"schema":{schema},"payload":' || {json} || '}}'"#)
             }
         }
     }
