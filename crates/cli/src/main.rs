@@ -49,6 +49,8 @@ enum Command {
     Migrate(migrate::Args),
     /// Validate the configuration and the saga files, offline
     Check,
+    /// Print the JSON Schema of the configuration or of a saga file, for an editor
+    Schema(schema::Args),
     /// Run the relay, the orchestrator, the proxies and the API
     Run,
     /// Show where routes and sagas stand
@@ -62,7 +64,7 @@ enum Command {
     /// Inspect and repair deliveries
     #[command(subcommand)]
     Events(events::Command),
-    /// Start and inspect sagas
+    /// Start, inspect and repair sagas
     #[command(subcommand)]
     Sagas(sagas::Command),
     /// Inspect and repair idempotency keys
@@ -78,6 +80,7 @@ async fn dispatch(Cli { options, command }: Cli) -> Outcome {
         Command::Init(args) => init::run(&options, args).await,
         Command::Migrate(args) => migrate::run(&options, args).await,
         Command::Check => check::run(&options),
+        Command::Schema(args) => schema::run(args),
         Command::Run => run::run(&options).await,
         Command::Status => status::run(&options).await,
         Command::Routes(command) => routes::run(&options, command).await,

@@ -85,6 +85,10 @@ impl Unresolved {
         }
     }
 
+    pub fn size(&self) -> usize {
+        self.0.iter().map(|(Piece::Literal(text) | Piece::Variable { variable: text })| text.len()).sum()
+    }
+
     pub fn variables(&self) -> impl Iterator<Item = &str> {
         self.0.iter().filter_map(|piece| match piece {
             Piece::Literal(_) => None,

@@ -150,6 +150,10 @@ impl Event {
         self.seq < 0
     }
 
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.iter().find(|(own, _)| own.eq_ignore_ascii_case(name)).map(|(_, value)| value.as_str())
+    }
+
     pub fn kind_or_topic(&self) -> &str {
         self.kind.as_deref().unwrap_or(&self.topic)
     }

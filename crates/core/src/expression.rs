@@ -41,6 +41,10 @@ impl Scope {
         }
         Self(context)
     }
+
+    pub fn set(&mut self, name: &str, value: Json) {
+        self.0.add_variable_from_value(name, to_cel(value));
+    }
 }
 
 /// Done here rather than through serde, which would make positive integers `uint`, and `uint + int` fails.

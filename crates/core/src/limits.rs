@@ -11,6 +11,13 @@ pub const SAGA_ID_BYTES: usize = 255;
 pub const SAGA_INPUT_BYTES: usize = 1 << 20;
 pub const RESPONSE_BYTES: usize = 1 << 20;
 pub const STEPS: usize = 100;
+/// Of one step with `for_each`.
+pub const ITEMS: usize = 1000;
+/// The outputs and computed bodies that one saga keeps.
+pub const SAGA_BYTES: usize = 16 << 20;
+/// Replies, signals and repairs that one saga keeps until it can apply them.
+pub const DEFERRED: usize = 128;
+pub const PARTICIPANT_CONCURRENCY: usize = 1024;
 pub const URL_BYTES: usize = 16 << 10;
 
 /// The most that a proxy's `max_body` may be.
@@ -28,6 +35,9 @@ pub const SOURCES: usize = 64;
 pub const ROUTE_TOPICS: usize = 256;
 /// Messages that a route has taken from a broker and not yet acknowledged.
 pub const UNACKNOWLEDGED: usize = 2048;
+
+/// The most rows that a list shows, and the most sagas of one repair.
+pub const LISTED: usize = 100_000;
 
 /// Longer errors are cut before they are stored or logged.
 pub const ERROR_CHARS: usize = 500;

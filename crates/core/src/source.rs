@@ -15,7 +15,7 @@ pub struct Source<'a> {
 }
 
 /// Something wrong in a file.
-#[derive(Debug, Clone, thiserror::Error)]
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub struct Problem {
     pub message: String,
     pub path: String,
@@ -80,12 +80,26 @@ impl Source<'_> {
         value.as_ref().map(|value| self.read(value, convert)).transpose()
     }
 
+    /// Each rule is a key's place, if the key is there, whether the key fits, and what to say if not.
+    pub(crate) fn check<'m>(
+        &self,
+        rules: impl IntoIterator<Item = (Option<Range<usize>>, bool, &'m str)>,
+    ) -> Result<(), Problem> {
+        let broken =
+            rules.into_iter().find_map(|(span, fits, message)| Some((span.filter(|_| !fits)?, message)));
+        broken.map_or(Ok(()), |(span, message)| Err(self.problem_at(span, message)))
+    }
+
     pub fn duration(&self, value: &Option<Spanned<String>>) -> Result<Option<Duration>, Problem> {
         self.read_optional(value, |text| match parse_duration(text)? {
             Duration::ZERO => Err("this duration must be above zero".to_owned()),
             duration => Ok(duration),
         })
     }
+}
+
+pub(crate) fn span<T>(value: &Option<Spanned<T>>) -> Option<Range<usize>> {
+    value.as_ref().map(Spanned::span)
 }
 
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
@@ -120,7 +134,8 @@ impl RetryTable {
 
 /// Rewords serde's "unknown field `x`, expected one of `a`, `b`".
 fn explain(message: &str) -> String {
-    const TOP_LEVEL: [&str; 7] = ["database", "service", "listen", "token", "sagas", "lease", "deadline"];
+    const TOP_LEVEL: [&str; 8] =
+        ["database", "service", "listen", "token", "sagas", "lease", "deadline", "output"];
     let mut quoted = message.split('`').skip(1).step_by(2);
     match quoted.next() {
         Some(key)

@@ -1,6 +1,6 @@
 //! Group commit: whatever gathered during one commit goes into the next.
 
-use estorno_store::{Error, KeyWrite, Result, SagaWrite, Store};
+use estorno_store::{Error, KeyWrite, Letter, Result, SagaWrite, Store};
 use tokio::sync::{mpsc, oneshot};
 
 const GROUP: usize = 512;
@@ -21,6 +21,12 @@ impl Write for SagaWrite {
 impl Write for KeyWrite {
     async fn commit(store: &Store, group: &[Self]) -> Result<Vec<bool>> {
         store.write_keys(group).await
+    }
+}
+
+impl Write for Letter {
+    async fn commit(store: &Store, group: &[Self]) -> Result<Vec<bool>> {
+        Ok(vec![true; store.post(group).await?.len()])
     }
 }
 

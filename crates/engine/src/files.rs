@@ -4,15 +4,15 @@ use std::{
     collections::BTreeMap,
     fs,
     io::{self, Read},
-    path::Path,
+    path::{Path, PathBuf},
     sync::Arc,
 };
 
 use estorno_core::{
-    config::{Basics, Config, Destination, SagaFolder},
+    config::{Basics, Config, Destination, Route, SagaFolder},
     environment::Environment,
     limits,
-    saga::{Definition, missing_variables},
+    saga::{Definition, asks_for, missing_variables, news_topics},
     source::{Problem, Source},
     text,
 };
@@ -36,6 +36,14 @@ pub fn environment() -> Environment {
 impl Project {
     /// Reports the first problem of each file.
     pub fn load(path: &Path, environment: &Environment) -> Result<Self, Vec<Problem>> {
+        let project = Self::load_for_library(path, environment)?;
+        check_started_sagas(&project.config, &project.sagas)
+            .map_err(|message| vec![problem(path, message)])?;
+        Ok(project)
+    }
+
+    /// A route may start a saga that has no file, since code may yet define it.
+    pub fn load_for_library(path: &Path, environment: &Environment) -> Result<Self, Vec<Problem>> {
         Self::with_sagas(parse_config(path, environment, Config::parse), path, environment)
     }
 
@@ -64,20 +72,44 @@ impl Project {
             if let Destination::Broker(broker) = &route.to {
                 estorno_transport::publisher(broker, route.timeout).map_err(blame)?;
             }
-            if let Destination::Saga { name, .. } = &route.to
-                && !sagas.contains_key(name)
-            {
-                let file = config.sagas.path.join(format!("{name}.toml"));
-                let message = format!(
-                    "the route `{}` starts the saga `{name}`, but there is no {}",
-                    route.name,
-                    file.display()
-                );
-                return Err(vec![problem(path, message)]);
-            }
+        }
+        for (name, definition) in &sagas {
+            check_loops(&config, name, definition).map_err(|message| vec![problem(path, message)])?;
         }
         Ok(Self { config: config.into(), sagas })
     }
+}
+
+pub(crate) fn routes_starting<'a>(config: &'a Config, saga: &'a str) -> impl Iterator<Item = &'a Route> {
+    config.routes.iter().filter(move |route| started_by(route) == Some(saga))
+}
+
+fn started_by(route: &Route) -> Option<&str> {
+    if let Destination::Saga { name, signal: None, .. } = &route.to { Some(name) } else { None }
+}
+
+pub(crate) fn check_started_sagas(config: &Config, sagas: &Definitions) -> Result<(), String> {
+    let mut started = config.routes.iter().filter_map(|route| Some((&route.name, started_by(route)?)));
+    started.find(|(_, name)| !sagas.contains_key(*name)).map_or(Ok(()), |(route, name)| {
+        let file = config.sagas.path.join(format!("{name}.toml"));
+        Err(format!("the route `{route}` starts the saga `{name}`, but there is no {}", file.display()))
+    })
+}
+
+/// Refuses a route that would start a saga again for each event that the saga itself writes.
+pub(crate) fn check_loops(config: &Config, name: &str, definition: &Definition) -> Result<(), String> {
+    let news = news_topics(name);
+    let patterns = || config.routes.iter().flat_map(|route| &route.topics);
+    let asked = news.iter().filter(|topic| patterns().any(|pattern| asks_for(pattern, topic)));
+    for topic in definition.topics().chain(asked.map(String::as_str)) {
+        if let Some(route) = routes_starting(config, name).find(|route| route.takes_from_outbox(topic)) {
+            return Err(format!(
+                "the route `{}` would start the saga `{name}` for its own `{topic}` events, for ever: narrow its `topics`",
+                route.name
+            ));
+        }
+    }
+    Ok(())
 }
 
 pub fn load_basics(path: &Path, environment: &Environment) -> Result<Basics, Problem> {
@@ -104,38 +136,67 @@ pub fn load_sagas(
     folder: &SagaFolder,
     environment: Option<&Environment>,
 ) -> Result<Definitions, Vec<Problem>> {
-    let listed =
-        fs::read_dir(&folder.path).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-    let mut paths: Vec<_> = match listed {
-        Ok(paths) => paths,
-        Err(error) if error.kind() == io::ErrorKind::NotFound && !folder.named => Vec::new(),
-        Err(error) => {
-            return Err(vec![problem(&folder.path, format!("cannot read the folder of sagas: {error}"))]);
-        }
-    };
-    // Editors and macOS leave hidden files beside the real ones.
-    paths.retain(|path| {
-        path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"))
-            && path.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b"."))
-    });
-    paths.sort();
     let (mut sagas, mut problems) = (Definitions::new(), Vec::new());
-    for path in paths {
-        match load_saga(&path, environment) {
-            Ok((name, definition)) => _ = sagas.insert(name, definition.into()),
+    for (name, parsed) in SagaFiles::read(folder).map_err(|problem| vec![problem])?.parse(environment) {
+        match parsed {
+            Ok(definition) => _ = sagas.insert(name, definition.into()),
             Err(problem) => problems.push(problem),
         }
     }
     if problems.is_empty() { Ok(sagas) } else { Err(problems) }
 }
 
-fn load_saga(path: &Path, environment: Option<&Environment>) -> Result<(String, Definition), Problem> {
-    let name = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
-    text::check_name("saga", &name).map_err(|message| problem(path, message))?;
+/// The text of each file in the folder of sagas.
+#[derive(Clone, PartialEq)]
+pub struct SagaFiles(BTreeMap<PathBuf, Result<String, Problem>>);
+
+impl SagaFiles {
+    pub fn read(folder: &SagaFolder) -> Result<Self, Problem> {
+        let listed =
+            fs::read_dir(&folder.path).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+        let mut paths: Vec<_> = match listed {
+            Ok(paths) => paths,
+            Err(error) if error.kind() == io::ErrorKind::NotFound && !folder.named => Vec::new(),
+            Err(error) => {
+                return Err(problem(&folder.path, format!("cannot read the folder of sagas: {error}")));
+            }
+        };
+        // Editors and macOS leave hidden files beside the real ones.
+        paths.retain(|path| {
+            path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"))
+                && path.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b"."))
+        });
+        Ok(Self(paths.into_iter().map(|path| (path.clone(), read(&path))).collect()))
+    }
+
+    /// Each saga's name, with its definition or the first problem of its file.
+    pub fn parse(&self, environment: Option<&Environment>) -> Vec<(String, Result<Definition, Problem>)> {
+        let parse = |(path, text): (&PathBuf, &Result<String, Problem>)| {
+            let name = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+            let definition = text.clone().and_then(|text| parse_saga(&name, path, &text, environment));
+            (name, definition)
+        };
+        self.0.iter().map(parse).collect()
+    }
+}
+
+fn parse_saga(
+    name: &str,
+    path: &Path,
+    text: &str,
+    environment: Option<&Environment>,
+) -> Result<Definition, Problem> {
+    text::check_name("saga", name).map_err(|message| problem(path, message))?;
     let shown = path.to_string_lossy();
-    let definition = Definition::parse(Source { path: &shown, text: &read(path)? })?;
+    let definition = Definition::parse(Source { path: &shown, text })?;
+    if definition.functions().next().is_some() {
+        return Err(problem(
+            path,
+            "`function` is for sagas defined in Rust; a file calls a `url` or a `topic`".into(),
+        ));
+    }
     environment.map_or(Ok(()), |environment| missing_variables(&definition, &shown, environment))?;
-    Ok((name, definition))
+    Ok(definition)
 }
 
 fn read(path: &Path) -> Result<String, Problem> {

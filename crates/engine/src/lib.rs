@@ -15,12 +15,13 @@ mod throttle;
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use estorno_core::{
-    config::{Database, Destination, Route},
+    config::{Config, Database, Destination, Route},
     environment::Environment,
     event::Event,
     relay::Failure,
+    saga::Definition,
 };
-use estorno_store::{Error, Result, Store};
+use estorno_store::{Error, Result, Store, shard_lease};
 use estorno_transport::HttpClient;
 use futures_util::future::BoxFuture;
 use tokio::task::JoinSet;
@@ -30,7 +31,7 @@ use crate::{
     capture::SharedTail,
     files::Project,
     node::{Leases, Node},
-    orchestrator::Orchestrator,
+    orchestrator::{Function, Orchestrator},
     throttle::Throttle,
 };
 
@@ -46,7 +47,7 @@ pub type Handler = Arc<dyn Fn(Event) -> BoxFuture<'static, std::result::Result<(
 
 /// One node: everything that a configuration asks for, except the API.
 pub struct Engine {
-    project: Project,
+    config: Arc<Config>,
     context: Context,
     orchestrator: Arc<Orchestrator>,
     handlers: HashMap<String, Handler>,
@@ -82,21 +83,32 @@ impl Engine {
             stop,
         };
         Ok(Self {
-            orchestrator: Orchestrator::new(context.clone(), project.sagas.clone()),
-            project,
+            orchestrator: Orchestrator::new(context.clone(), project.config.clone(), project.sagas),
+            config: project.config,
             context,
             handlers: HashMap::new(),
         })
     }
 
     pub fn add_handler(&mut self, name: &str, handler: Handler) -> std::result::Result<(), String> {
-        if self.project.config.routes.iter().all(|route| handler_name(route) != Some(name)) {
+        if self.config.routes.iter().all(|route| handler_name(route) != Some(name)) {
             return Err(format!("no route has `to = \"handler:{name}\"`"));
         }
         match self.handlers.insert(name.to_owned(), handler) {
             Some(_) => Err(format!("there is a handler named `{name}` already")),
             None => Ok(()),
         }
+    }
+
+    /// Adds a saga defined in Rust.
+    pub fn add_saga(
+        &self,
+        name: &str,
+        definition: Definition,
+        functions: HashMap<String, Function>,
+    ) -> std::result::Result<(), String> {
+        files::check_loops(&self.config, name, &definition)?;
+        self.orchestrator.catalog.add(name, definition, functions)
     }
 
     /// A route to a handler is left to the processes that have it.
@@ -128,14 +140,16 @@ impl Engine {
 
     /// Waits for a database that is down, and fails only on what waiting cannot fix.
     pub async fn run(&self) -> Result<()> {
-        let (config, context) = (&self.project.config, &self.context);
+        let (config, context) = (&self.config, &self.context);
+        files::check_started_sagas(config, &self.orchestrator.catalog.current()).map_err(Error::Refused)?;
         let (routes, left): (Vec<_>, Vec<_>) = config.routes.iter().partition(|route| self.can_run(route));
         for route in left {
             tracing::warn!("route `{}` is left to a process that has its handler", route.name);
         }
         let routes = routes.into_iter().map(|route| relay::lease_name(&route.name));
         let others = [janitor::LEASE].into_iter().chain(config.capture.is_active().then_some(capture::LEASE));
-        let wanted = routes.chain(orchestrator::lease_names()).chain(others.map(str::to_owned)).collect();
+        let shards = self.orchestrator.catalog.shards().into_iter().map(shard_lease);
+        let wanted = routes.chain(shards).chain(others.map(str::to_owned)).collect();
         let mut node = Node::new(context.store.clone(), context.leases.clone(), wanted, config.lease);
         // Requests with no key need no database, so the proxies do not wait for it.
         let proxies = proxy::listen(context, &config.proxies).await?;
@@ -146,7 +160,11 @@ impl Engine {
                 else {
                     return Ok(());
                 };
-                tracing::info!(routes = config.routes.len(), sagas = self.project.sagas.len(), "running");
+                tracing::info!(
+                    routes = config.routes.len(),
+                    sagas = self.orchestrator.catalog.current().len(),
+                    "running"
+                );
                 futures_util::future::join(self.work(), proxies.join_all()).await;
                 Ok(())
             };
@@ -165,10 +183,8 @@ impl Engine {
             let attempt = async {
                 store.check_schema().await?;
                 node.join().await?;
-                store.register_routes(&self.project.config.routes).await?;
-                for definition in self.project.sagas.values() {
-                    store.pin_definition(definition).await?;
-                }
+                store.register_routes(&self.config.routes).await?;
+                self.orchestrator.prepare().await?;
                 node.refresh().await
             };
             if is_up(attempt.await, &throttle).await? {
@@ -179,7 +195,7 @@ impl Engine {
 
     /// Apart from [`Self::start`], since leases must be renewed while it copies a table's history.
     async fn start_capture(&self) -> Result<()> {
-        let (config, throttle) = (&self.project.config.capture, Throttle::default());
+        let (config, throttle) = (&self.config.capture, Throttle::default());
         while config.is_active() && !is_up(capture::start(&self.context, config).await, &throttle).await? {}
         Ok(())
     }
@@ -187,11 +203,11 @@ impl Engine {
     /// Installs or upgrades the tables, and sets up capture.
     pub async fn migrate(&self) -> Result<()> {
         self.store().migrate().await?;
-        capture::set_up(self.store(), &self.project.config.capture, &self.context.environment).await.map(drop)
+        capture::set_up(self.store(), &self.config.capture, &self.context.environment).await.map(drop)
     }
 
     async fn work(&self) {
-        let (config, context) = (&self.project.config, &self.context);
+        let (config, context) = (&self.config, &self.context);
         let mut loops = JoinSet::new();
         for (index, route) in config.routes.iter().enumerate().filter(|(_, route)| self.can_run(route)) {
             let handler = handler_name(route).map(|name| self.handlers[name].clone());

@@ -35,7 +35,7 @@ impl Engine {
     /// Reads a configuration and its sagas, as `estorno check` does. It connects to nothing yet.
     pub async fn from_file(path: impl AsRef<Path>) -> Result<Self, Error> {
         let environment = files::environment();
-        Self::new(Project::load(path.as_ref(), &environment), environment)
+        Self::new(Project::load_for_library(path.as_ref(), &environment), environment)
     }
 
     /// The same, from the text of a configuration. Its paths start from the working folder.

@@ -20,6 +20,7 @@
 //! | Handle a message once | [`once`] |
 //! | Consume from a broker, once | `Engine::consume` |
 //! | Take part in a saga | [`guard_step`] |
+//! | Write a saga's steps in Rust | The module `sagas` |
 //! | Start a saga if and only if you commit | [`start_saga`] |
 //!
 //! None of them commits. After any error, roll the transaction back: dropping it does.
@@ -31,7 +32,7 @@
 //! | `postgres` (default), `sqlite` | sqlx's transactions. Choose sqlx's runtime and TLS in your own manifest |
 //! | `tokio-postgres` | Its transactions |
 //! | `axum` | The module `axum`: extractors and, with sqlx, the idempotency layer |
-//! | `engine` | `Engine`: the relay, the orchestrator and the proxies, in your process |
+//! | `engine` | `Engine`: the relay, the orchestrator and the proxies, in your process. The module `sagas` |
 //! | `amqp`, `kafka`, `nats`, `redis` | `engine`, with routes to and from that broker |
 //!
 //! # Versions
@@ -53,6 +54,8 @@ mod error;
 mod inbox;
 mod outbox;
 mod saga;
+#[cfg(feature = "engine")]
+pub mod sagas;
 
 pub use drivers::Transaction;
 #[cfg(feature = "engine")]

@@ -94,4 +94,15 @@ pub(crate) const HELD_UPSERT: &str = "ON CONFLICT (route, position) DO UPDATE
     WHERE h.state <> 'discarded'";
 pub(crate) const HELD_COLUMNS: &str =
     "route, position, lane, seq, state, attempts, retry_at, error, replayed";
-pub(crate) const SAGA_COLUMNS: &str = "name, id, nonce, shard, definition, correlation_id, input, started_at, progress, state, stuck, wake_at, ended_at";
+pub(crate) const SAGA_COLUMNS: &str = "name, id, nonce, shard, definition, correlation_id, input, started_at, progress, state, stuck, wake_at, ended_at, takes_replies, waits_for";
+pub(crate) const OUTGOING_COLUMNS: &str = "id, topic, key, type, headers, correlation_id, payload";
+
+/// SQL: no route has yet to deliver the event `o`.
+pub(crate) fn is_delivered(dialect: &dyn Dialect) -> String {
+    let (matches, passed) = (dialect.topic_matches("r.patterns"), dialect.passed());
+    format!(
+        "NOT EXISTS (SELECT 1 FROM estorno.routes r WHERE ({matches} AND NOT {passed})
+             OR EXISTS (SELECT 1 FROM estorno.replays p WHERE p.route = r.id AND p.seq = o.seq))
+         AND NOT EXISTS (SELECT 1 FROM estorno.held h WHERE h.seq = o.seq AND h.state <> 'discarded')"
+    )
+}

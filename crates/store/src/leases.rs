@@ -21,7 +21,7 @@ pub struct Holder {
     pub token: Token,
 }
 
-const HOLDER_IS_ALIVE: &str =
+pub(crate) const HOLDER_IS_ALIVE: &str =
     "EXISTS (SELECT 1 FROM estorno.nodes n WHERE n.id = l.node AND n.expires_at > estorno.clock(0))";
 
 impl Store {

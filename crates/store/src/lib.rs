@@ -3,13 +3,16 @@
 //! The modules at this level hold SQL that both databases share. What differs is behind `Backend`, in
 //! `postgres/` and `sqlite/`. This crate is internal and its API changes between releases.
 
+mod agenda;
 mod backend;
 mod capture;
 mod copies;
+mod definitions;
 mod error;
 mod events;
 mod keys;
 mod leases;
+mod mail;
 mod outbox;
 mod postgres;
 mod retention;
@@ -21,6 +24,7 @@ mod sqlite;
 
 use std::sync::Arc;
 
+pub use agenda::{Agenda, Owned};
 use backend::Backend;
 pub use capture::{Barrier, CaptureStatus, Capturer, Change, Chores, SlotStatus, SourceStatus, Stream, size};
 pub use error::{Error, Result};
@@ -28,9 +32,10 @@ use estorno_core::{config::Database, environment::Environment};
 pub use events::{Delivery, DeliveryState, EventFilter, EventSummary};
 pub use keys::{Claim, KeyChange, KeyFilter, KeyState, KeySummary, KeyWrite};
 pub use leases::{Holder, Token};
+pub use mail::{Letter, Stray};
 pub use outbox::Cursor;
 pub use routes::RouteStatus;
-pub use sagas::{SHARDS, SagaCounts, SagaFilter, SagaKey, SagaSummary, SagaWrite, StoredSaga};
+pub use sagas::{SHARDS, SagaCounts, SagaFilter, SagaKey, SagaSummary, SagaWrite, StoredSaga, shard_lease};
 pub use session::{Page, RouteSession};
 
 /// A handle on one database. Clones share its connections.

@@ -18,6 +18,8 @@ impl Store {
         let copies = "seq < 0 AND state = 'discarded' AND EXISTS (SELECT 1 FROM estorno.copies c
             WHERE c.route = t.route AND c.position = t.position AND c.created_at < estorno.clock($1))";
         deleted += self.purge_table("held", "route, position", copies, retention.outbox).await?;
+        deleted +=
+            self.purge_table("strays", "seq", "received_at < estorno.clock($1)", retention.outbox).await?;
         let inbox = "processed_at < estorno.clock($1)";
         deleted += self.purge_table("inbox", "consumer, message_id", inbox, retention.inbox).await?;
         let sagas = "started_at < estorno.clock($1) AND ended_at < estorno.clock($1)";

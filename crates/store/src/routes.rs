@@ -35,6 +35,10 @@ pub(crate) fn topics_json(route: &Route) -> String {
     serde_json::json!(route.topics).to_string()
 }
 
+fn take_topics(row: &mut Row) -> Result<Vec<String>> {
+    serde_json::from_str(&row.take::<String>()?).map_err(|error| Error::Corrupt(error.to_string()))
+}
+
 impl Store {
     /// What the route matches in the outbox.
     pub(crate) fn patterns(&self, route: &Route) -> Vec<String> {
@@ -108,6 +112,12 @@ impl Store {
         }
     }
 
+    /// The topics of every route that reads the outbox, other processes' included.
+    pub async fn outbox_topics(&self) -> Result<Vec<String>> {
+        let select = sql!("SELECT topics FROM estorno.routes WHERE broker_group IS NULL");
+        Ok(self.0.read(select).await?.decode(take_topics)?.concat())
+    }
+
     pub async fn routes(&self) -> Result<Vec<RouteStatus>> {
         let mut routes = Vec::new();
         for name in self.route_names().await? {
@@ -142,8 +152,7 @@ impl Store {
         let Some(mut row) = backend.read(statement).await?.pop() else { return Ok(None) };
         Ok(Some(RouteStatus {
             name,
-            topics: serde_json::from_str(&row.take::<String>()?)
-                .map_err(|error| Error::Corrupt(error.to_string()))?,
+            topics: take_topics(&mut row)?,
             paused: row.take()?,
             error: row.take()?,
             pending: row.take()?,

@@ -1,22 +1,32 @@
-//! Sagas and their pinned definitions.
+//! Writing and reading sagas.
 
 use std::{collections::HashSet, sync::Arc};
 
-use estorno_core::saga::{Definition, Progress, Run, SagaState};
+use estorno_core::saga::{Entry, Mail, Outgoing, Progress, Run, SagaState};
 use jiff::Timestamp;
-use serde::Serialize;
+use serde::{Serialize, de::DeserializeOwned};
 use serde_json::value::RawValue;
 
 use crate::{
     Error, Result, Store, Token,
     backend::SAGA_COLUMNS,
-    sql::{Param, Row, Rows, sql},
+    leases::HOLDER_IS_ALIVE,
+    sql::{Row, Rows, sql},
 };
 
 /// Sagas are owned in this many groups, each under one lease. `saga_start` in the schema knows it too.
+/// A saga defined in Rust has a shard above these, which only the processes with its code take.
 pub const SHARDS: i64 = 16;
+/// How many of the older parts of a timeline are shown.
+const HISTORY_PARTS: usize = 300;
+/// Applied in one transition.
+const MAIL_BATCH: usize = 64;
 
-#[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub fn shard_lease(shard: i64) -> String {
+    format!("sagas:{shard}")
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 pub struct SagaKey {
     pub name: String,
     pub id: String,
@@ -32,6 +42,8 @@ pub struct StoredSaga {
     /// When it next needs its owner. `None` once it has ended.
     pub wake_at: Option<Timestamp>,
     pub ended_at: Option<Timestamp>,
+    /// The participant that has no room for its next call.
+    pub waits_for: Option<i64>,
     pub version: i64,
 }
 
@@ -41,6 +53,29 @@ pub struct SagaWrite {
     pub saga: Arc<StoredSaga>,
     /// The shard's lease. Only an insert with no call in flight may go without.
     pub fence: Option<Token>,
+    pub events: Vec<Outgoing>,
+    pub taken_mail: Vec<i64>,
+    /// What this transition moves out of the progress.
+    pub history: Vec<Entry>,
+}
+
+impl SagaWrite {
+    pub fn new(saga: Arc<StoredSaga>, fence: Option<Token>) -> Self {
+        Self { saga, fence, events: Vec::new(), taken_mail: Vec::new(), history: Vec::new() }
+    }
+
+    pub(crate) fn history_json(&self) -> Option<String> {
+        (!self.history.is_empty()).then(|| to_json(&self.history))
+    }
+}
+
+pub(crate) fn to_json(value: &impl Serialize) -> String {
+    serde_json::to_string(value).expect("what a saga stores has only string keys")
+}
+
+fn take_json<T: DeserializeOwned>(row: &mut Row) -> Result<T> {
+    serde_json::from_str(&row.take::<String>()?)
+        .map_err(|error| Error::Corrupt(format!("a saga's JSON is invalid: {error}")))
 }
 
 #[derive(Debug, Default)]
@@ -48,6 +83,8 @@ pub struct SagaFilter {
     pub name: Option<String>,
     pub state: Option<SagaState>,
     pub stuck: bool,
+    /// Only those that have not ended.
+    pub open: bool,
 }
 
 #[derive(Debug, Serialize)]
@@ -66,6 +103,10 @@ pub struct SagaCounts {
     pub running: u64,
     pub compensating: u64,
     pub stuck: u64,
+    /// Waiting for room at a participant.
+    pub queued: u64,
+    /// Defined in Rust, with no running process that has their code.
+    pub unowned: u64,
 }
 
 impl StoredSaga {
@@ -74,50 +115,31 @@ impl StoredSaga {
     }
 
     pub(crate) fn progress_json(&self) -> String {
-        serde_json::to_string(&self.progress).expect("progress has only string keys")
+        to_json(&self.progress)
     }
 
     fn take(row: &mut Row) -> Result<Self> {
-        let corrupt = |error: serde_json::Error| Error::Corrupt(format!("a saga's JSON is invalid: {error}"));
         let (name, id, nonce, shard, definition) =
             (row.take()?, row.take()?, row.take()?, row.take()?, row.take()?);
-        let (correlation_id, input) =
-            (row.take()?, RawValue::from_string(row.take()?).map_err(corrupt)?.into());
+        let (correlation_id, input) = (row.take()?, take_json::<Box<RawValue>>(row)?.into());
         let run = Run { name, id, nonce, correlation_id, input, started_at: row.take()? };
-        let progress = serde_json::from_str(&row.take::<String>()?).map_err(corrupt)?;
+        let progress = take_json(row)?;
         let _copies_of_progress: (String, Option<String>) = (row.take()?, row.take()?);
+        let (wake_at, ended_at, _takes_replies) = (row.take()?, row.take()?, row.take::<bool>()?);
         Ok(Self {
             run,
             shard,
             definition,
             progress,
-            wake_at: row.take()?,
-            ended_at: row.take()?,
+            wake_at,
+            ended_at,
+            waits_for: row.take()?,
             version: row.take()?,
         })
     }
 }
 
 impl Store {
-    pub async fn pin_definition(&self, definition: &Definition) -> Result<()> {
-        let (hash, text) = (definition.hash.as_str(), definition.text.as_str());
-        let insert = sql!(
-            "INSERT INTO estorno.definitions (hash, toml) VALUES ($1, $2) ON CONFLICT DO NOTHING",
-            hash,
-            text
-        );
-        self.0.write(insert).await.map(drop)
-    }
-
-    pub async fn definition_text(&self, hash: &str) -> Result<String> {
-        let mut texts = self
-            .0
-            .read(sql!("SELECT toml FROM estorno.definitions WHERE hash = $1", hash))
-            .await?
-            .decode(Row::take)?;
-        texts.pop().ok_or_else(|| Error::Corrupt(format!("the saga definition {hash} is missing")))
-    }
-
     /// Commits the writes together, and says of each whether it applied.
     pub async fn write_sagas(&self, writes: &[SagaWrite]) -> Result<Vec<bool>> {
         let applied: HashSet<_> = self.0.write_sagas(writes).await?.into_iter().collect();
@@ -125,35 +147,46 @@ impl Store {
     }
 
     pub async fn saga(&self, key: &SagaKey) -> Result<Option<StoredSaga>> {
-        let (name, id) = (key.name.as_str(), key.id.as_str());
-        let select =
-            sql!("SELECT {SAGA_COLUMNS}, version FROM estorno.sagas WHERE name = $1 AND id = $2", name, id);
-        Ok(self.0.read(select).await?.decode(StoredSaga::take)?.pop())
+        Ok(self.saga_with_mail(key).await?.map(|(saga, _)| saga))
     }
 
-    /// The sagas of these shards that need their owner, longest waiting first, each with its shard.
-    pub async fn due_sagas(
-        &self,
-        shards: &[i64],
-        now: Timestamp,
-        limit: usize,
-    ) -> Result<Vec<(SagaKey, i64)>> {
-        let owned = self.0.is_in("shard", "$1");
+    /// Also says whether mail waits for it.
+    pub async fn saga_with_mail(&self, key: &SagaKey) -> Result<Option<(StoredSaga, bool)>> {
         let select = sql!(
-            "SELECT name, id, shard FROM estorno.sagas WHERE wake_at <= $2 AND {owned} ORDER BY wake_at LIMIT $3",
-            Param::ints(shards.iter().copied()),
-            now,
-            limit
+            "SELECT {SAGA_COLUMNS}, version, EXISTS (SELECT 1 FROM estorno.mail WHERE name = $1 AND id = $2)
+             FROM estorno.sagas WHERE name = $1 AND id = $2",
+            key.name.as_str(),
+            key.id.as_str()
         );
-        self.0
-            .read(select)
-            .await?
-            .decode(|row| Ok((SagaKey { name: row.take()?, id: row.take()? }, row.take()?)))
+        Ok(self.0.read(select).await?.decode(|row| Ok((StoredSaga::take(row)?, row.take()?)))?.pop())
+    }
+
+    /// The oldest that the saga has yet to apply, each with its number for [`SagaWrite::taken_mail`].
+    pub async fn mail(&self, key: &SagaKey) -> Result<Vec<(i64, Mail)>> {
+        let select = sql!(
+            "SELECT seq, body FROM estorno.mail WHERE name = $1 AND id = $2 ORDER BY seq LIMIT {MAIL_BATCH}",
+            key.name.as_str(),
+            key.id.as_str()
+        );
+        self.0.read(select).await?.decode(|row| Ok((row.take()?, take_json(row)?)))
+    }
+
+    /// The oldest first.
+    pub async fn history(&self, saga: &StoredSaga) -> Result<Vec<Entry>> {
+        let select = sql!(
+            "SELECT entries FROM estorno.history WHERE name = $1 AND id = $2 AND version <= $3
+             ORDER BY version DESC LIMIT {HISTORY_PARTS}",
+            saga.run.name.as_str(),
+            saga.run.id.as_str(),
+            saga.version
+        );
+        let parts: Vec<Vec<Entry>> = self.0.read(select).await?.decode(take_json)?;
+        Ok(parts.into_iter().rev().flatten().chain(saga.progress.history.iter().cloned()).collect())
     }
 
     /// The newest first.
     pub async fn sagas(&self, filter: &SagaFilter, limit: usize) -> Result<Vec<SagaSummary>> {
-        let is_open = filter.stuck || filter.state.is_some_and(|state| !state.has_ended());
+        let is_open = filter.open || filter.stuck || filter.state.is_some_and(|state| !state.has_ended());
         let open = if is_open { "AND wake_at IS NOT NULL" } else { "" };
         let select = sql!(
             "SELECT name, id, state, stuck, started_at, ended_at FROM estorno.sagas
@@ -182,10 +215,18 @@ impl Store {
 
     pub async fn count_sagas(&self) -> Result<SagaCounts> {
         let select = sql!(
-            "SELECT count(*) FILTER (WHERE state = 'running'), count(*) FILTER (WHERE state = 'compensating'), count(stuck)
+            "SELECT count(*) FILTER (WHERE state = 'running'), count(*) FILTER (WHERE state = 'compensating'),
+                 count(stuck), count(waits_for), count(*) FILTER (WHERE shard >= {SHARDS} AND 'sagas:' || shard NOT IN (
+                     SELECT name FROM estorno.leases l WHERE {HOLDER_IS_ALIVE}))
              FROM estorno.sagas WHERE wake_at IS NOT NULL"
         );
         let mut row = self.0.read(select).await?.one()?;
-        Ok(SagaCounts { running: row.take()?, compensating: row.take()?, stuck: row.take()? })
+        Ok(SagaCounts {
+            running: row.take()?,
+            compensating: row.take()?,
+            stuck: row.take()?,
+            queued: row.take()?,
+            unowned: row.take()?,
+        })
     }
 }

@@ -96,6 +96,7 @@ impl HttpClient {
                 .and_then(|value| retry_after(value.to_str().ok()?)),
             headers: head.headers,
             truncated: body.len() > limit,
+            kind: None,
             body,
         })
     }

@@ -71,7 +71,9 @@ impl Transport for Webhook {
         let response = match self.client.send(request, ANSWER_BYTES).await {
             Outcome::Answered(response) => response,
             Outcome::NotSent(cause) => return Err(Failure::new(Fault::Unreachable, cause)),
-            Outcome::Unanswered(cause) => return Err(Failure::new(Fault::Unavailable, cause)),
+            Outcome::Unanswered(cause) | Outcome::Refused(cause) => {
+                return Err(Failure::new(Fault::Unavailable, cause));
+            }
         };
         let fault = match response.status.as_u16() {
             200..=299 => return Ok(()),

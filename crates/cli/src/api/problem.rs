@@ -5,13 +5,17 @@ use axum::{
     http::{HeaderValue, StatusCode, header},
     response::{IntoResponse, Response},
 };
-use estorno_engine::orchestrator::StartError;
+use estorno_engine::orchestrator::{PostError, StartError};
 
 pub struct Problem(pub estorno_protocol::Problem);
 
 impl Problem {
     pub fn new(status: StatusCode, detail: impl Into<String>) -> Self {
         Self(estorno_protocol::Problem::new(status, detail))
+    }
+
+    pub fn bad_request(detail: impl ToString) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, detail.to_string())
     }
 }
 
@@ -20,6 +24,9 @@ impl IntoResponse for Problem {
         let mut response = self.0.response().map(Body::from);
         if response.status() == StatusCode::UNAUTHORIZED {
             response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        }
+        if response.status() == StatusCode::TOO_MANY_REQUESTS {
+            response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("5"));
         }
         response
     }
@@ -37,8 +44,19 @@ impl From<StartError> for Problem {
             StartError::UnknownName(_) => StatusCode::NOT_FOUND,
             StartError::Invalid(_) => StatusCode::BAD_REQUEST,
             StartError::OtherInput => StatusCode::UNPROCESSABLE_ENTITY,
+            StartError::Overloaded(_) => StatusCode::TOO_MANY_REQUESTS,
             StartError::Store(error) => return error.into(),
         };
         Self::new(status, error.to_string())
+    }
+}
+
+impl From<PostError> for Problem {
+    fn from(error: PostError) -> Self {
+        match error {
+            PostError::NoSaga => Self::new(StatusCode::NOT_FOUND, error.to_string()),
+            PostError::Invalid(cause) => Self::bad_request(cause),
+            PostError::Store(error) => error.into(),
+        }
     }
 }

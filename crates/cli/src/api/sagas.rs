@@ -13,9 +13,9 @@ use axum::{
 use estorno_core::{limits, saga::check_id, source::parse_duration, text::check_name};
 use estorno_engine::{
     Engine,
-    orchestrator::{NewSaga, SagaView},
+    orchestrator::{NewSaga, PostError, SagaView},
 };
-use estorno_store::SagaKey;
+use estorno_store::{SagaKey, StoredSaga};
 
 use serde::Deserialize;
 
@@ -25,8 +25,14 @@ const LONGEST_WAIT: Duration = Duration::from_secs(300);
 
 /// The saga that a request names, and how long the caller will wait for it to end.
 pub struct Target {
-    key: SagaKey,
+    pub key: SagaKey,
     wait: Duration,
+}
+
+impl Target {
+    pub async fn find(&self, engine: &Engine) -> Result<Arc<StoredSaga>, Problem> {
+        Ok(engine.orchestrator().wait(&self.key, self.wait).await?.ok_or(PostError::NoSaga)?)
+    }
 }
 
 #[derive(Deserialize)]
@@ -34,35 +40,40 @@ struct Parameters {
     wait: Option<String>,
 }
 
-fn bad_request(detail: impl ToString) -> Problem {
-    Problem::new(StatusCode::BAD_REQUEST, detail.to_string())
+#[derive(Deserialize)]
+struct Address {
+    name: String,
+    id: String,
 }
 
 impl<S: Send + Sync> FromRequestParts<S> for Target {
     type Rejection = Problem;
 
     async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Problem> {
-        let Path((name, id)) =
-            Path::<(String, String)>::from_request_parts(parts, state).await.map_err(bad_request)?;
-        let Query(Parameters { wait }) = Query::try_from_uri(&parts.uri).map_err(bad_request)?;
+        let Path(Address { name, id }) =
+            Path::from_request_parts(parts, state).await.map_err(Problem::bad_request)?;
+        let Query(Parameters { wait }) = Query::try_from_uri(&parts.uri).map_err(Problem::bad_request)?;
         check_name("saga", &name).map_err(|detail| Problem::new(StatusCode::NOT_FOUND, detail))?;
-        check_id(&id).map_err(bad_request)?;
+        check_id(&id).map_err(Problem::bad_request)?;
         match wait.as_deref().map_or(Ok(Duration::ZERO), parse_duration) {
             Ok(wait) if wait <= LONGEST_WAIT => Ok(Self { key: SagaKey { name, id }, wait }),
-            Ok(_) => Err(bad_request(format!("`wait` may be at most {LONGEST_WAIT:?}"))),
-            Err(cause) => Err(bad_request(format!("`wait` is {cause}"))),
+            Ok(_) => Err(Problem::bad_request(format!("`wait` may be at most {LONGEST_WAIT:?}"))),
+            Err(cause) => Err(Problem::bad_request(format!("`wait` is {cause}"))),
         }
     }
 }
 
-pub async fn get(
-    State(engine): State<Arc<Engine>>,
-    Target { key, wait }: Target,
-) -> Result<Response, Problem> {
-    let saga = engine.orchestrator().wait(&key, wait).await?;
-    let saga =
-        saga.ok_or_else(|| Problem::new(StatusCode::NOT_FOUND, "there is no saga with this name and id"))?;
-    Ok(Json(SagaView::from(&*saga)).into_response())
+pub async fn get(State(engine): State<Arc<Engine>>, target: Target) -> Result<Response, Problem> {
+    Ok(Json(SagaView::from(&*target.find(&engine).await?)).into_response())
+}
+
+pub async fn history(State(engine): State<Arc<Engine>>, target: Target) -> Result<Response, Problem> {
+    Ok(Json(engine.store().history(&*target.find(&engine).await?).await?).into_response())
+}
+
+pub async fn graph(State(engine): State<Arc<Engine>>, target: Target) -> Result<String, Problem> {
+    let saga = target.find(&engine).await?;
+    Ok(engine.store().definition(&saga.definition).await?.diagram(Some(&saga.progress)))
 }
 
 pub async fn put(

@@ -1,5 +1,7 @@
 //! `estorno check`.
 
+use std::collections::BTreeSet;
+
 use estorno_engine::files::{self, Project};
 use serde_json::json;
 
@@ -16,6 +18,18 @@ pub fn run(options: &Options) -> Outcome {
     }
     let Project { config, sagas } = project?;
     super::open(&config.database, &environment)?;
+    // Another process's configuration may have the route, so this is no error.
+    for (name, definition) in &sagas {
+        let topics: BTreeSet<_> = definition.topics().collect();
+        for topic in topics
+            .into_iter()
+            .filter(|topic| !config.routes.iter().any(|route| route.takes_from_outbox(topic)))
+        {
+            eprintln!(
+                "warning: no route here takes the topic `{topic}`, to which the saga `{name}` sends commands"
+            );
+        }
+    }
     let routes: Vec<_> = config.routes.iter().map(|route| &route.name).collect();
     options.report(
         &json!({"valid": true, "problems": [], "routes": routes, "sagas": sagas.keys().collect::<Vec<_>>()}),

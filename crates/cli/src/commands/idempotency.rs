@@ -49,7 +49,7 @@ pub async fn run(options: &Options, command: Command) -> Outcome {
         Command::Release { key, scope, all, force } => {
             let filter = KeyFilter { key, scope, only_unknown: false };
             if !all {
-                check_releasable(find(&store, &filter, super::LIST_LIMIT as usize).await?, force)?;
+                check_releasable(find(&store, &filter, estorno_core::limits::LISTED).await?, force)?;
             }
             let released = store.release_keys(&KeyFilter { only_unknown: !force, ..filter }).await?;
             options.report(&json!({"released": released}), || format!("{} released.", count(released, "key")))

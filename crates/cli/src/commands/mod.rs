@@ -9,12 +9,14 @@ pub mod purge;
 pub mod routes;
 pub mod run;
 pub mod sagas;
+pub mod schema;
 pub mod sources;
 pub mod status;
 
 use estorno_core::{
     config::{Basics, Database},
     environment::Environment,
+    limits,
 };
 use estorno_engine::files;
 use estorno_store::Store;
@@ -24,11 +26,8 @@ use crate::{
     failure::{Failure, Outcome},
 };
 
-/// The most rows that a list shows.
-const LIST_LIMIT: u64 = 100_000;
-
 fn limit_parser() -> clap::builder::RangedU64ValueParser<usize> {
-    clap::builder::RangedU64ValueParser::new().range(1..=LIST_LIMIT)
+    clap::builder::RangedU64ValueParser::new().range(1..=limits::LISTED as u64)
 }
 
 /// It connects to nothing, so a failure is the URL's fault.

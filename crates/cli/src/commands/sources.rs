@@ -31,6 +31,9 @@ pub(super) struct CaptureReport {
     #[serde(flatten)]
     pub status: CaptureStatus,
     sources: Vec<SourceStatus>,
+    /// Why a source's table cannot be used.
+    #[serde(skip)]
+    misfit: Option<String>,
 }
 
 pub async fn run(options: &Options, command: Command) -> Outcome {
@@ -64,12 +67,23 @@ impl CaptureReport {
             max_retained_wal: capture.max_retained_wal,
             status,
             sources: store.sources(capture).await?,
+            misfit: store.check_tables(capture).await.err().map(|error| error.to_string()),
         }))
     }
 
     pub fn problems(&self) -> Vec<String> {
         let what = if self.mode == "wal" { "The WAL is not being read" } else { "Capture is failing" };
         let mut problems = Vec::from_iter(self.status.error.as_ref().map(|error| format!("{what}: {error}")));
+        let misfit = self.misfit.as_ref().filter(|_| self.status.error.is_none());
+        problems.extend(misfit.map(|cause| format!("Capture cannot work: {cause}")));
+        if self.status.has_lost_its_slot() && self.mode == "wal" {
+            let risk = if self.status.keeps_slot {
+                ", and rows that the application deletes are being lost"
+            } else {
+                ""
+            };
+            problems.push(format!("The replication slot is gone{risk}; `estorno run` makes another."));
+        }
         problems.extend(self.status.slot.as_ref().and_then(|slot| {
             let trouble = match slot.wal_status.as_deref() {
                 _ if self.mode == "poll" => "is left from `capture = \"wal\"`, and holds WAL until `estorno run` drops it".into(),
@@ -84,7 +98,7 @@ impl CaptureReport {
         }));
         for SourceStatus { table, configured, gap, .. } in &self.sources {
             problems.extend(gap.as_ref().map(|cause| {
-                format!("The source {table} is stopped, and rows that the application deleted may be lost, because {cause}. To go on without them, run `estorno sources accept-gap '{table}'`.")
+                format!("The source {table} may have missed rows that are no longer in its table, because {cause}. If the application deletes its rows, it is stopped. To go on without them, run `estorno sources accept-gap '{table}'`.")
             }));
             problems.extend((!configured).then(|| {
                 format!("The source {table} has left the configuration, and is not read: put it back, or run `estorno sources forget '{table}'`.")

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use estorno_core::retry::until;
+use estorno_engine::files;
 use estorno_store::SagaCounts;
 use jiff::Timestamp;
 use serde::Serialize;
@@ -18,6 +19,7 @@ use crate::{
 };
 
 const LONG_HELD: Duration = Duration::from_secs(60);
+const RECENT: Duration = Duration::from_secs(3600);
 
 #[derive(Serialize)]
 struct Status {
@@ -44,7 +46,7 @@ pub async fn run(options: &Options) -> Outcome {
     let mut problems: Vec<_> = routes.iter().flat_map(route_problems).collect();
     let capture = CaptureReport::read(&store, &basics).await?;
     problems.extend(capture.iter().flat_map(CaptureReport::problems));
-    let warnings = capture.iter().filter_map(|capture| capture.status.warning()).collect();
+    let mut warnings: Vec<_> = capture.iter().filter_map(|capture| capture.status.warning()).collect();
     // A route that has yet to start may match them.
     if unrouted > 0 && new_routes.is_empty() {
         problems.push(format!(
@@ -54,6 +56,15 @@ pub async fn run(options: &Options) -> Outcome {
     }
     if sagas.stuck > 0 {
         problems.push(format!("{} stuck: see `estorno sagas list --stuck`.", count(sagas.stuck, "saga")));
+    }
+    if sagas.unowned > 0 {
+        problems.push(format!("No running process has the Rust code of {}.", count(sagas.unowned, "saga")));
+    }
+    problems.extend(files::load_sagas(&basics.sagas, None).err().into_iter().flatten().map(|problem| {
+        format!("A running node keeps its last valid version of this saga, and no node can start: {problem}")
+    }));
+    if store.strays(1).await?.pop().is_some_and(|stray| until(Timestamp::now(), stray.received_at) < RECENT) {
+        warnings.push("replies that name no saga's call came in the last hour: see `estorno sagas strays`.");
     }
 
     let unknown_keys = store.count_unknown_keys().await?;
@@ -104,8 +115,10 @@ fn describe(status: &Status, new_routes: &[&String]) -> String {
             .map(|name| format!("The route `{name}` is in the configuration, and has not run yet.")),
     );
     parts.extend(status.capture.iter().flat_map(CaptureReport::describe));
-    let SagaCounts { running, compensating, stuck } = status.sagas;
-    parts.push(format!("Sagas: {running} running, {compensating} compensating, {stuck} stuck."));
+    let SagaCounts { running, compensating, stuck, queued, .. } = status.sagas;
+    let queued =
+        if queued > 0 { format!(" Waiting for room at a participant: {queued}.") } else { String::new() };
+    parts.push(format!("Sagas: {running} running, {compensating} compensating, {stuck} stuck.{queued}"));
     parts.extend(status.warnings.iter().map(|warning| format!("Warning: {warning}")));
     parts.push(if status.problems.is_empty() {
         "Nothing needs attention.".to_owned()

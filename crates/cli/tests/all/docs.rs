@@ -162,7 +162,7 @@ async fn the_guide_works_on_an_empty_postgres() {
     Reader::new(Project::empty(Database::new(Kind::Postgres).await)).follow("docs/guide.md").await;
 }
 
-fn pages() -> Vec<String> {
+pub fn pages() -> Vec<String> {
     let names = fs::read_dir(repository().join("docs")).unwrap().map(|entry| entry.unwrap().file_name());
     names.map(|name| format!("docs/{}", name.display())).chain(["README.md".into()]).collect()
 }
@@ -200,8 +200,10 @@ fn every_link_between_pages_leads_somewhere() {
             let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
             let target = if file.is_empty() { path.clone() } else { path.with_file_name(file) };
             assert!(target.exists(), "{page}: {link}");
-            let is_heading =
-                |line: &str| line.trim_start_matches(['#', ' ']).to_lowercase().replace(' ', "-").replace('\'', "") == anchor;
+            let is_heading = |line: &str| {
+                line.trim_start_matches(['#', ' ']).to_lowercase().replace(' ', "-").replace('\'', "")
+                    == anchor
+            };
             assert!(
                 anchor.is_empty() || fs::read_to_string(target).unwrap().lines().any(is_heading),
                 "{page}: {link}"

@@ -38,11 +38,11 @@ pub async fn shop(database: Database, endpoint: &Endpoint, saga: &str) -> (Proje
     (project, app)
 }
 
-fn at(path: &'static str, reply: Reply) -> impl FnMut(&Call) -> Reply {
+pub fn at(path: &'static str, reply: Reply) -> impl FnMut(&Call) -> Reply {
     move |call| if call.path == path { reply.clone() } else { Reply::OK }
 }
 
-fn states(saga: &Value) -> Vec<&str> {
+pub fn states(saga: &Value) -> Vec<&str> {
     let steps = saga["steps"].as_array().unwrap();
     std::iter::once(saga).chain(steps).map(|each| each["state"].as_str().unwrap()).collect()
 }

@@ -26,6 +26,10 @@ async fn a_lost_slot_is_made_up_from_the_table_or_stops_the_source_that_cannot(d
         (on_slot("pg_replication_slot_advance(slot_name, pg_current_wal_lsn())"), "moved on"),
         ("DROP PUBLICATION estorno".into(), "publication was dropped"),
         ("ALTER PUBLICATION estorno SET TABLE estorno.outbox".into(), "left the publication"),
+        (
+            "ALTER PUBLICATION estorno SET (publish = 'truncate'); ALTER PUBLICATION estorno SET (publish = 'insert')".into(),
+            "was altered",
+        ),
     ];
     let mut node = project.start().await;
     assert!(project.json("status").await["capture"]["slot"]["safe_wal_size"].as_i64() > Some(0));
@@ -48,7 +52,7 @@ async fn a_lost_slot_is_made_up_from_the_table_or_stops_the_source_that_cannot(d
         wait_for_reading(&project, "wal").await;
         project.estorno("status").await.ok();
     }
-    assert_eq!(numbers(&endpoint.calls()), Vec::from_iter(0..10));
+    assert_eq!(numbers(&endpoint.calls()), Vec::from_iter(0..12));
     project.estorno("sources accept-gap fleeting").await.fails(1, "has no gap");
 }
 
@@ -107,4 +111,63 @@ async fn a_row_written_before_its_table_was_published_is_not_missed() {
     app.run("COMMIT").await;
     wait_for_reading(&project, "wal").await;
     assert_eq!(numbers(&endpoint.wait_for_calls(1).await), [1]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_table_that_is_swapped_or_gains_rows_outside_the_wal_skips_nothing_silently() {
+    let (database, endpoint) = (Database::with_wal(Version::Usual).await, Endpoint::accepting());
+    let (project, app) = Project::routing_to(database, &endpoint.url, BARE).await;
+    app.run(BARE_TABLE).await;
+    let mut node = project.start().await;
+    app.run(&format!("ALTER TABLE outbox RENAME TO old; {BARE_TABLE}; {}", bare_row(1, 1))).await;
+    endpoint.wait_for_calls(1).await;
+    project.estorno("status").await.fails(1, "was replaced");
+    project.estorno("sources accept-gap outbox").await.ok();
+    wait_for_reading(&project, "wal").await;
+
+    app.run(&format!(
+        "CREATE TABLE child () INHERITS (outbox); {}",
+        bare_row(1, 2).replace("outbox", "child")
+    ))
+    .await;
+    node.wait_for_log("INHERITS").await;
+    app.run("INSERT INTO outbox SELECT * FROM child; DROP TABLE child").await;
+    assert_eq!(numbers(&endpoint.wait_for_calls(2).await), [1, 2]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn deleted_rows_are_never_left_without_a_slot_unannounced() {
+    let (database, endpoint) = (Database::with_wal(Version::Usual).await, Endpoint::accepting());
+    let (mut project, app) = Project::routing_to(database, &endpoint.url, FLEETING).await;
+    app.run(FLEETING_TABLE).await;
+    app.run("BEGIN; SELECT pg_current_xact_id()").await;
+    project.estorno("run").await.fails(1, "transactions that are open");
+    app.run("COMMIT").await;
+    project.estorno("migrate").await.ok();
+    app.run(&fleeting_row("only in the WAL")).await;
+
+    let staying = FLEETING.replace("deleted_by_application", "delete_when_sent");
+    let configure = |project: &mut Project, reads_wal, source: &str| {
+        project.database.reads_wal = reads_wal;
+        project.configure(&format!("[[route]]\nname = 'main'\nto = '{}'\n{source}", endpoint.url));
+    };
+    configure(&mut project, false, &staying);
+    for command in ["migrate", "run"] {
+        project.estorno(command).await.fails(2, "may hold rows that the application deleted");
+    }
+    configure(&mut project, true, &staying);
+    let node = project.start().await;
+    eventually("the slot is drained", async || {
+        project.json("status").await["capture"]["keeps_slot"] == false
+    })
+    .await;
+    assert_eq!(endpoint.wait_for_calls(1).await[0].body, "only in the WAL");
+    node.stop().await;
+
+    eventually("the slot is free", async || {
+        app.column("SELECT active FROM pg_replication_slots").await == ["f"]
+    })
+    .await;
+    app.run("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots").await;
+    project.estorno("status").await.fails(1, "slot is gone");
 }

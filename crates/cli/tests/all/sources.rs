@@ -237,7 +237,8 @@ async fn an_odd_row_stops_no_other(database: Database) {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_mapping_that_does_not_fit_is_refused_with_its_fix() {
-    let table = "CREATE TABLE t (id int PRIMARY KEY, n int, body text, sent text, at timestamp NOT NULL)";
+    let table = "CREATE TABLE t (id int PRIMARY KEY, n int, body text, sent text, at timestamp NOT NULL);
+        CREATE TABLE tenants (id int, tenant int, body text, PRIMARY KEY (tenant, id)) PARTITION BY LIST (tenant)";
     let (project, _, _) = with_tables(Database::new(Kind::Postgres).await, table, "").await;
     let fine = "table = 't'\nstart = 'now'\ntopic = 'a'\ncolumns.id = 'id'\ncolumns.payload = 'body'\ndelete_when_sent = true";
     let cases = [
@@ -252,6 +253,7 @@ async fn a_mapping_that_does_not_fit_is_refused_with_its_fix() {
         ("migrate", "'t'", "'estorno.outbox'", "has no such table"),
         ("run", "'body'", "'bodi'", "did you mean `body`?"),
         ("run", "'body'", "'n'", "is integer: name a column that is text, json, jsonb or bytea"),
+        ("migrate", "'t'", "'tenants'", "name the primary key"),
         ("migrate", "id = 'id'", "id = 'n'", "name the primary key"),
         ("migrate", "delete_when_sent = true", "published = 'sent'", "a boolean or a timestamp"),
         ("migrate", "delete_when_sent = true", "published = 'at'", "is NOT NULL"),
@@ -289,4 +291,28 @@ async fn a_source_that_leaves_keeps_its_deleted_rows_until_it_is_forgotten() {
     project.estorno("sources forget fleeting").await.ok();
     let _node = project.start().await;
     project.estorno("status").await.ok();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_number_that_was_skipped_at_the_start_is_sent_when_it_is_used_again() {
+    let table = "CREATE TABLE t (id serial PRIMARY KEY, body text, sent boolean); INSERT INTO t (body) VALUES ('old')";
+    let source = "[[source]]\ntable = 't'\nstart = 'now'\ntopic = 'a'\npublished = 'sent'\ncolumns = { id = 'id', payload = 'body' }";
+    let (project, app, endpoint) = with_tables(Database::new(Kind::Postgres).await, table, source).await;
+    let _node = project.start().await;
+    app.run("INSERT INTO t (body) VALUES ('second')").await;
+    endpoint.wait_for_calls(1).await;
+    app.run("TRUNCATE t RESTART IDENTITY; INSERT INTO t (body) VALUES ('new')").await;
+    assert_eq!(
+        Vec::from_iter(endpoint.wait_for_calls(2).await.into_iter().map(|call| call.body)),
+        ["second", "new"]
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_source_whose_progress_is_from_another_cluster_stops() {
+    let (project, app, _) = with_tables(Database::new(Kind::Postgres).await, BARE_TABLE, BARE).await;
+    apply_printed_ddl(&project, &app).await;
+    project.estorno("migrate").await.ok();
+    app.run("UPDATE estorno.sources SET done = '4000000000:4000000000:'").await;
+    project.estorno("run").await.fails(1, "as after a restore");
 }

@@ -78,9 +78,17 @@ fn saga(id: &str, version: i64, fence: Option<Token>) -> SagaWrite {
         started_at: Timestamp::UNIX_EPOCH,
     };
     let (progress, wake_at) = (Progress::default(), Some(Timestamp::UNIX_EPOCH));
-    let saga =
-        StoredSaga { run, shard: 0, definition: "hash".into(), progress, wake_at, ended_at: None, version };
-    SagaWrite { saga: Arc::new(saga), fence }
+    let saga = StoredSaga {
+        run,
+        shard: 0,
+        definition: "hash".into(),
+        progress,
+        wake_at,
+        ended_at: None,
+        waits_for: None,
+        version,
+    };
+    SagaWrite::new(Arc::new(saga), fence)
 }
 
 async fn migrating_twice_changes_nothing_and_newer_tables_are_refused(database: Database) {

@@ -158,7 +158,9 @@ impl SourceTable {
             self.problem(reader, format!("a source must state its `start`: {choices}"))
         })?;
         let topic = reader.optional(&self.topic, not_empty)?.or(reader.optional(&self.topic_prefix, Ok)?);
-        let path = |path: String| path.split('.').map(|name| not_empty(name.into())).collect();
+        let path = |path: String| {
+            path.trim_start_matches("$.").split('.').map(|name| not_empty(name.into())).collect()
+        };
         let converter = |value: &Option<Spanned<Converter>>| {
             value.as_ref().map(|value| *value.get_ref()).unwrap_or_default()
         };
@@ -238,7 +240,7 @@ impl SourceTable {
                  `deleted_by_application = false` if they stay",
             ),
         ];
-        reader.check(rules)
+        reader.source.check(rules)
     }
 }
 

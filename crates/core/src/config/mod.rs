@@ -3,6 +3,7 @@
 mod broker;
 mod capture;
 mod database;
+mod orchestrator;
 mod proxy;
 mod route;
 mod shape;
@@ -10,7 +11,6 @@ mod shape;
 use std::{
     collections::HashSet,
     net::SocketAddr,
-    ops::Range,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -18,6 +18,7 @@ use std::{
 pub use broker::{Broker, BrokerKind};
 pub use capture::{Capture, Converter, Mapping};
 pub use database::Database;
+pub use orchestrator::{Capacity, origin_of};
 pub use proxy::{OnUnknown, Proxy};
 pub use route::{Destination, Intake, Route, Start};
 use serde::Deserialize;
@@ -46,6 +47,10 @@ struct File {
     outbox: OutboxTable,
     #[serde(default)]
     retention: RetentionTable,
+    #[serde(default)]
+    orchestrator: orchestrator::OrchestratorTable,
+    #[serde(default)]
+    participant: Vec<orchestrator::ParticipantTable>,
     #[serde(default)]
     route: Vec<route::RouteTable>,
     #[serde(default)]
@@ -81,6 +86,7 @@ pub struct Basics {
     pub retention: Retention,
 }
 
+#[derive(Clone)]
 pub struct SagaFolder {
     pub path: PathBuf,
     /// The default folder may be absent; one that the file names may not.
@@ -96,6 +102,7 @@ pub struct Config {
     pub lease: Duration,
     pub retention: Retention,
     pub capture: Capture,
+    pub capacity: Capacity,
     pub routes: Vec<Route>,
     pub proxies: Vec<Proxy>,
 }
@@ -132,16 +139,6 @@ impl Reader<'_> {
         convert: impl FnOnce(String) -> Result<T, String>,
     ) -> Result<Option<T>, Problem> {
         value.as_ref().map(|value| self.read(value, convert)).transpose()
-    }
-
-    /// Each rule is a key's place, if the key is there, whether the key fits, and what to say if not.
-    fn check<'m>(
-        &self,
-        rules: impl IntoIterator<Item = (Option<Range<usize>>, bool, &'m str)>,
-    ) -> Result<(), Problem> {
-        let broken =
-            rules.into_iter().find_map(|(span, fits, message)| Some((span.filter(|_| !fits)?, message)));
-        broken.map_or(Ok(()), |(span, message)| Err(self.source.problem_at(span, message)))
     }
 
     fn duration(&self, value: &Option<Text>) -> Result<Option<Duration>, Problem> {
@@ -202,6 +199,7 @@ impl Config {
             listen: listen.unwrap_or(SocketAddr::from(([127, 0, 0, 1], 7070))),
             lease: lease.unwrap_or(Duration::from_secs(10)),
             retention,
+            capacity: Capacity::read(&file, reader)?,
             proxies: (1..)
                 .zip(&file.proxy)
                 .map(|(place, proxy)| proxy.read(reader, place))

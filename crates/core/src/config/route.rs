@@ -15,9 +15,9 @@ use crate::{
     limits,
     received::Identity,
     retry::Retry,
-    source::{Problem, RetryTable},
+    source::{Problem, RetryTable, span},
     template::{HeaderTable, Template, is_framing_header, read_headers},
-    text::check_name,
+    text::{check_name, matches_pattern},
 };
 
 #[derive(Deserialize)]
@@ -37,6 +37,8 @@ pub(super) struct RouteTable {
     timeout: Option<Text>,
     concurrency: Option<Spanned<usize>>,
     saga_id: Option<Text>,
+    signal: Option<Text>,
+    reply_to: Option<Text>,
     topic: Option<Text>,
     body: Option<Text>,
     exchange: Option<Text>,
@@ -71,6 +73,13 @@ pub enum Destination {
     Saga {
         name: String,
         id: Option<Expression>,
+        /// The event is this signal to the saga, rather than its start.
+        signal: Option<String>,
+    },
+    /// Answers to sagas' commands.
+    Replies {
+        /// Finds the command's id, where the event's `causation_id` is not that.
+        to: Option<Expression>,
     },
     Broker(Broker),
     /// A function that the library has been given.
@@ -94,6 +103,12 @@ pub enum Start {
     Earliest,
     Now,
     At(Timestamp),
+}
+
+impl Route {
+    pub fn takes_from_outbox(&self, topic: &str) -> bool {
+        self.from.is_none() && self.topics.iter().any(|pattern| matches_pattern(pattern, topic))
+    }
 }
 
 impl RouteTable {
@@ -187,12 +202,15 @@ impl RouteTable {
     fn destination(&self, reader: Reader) -> Result<Destination, Problem> {
         let signing_key = reader.optional(&self.secret, |secret| SigningKey::parse(&secret))?;
         let id = reader.source.read_optional(&self.saga_id, |text| over_event(text))?;
+        let reply_to = reader.source.read_optional(&self.reply_to, |text| over_event(text))?;
+        let signal = reader.optional(&self.signal, |name| check_name("signal", &name).map(|()| name))?;
         let settings = kafka_settings(reader, &self.kafka)?;
         reader.read(&self.to, |to| match to.split_once(':') {
             _ if to.contains("{{") => Err("`to` takes no `{{ }}`: put the value in `headers`".to_owned()),
             Some(("stdout", "")) => Ok(Destination::Stdout),
+            Some(("replies", "")) => Ok(Destination::Replies { to: reply_to }),
             Some(("saga", name)) => {
-                check_name("saga", name).map(|()| Destination::Saga { name: name.into(), id })
+                check_name("saga", name).map(|()| Destination::Saga { name: name.into(), id, signal })
             }
             Some(("handler", name)) => {
                 check_name("handler", name).map(|()| Destination::Handler { name: name.into() })
@@ -204,7 +222,7 @@ impl RouteTable {
             _ => match BrokerKind::of(&to) {
                 Some(kind) => Ok(Destination::Broker(Broker { kind, url: to, settings })),
                 None => Err(format!(
-                    "`to` must be http(s)://, {}, stdout:, saga:NAME or handler:NAME",
+                    "`to` must be http(s)://, {}, stdout:, saga:NAME, replies: or handler:NAME",
                     BrokerKind::SCHEMES
                 )),
             },
@@ -222,17 +240,17 @@ impl RouteTable {
         let is_from = |kind| from.is_some_and(|from| from.kind == kind);
         let is_to = |kind| broker.is_some_and(|to| to.kind == kind);
         let is_saga = matches!(to, Destination::Saga { .. });
+        let is_replies = matches!(to, Destination::Replies { .. });
         let is_same_broker = from.zip(broker).is_some_and(|(from, to)| from.url == to.url);
         let moves = self.topic.is_some() || self.exchange.is_some() || self.routing_key.is_some();
         let text = |value: Option<&Text>| value.map(Spanned::span);
-        let table = |value: &Option<Spanned<toml::Table>>| value.as_ref().map(Spanned::span);
         let rules = [
             (
-                table(&self.kafka),
+                span(&self.kafka),
                 is_to(BrokerKind::Kafka) || is_from(BrokerKind::Kafka),
                 "these settings need a kafka:// `from` or `to`",
             ),
-            (table(&self.from_kafka), is_from(BrokerKind::Kafka), "these settings need a kafka:// `from`"),
+            (span(&self.from_kafka), is_from(BrokerKind::Kafka), "these settings need a kafka:// `from`"),
             (
                 text(self.secret.as_ref()),
                 matches!(to, Destination::Http { .. }),
@@ -240,8 +258,19 @@ impl RouteTable {
             ),
             (text(self.saga_id.as_ref()), is_saga, "`saga_id` needs `to = \"saga:NAME\"`"),
             (
+                span(&self.signal),
+                is_saga && self.saga_id.is_some(),
+                "`signal` needs `to = \"saga:NAME\"`, and a `saga_id` to find the saga",
+            ),
+            (span(&self.reply_to), is_replies, "`reply_to` needs `to = \"replies:\"`"),
+            (
+                Some(self.to.span()),
+                !is_replies || self.topics.is_some(),
+                "a route to `replies:` needs the `topics` of the replies",
+            ),
+            (
                 text(self.headers.values().next().or(self.topic.as_ref())),
-                !is_saga,
+                !is_saga && !is_replies,
                 "a saga takes no `headers` or `topic`",
             ),
             (
@@ -270,7 +299,7 @@ impl RouteTable {
                 "this route would read what it writes, for ever: give it another `topic`",
             ),
         ];
-        reader.check(rules)
+        reader.source.check(rules)
     }
 }
 

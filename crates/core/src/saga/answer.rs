@@ -8,7 +8,7 @@ use serde_json::{Value as Json, json, value::RawValue};
 
 use super::{
     machine::Saga,
-    progress::{Phase, parse_json},
+    progress::{Phase, Place, parse_json},
 };
 use crate::{expression::Expression, limits};
 
@@ -20,12 +20,16 @@ pub struct Response {
     /// The body was over the limit, and `body` is only its start.
     pub truncated: bool,
     pub retry_after: Option<Duration>,
+    /// The type of a reply that came as an event.
+    pub kind: Option<String>,
 }
 
 /// How one attempt ended.
 #[derive(Debug)]
 pub enum Outcome {
     Answered(Response),
+    /// By a Rust function, which has no status.
+    Refused(String),
     /// Nothing left this process, so it cannot have had an effect.
     NotSent(String),
     /// The request may have arrived.
@@ -38,13 +42,18 @@ pub(super) enum Verdict {
         note: Option<String>,
     },
     Refused(String),
-    Unknown(String),
+    /// With the wait that the participant asked for.
+    Unknown(String, Option<Duration>),
     NotSent(String),
     /// `done_when` or `refused_when` failed, so only a person can tell.
     Unreadable(String),
 }
 
 impl Response {
+    pub fn done(output: Vec<u8>) -> Self {
+        Self { truncated: output.len() > limits::RESPONSE_BYTES, body: output.into(), ..Self::default() }
+    }
+
     /// The status and the start of the body.
     pub fn describe(&self) -> String {
         // Ample for an error's length, so that a secret is scrubbed whole before the text is cut.
@@ -60,22 +69,28 @@ impl Response {
         let headers: serde_json::Map<_, _> =
             self.headers.iter().map(|(name, value)| (name.to_string(), text(value.as_bytes()))).collect();
         let body = serde_json::from_slice(&self.body).unwrap_or_else(|_| text(&self.body));
-        json!({"status": self.status.as_u16(), "headers": headers, "body": body})
+        json!({"status": self.status.as_u16(), "headers": headers, "body": body, "type": self.kind})
     }
 }
 
 impl Saga {
-    pub(super) fn judge(&self, step: usize, phase: Phase, outcome: &Outcome) -> Verdict {
+    pub(super) fn judge(&self, place: Place, phase: Phase, outcome: &Outcome) -> Verdict {
         let response = match outcome {
             Outcome::Answered(response) => response,
+            Outcome::Refused(reason) => return Verdict::Refused(reason.clone()),
             Outcome::NotSent(error) => return Verdict::NotSent(error.clone()),
-            Outcome::Unanswered(error) => return Verdict::Unknown(error.clone()),
+            Outcome::Unanswered(error) => return Verdict::Unknown(error.clone(), None),
         };
-        if self.definition.steps[step].refused_on.contains(&response.status.as_u16()) {
+        if self.definition.steps[place.step].refused_on.contains(&response.status.as_u16()) {
             return Verdict::Refused(response.describe());
         }
-        let endpoint = self.endpoint(step, phase);
-        let scope = std::cell::LazyCell::new(|| self.scope(Some(response.to_json())));
+        let endpoint = self.endpoint(place, phase);
+        let scope = std::cell::LazyCell::new(|| {
+            let mut scope = self.scope();
+            self.focus(&mut scope, place, phase);
+            scope.set("response", response.to_json());
+            scope
+        });
         let holds = |test: &Option<Expression>| test.as_ref().map(|test| test.boolean(&scope)).transpose();
         let done = if response.status.is_success() { holds(&endpoint.done_when) } else { Ok(Some(false)) };
         match (holds(&endpoint.refused_when), done) {
@@ -84,17 +99,22 @@ impl Saga {
             (Err(failed), _) | (_, Err(failed)) if response.status.is_success() => {
                 Verdict::Unreadable(format!("{failed}, on {}", response.describe()))
             }
-            (Ok(_), Ok(None | Some(true))) if response.truncated => Verdict::Done {
-                output: None,
-                note: Some(format!(
-                    "the answer is over the limit of {} bytes, so it is not kept",
-                    limits::RESPONSE_BYTES
-                )),
-            },
-            (Ok(_), Ok(None | Some(true))) => {
-                Verdict::Done { output: parse_json(&response.body).ok(), note: None }
-            }
-            _ => Verdict::Unknown(response.describe()),
+            (Ok(_), Ok(None | Some(true))) => self.done_with(response),
+            _ => Verdict::Unknown(response.describe(), response.retry_after),
+        }
+    }
+
+    fn done_with(&self, response: &Response) -> Verdict {
+        let (what, limit) = if response.truncated {
+            ("the answer is", limits::RESPONSE_BYTES)
+        } else if self.progress.kept_bytes() + response.body.len() > limits::SAGA_BYTES {
+            ("with this answer the saga is", limits::SAGA_BYTES)
+        } else {
+            return Verdict::Done { output: parse_json(&response.body).ok(), note: None };
+        };
+        Verdict::Done {
+            output: None,
+            note: Some(format!("{what} over the limit of {limit} bytes, so it is not kept")),
         }
     }
 }

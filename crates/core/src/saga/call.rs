@@ -1,21 +1,23 @@
 //! From a step's endpoint to the request that goes out.
 
-use std::{cell::LazyCell, time::Duration};
+use std::time::Duration;
 
 use bytes::Bytes;
 use estorno_protocol::signature::SigningKey;
 use http::Method;
 use jiff::Timestamp;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
-use serde_json::Value as Json;
+use serde_json::{Map, Value as Json, value::RawValue};
 
 use super::{
-    definition::{Body, Endpoint},
+    endpoint::{Body, Endpoint, Target},
     machine::Saga,
-    progress::Phase,
+    outgoing::Outgoing,
+    progress::{Phase, Place, Run},
 };
 use crate::{
     environment::{Environment, Unresolved},
+    event::check_attribute,
     expression::{Expression, Failed, Scope, scalar_text},
     limits,
 };
@@ -25,9 +27,12 @@ const HEADER_VALUE: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'%');
 /// A call whose expressions have been evaluated. It holds no secret.
 #[derive(Debug)]
 pub struct Call {
-    pub step: usize,
+    pub place: Place,
     pub phase: Phase,
-    url: Unresolved,
+    /// The Rust function that takes it, if no URL does.
+    pub function: Option<String>,
+    /// The URL, or a command's key.
+    pub address: Unresolved,
     headers: Vec<(String, Unresolved)>,
     pub(super) body: Option<Unresolved>,
 }
@@ -42,98 +47,187 @@ pub struct Request {
     pub timeout: Duration,
 }
 
+/// What a Rust function is called with.
+pub struct Invocation {
+    pub run: Run,
+    pub step: String,
+    pub step_id: String,
+    pub phase: Phase,
+    pub item: Option<Box<RawValue>>,
+    pub outputs: Map<String, Json>,
+    pub timeout: Duration,
+}
+
+/// The nonce of the saga that made the call with this key, and which of its calls that is.
+pub(super) fn parse_call_key(key: &str) -> Option<(&str, Place, Phase)> {
+    let (step_id, phase) = key.rsplit_once('-')?;
+    let phase = [Phase::Action, Phase::Compensate].into_iter().find(|known| known.as_str() == phase)?;
+    let (nonce, place) = step_id
+        .split_once('-')
+        .filter(|(nonce, _)| nonce.bytes().all(|byte| byte.is_ascii_alphanumeric()))?;
+    let place = match place.split_once('.') {
+        Some((step, item)) => Place { step: step.parse().ok()?, item: Some(item.parse().ok()?) },
+        None => Place { step: place.parse().ok()?, item: None },
+    };
+    Some((nonce, place, phase))
+}
+
 impl Saga {
-    pub(super) fn endpoint(&self, step: usize, phase: Phase) -> &Endpoint {
-        let step = &self.definition.steps[step];
-        match phase {
-            Phase::Action => &step.action,
-            Phase::Compensate => step.compensate.as_ref().expect("only a step with a compensation is undone"),
-        }
+    pub(super) fn endpoint(&self, place: Place, phase: Phase) -> &Endpoint {
+        self.definition.steps[place.step].endpoint(phase).expect("only a phase with an endpoint is called")
     }
 
-    pub(super) fn prepare(&self, step: usize, phase: Phase) -> Result<Call, Failed> {
-        let endpoint = self.endpoint(step, phase);
-        let scope = LazyCell::new(|| self.scope(None));
-        let progress = &self.progress.steps[step];
-        let attempts = if phase == Phase::Action { &progress.action } else { &progress.compensation };
+    fn step_id(&self, Place { step, item }: Place) -> String {
+        let nonce = &self.run.nonce;
+        item.map_or_else(|| format!("{nonce}-{step}"), |item| format!("{nonce}-{step}.{item}"))
+    }
+
+    /// The `Idempotency-Key`, a command's id, and what a reply names.
+    pub(super) fn call_key(&self, place: Place, phase: Phase) -> String {
+        format!("{}-{}", self.step_id(place), phase.as_str())
+    }
+
+    /// The items of a step share `scope`, which is made only if an expression needs it.
+    pub(super) fn prepare(
+        &self,
+        place: Place,
+        phase: Phase,
+        scope: &mut Option<Scope>,
+    ) -> Result<Call, Failed> {
+        let endpoint = self.endpoint(place, phase);
+        if endpoint.expressions().next().is_some() {
+            self.focus(scope.get_or_insert_with(|| self.scope()), place, phase);
+        }
+        let scope = || scope.as_ref().expect("an endpoint with an expression has a scope");
+        let sent = &self.progress[place].made(phase).body;
         let body = match &endpoint.body {
-            _ if attempts.body.is_some() => attempts.body.clone(),
+            _ if sent.is_some() => sent.clone(),
             Body::None | Body::Input => None,
-            Body::Json(expression) => Some(bounded(expression, expression.json(&scope)?.to_string())?),
-            Body::Form(expression) => Some(bounded(expression, encode_form(expression, &scope)?)?),
+            Body::Json(expression) => Some(self.bounded(expression, expression.json(scope())?.to_string())?),
+            Body::Form(expression) => Some(self.bounded(expression, encode_form(expression, scope())?)?),
         };
         let headers =
-            endpoint.headers.iter().map(|(name, value)| Ok((name.clone(), value.render_line(|| &scope)?)));
+            endpoint.headers.iter().map(|(name, value)| Ok((name.clone(), value.render_line(scope)?)));
         let headers = headers.collect::<Result<_, Failed>>()?;
-        Ok(Call { step, phase, url: endpoint.url.render_url(|| &scope)?, headers, body })
+        let (function, address) = match &endpoint.target {
+            Target::Http { url, .. } => (None, url.render_url(scope)?),
+            Target::Function(name) => (Some(name.clone()), Unresolved::default()),
+            Target::Message { key: None, .. } => (None, Unresolved::default()),
+            Target::Message { key: Some(key), .. } => {
+                let key = key.render_line(scope)?;
+                check_attribute(without_variables(&key).as_bytes())
+                    .map_err(|cause| format!("`key` {cause}"))?;
+                (None, key)
+            }
+        };
+        Ok(Call { place, phase, function, address, headers, body })
+    }
+
+    fn bounded(&self, expression: &Expression, encoded: String) -> Result<Unresolved, Failed> {
+        if self.progress.kept_bytes() + encoded.len() > limits::SAGA_BYTES {
+            let limit = limits::SAGA_BYTES;
+            return Err(
+                expression.failed(&format!("with this body the saga is over the limit of {limit} bytes"))
+            );
+        }
+        Ok(expression.unresolved(&encoded))
+    }
+
+    fn default_body(&self, place: Place) -> String {
+        self.progress[place].item.as_deref().unwrap_or(&self.run.input).get().to_owned()
+    }
+
+    fn saga_headers(&self, call: &Call) -> impl Iterator<Item = (String, String)> {
+        let headers = [
+            ("saga-name", encode_header(&self.run.name)),
+            ("saga-id", encode_header(&self.run.id)),
+            ("saga-step", encode_header(&self.definition.steps[call.place.step].name)),
+            ("saga-phase", call.phase.as_str().to_owned()),
+            ("saga-step-id", self.step_id(call.place)),
+        ];
+        let item = call.place.item.map(|item| ("saga-item", item.to_string()));
+        headers.into_iter().chain(item).map(|(name, value)| (name.to_owned(), value))
     }
 
     pub fn request(&self, call: &Call, environment: &Environment, now: Timestamp) -> Result<Request, String> {
-        let step = &self.definition.steps[call.step];
-        let endpoint = self.endpoint(call.step, call.phase);
+        let (step, endpoint) =
+            (&self.definition.steps[call.place.step], self.endpoint(call.place, call.phase));
+        let Target::Http { method, .. } = &endpoint.target else {
+            unreachable!("only a URL takes a request")
+        };
         let computed = |escape: fn(&str) -> String| {
             let text = call.body.as_ref().expect("a computed body is prepared with its call");
             text.fill(|name| environment.get(name).map(escape))
         };
         let (content_type, body) = match endpoint.body {
             Body::None => (None, String::new()),
-            Body::Input => (Some("application/json"), self.run.input.get().to_owned()),
+            Body::Input => (Some("application/json"), self.default_body(call.place)),
             Body::Json(_) => (Some("application/json"), computed(escape_json)?),
             Body::Form(_) => (Some("application/x-www-form-urlencoded"), computed(escape_form)?),
         };
-        let encode = |value| utf8_percent_encode(value, HEADER_VALUE).to_string();
-        let step_id = format!("{}-{}", self.run.nonce, call.step);
-        let key = format!("{step_id}-{}", call.phase.as_str());
-        let own = [
-            ("saga-name", encode(&self.run.name)),
-            ("saga-id", encode(&self.run.id)),
-            ("saga-step", encode(&step.name)),
-            ("saga-phase", call.phase.as_str().to_owned()),
-            ("idempotency-key", key.clone()),
-            ("saga-step-id", step_id),
-            ("correlation-id", encode(&self.run.correlation_id)),
-        ];
+        let key = self.call_key(call.place, call.phase);
+        let own =
+            [("idempotency-key", key.clone()), ("correlation-id", encode_header(&self.run.correlation_id))];
         let own = own.into_iter().chain(content_type.map(|value| ("content-type", value.to_owned())));
-        let mut headers: Vec<_> = own.map(|(name, value)| (name.to_owned(), value)).collect();
+        let mut headers: Vec<_> =
+            self.saga_headers(call).chain(own.map(|(name, value)| (name.to_owned(), value))).collect();
         for (name, value) in &call.headers {
             headers.push((name.clone(), value.resolve(environment)?));
         }
         if let Some(variable) = &step.secret {
-            headers.extend(SigningKey::parse(environment.get(variable)?)?.headers(
-                &key,
-                now.as_second(),
-                body.as_bytes(),
-            ));
+            let signing_key = SigningKey::parse(environment.get(variable)?)?;
+            headers.extend(signing_key.headers(&key, now.as_second(), body.as_bytes()));
         }
-        let url = call.url.resolve(environment)?;
-        Ok(Request {
-            method: endpoint.method.clone(),
-            url,
-            headers,
-            body: body.into(),
-            timeout: step.timeout,
-        })
+        let url = call.address.resolve(environment)?;
+        Ok(Request { method: method.clone(), url, headers, body: body.into(), timeout: step.timeout })
     }
 
-    /// Hides this call's secrets in `message`, which may quote a participant that echoed them.
-    pub(super) fn scrub(
-        &self,
-        step: usize,
-        phase: Phase,
-        message: &str,
-        environment: &Environment,
-    ) -> String {
-        environment.scrub(message, self.endpoint(step, phase).variables())
+    pub fn invocation(&self, call: &Call) -> Invocation {
+        let step = &self.definition.steps[call.place.step];
+        let mut outputs = self.outputs(Some(call.place));
+        let may_be_read = |index: usize| step.follows(index) || index == call.place.step;
+        outputs.retain(|name, _| {
+            self.definition.steps.iter().position(|step| step.name == *name).is_some_and(may_be_read)
+        });
+        Invocation {
+            run: self.run.clone(),
+            step: step.name.clone(),
+            step_id: self.step_id(call.place),
+            phase: call.phase,
+            item: self.progress[call.place].item.clone(),
+            outputs,
+            timeout: step.timeout,
+        }
+    }
+
+    pub(super) fn command(&self, call: &Call) -> Outgoing {
+        let Target::Message { topic, kind, key } = &self.endpoint(call.place, call.phase).target else {
+            unreachable!("only a topic takes a command")
+        };
+        let attempt = self.progress[call.place].made(call.phase).count;
+        let headers = call.headers.iter().map(|(name, value)| (name.clone(), without_variables(value)));
+        let headers =
+            self.saga_headers(call).chain([("saga-attempt".into(), attempt.to_string())]).chain(headers);
+        Outgoing {
+            id: self.call_key(call.place, call.phase),
+            topic: topic.clone(),
+            // One key for both phases keeps a compensation behind its action.
+            key: if key.is_some() { without_variables(&call.address) } else { self.run.id.clone() },
+            kind: kind.clone(),
+            headers: Some(Json::from_iter(headers).to_string()),
+            correlation_id: self.run.correlation_id.clone(),
+            payload: call.body.as_ref().map_or_else(|| self.default_body(call.place), without_variables),
+            is_repeat: attempt > 1,
+        }
     }
 }
 
-fn bounded(expression: &Expression, encoded: String) -> Result<Unresolved, Failed> {
-    if encoded.len() > limits::PAYLOAD_BYTES {
-        return Err(
-            expression.failed(&format!("the body is over the limit of {} bytes", limits::PAYLOAD_BYTES))
-        );
-    }
-    Ok(expression.unresolved(&encoded))
+fn without_variables(text: &Unresolved) -> String {
+    text.resolve(&Environment::default()).expect("a file whose command names a variable is refused")
+}
+
+fn encode_header(value: &str) -> String {
+    utf8_percent_encode(value, HEADER_VALUE).to_string()
 }
 
 fn escape_json(value: &str) -> String {

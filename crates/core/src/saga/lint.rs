@@ -2,45 +2,66 @@
 
 use estorno_protocol::signature::SigningKey;
 
-use super::definition::{Definition, Endpoint, Step};
+use super::{
+    definition::{Definition, Step, Work},
+    endpoint::Endpoint,
+    progress::Phase,
+};
 use crate::{
     environment::Environment,
     expression::Expression,
-    limits,
     names::Known,
     source::{Problem, Source},
-    template::Template,
-    text::check_name,
 };
 
 pub(super) fn check(definition: &Definition, source: Source) -> Result<(), Problem> {
-    let steps = &definition.steps;
-    if !(1..=limits::STEPS).contains(&steps.len()) {
-        return Err(source.problem(format!("a saga has 1 to {} steps, each under [[step]]", limits::STEPS)));
+    for (index, step) in definition.steps.iter().enumerate() {
+        check_step(definition, index).map_err(|message| source.problem_at(step.span.clone(), message))?;
+        check_expressions(definition, step, source)?;
     }
-    let names: Vec<_> = steps.iter().map(|step| step.name.as_str()).collect();
-    let after = |count: usize| {
-        [
-            Known { name: "input", fields: None },
-            Known { name: "steps", fields: Some(&names[..count]) },
-            Known { name: "response", fields: Some(&["status", "headers", "body"]) },
-        ]
-    };
-    for (index, step) in steps.iter().enumerate() {
-        check_step(step, &steps[..index]).map_err(|message| source.problem_at(step.span.clone(), message))?;
-        check_names(source, step.span.start, &step.when, &after(index)[..2])?;
-        let compensate = step.compensate.iter().map(|endpoint| (endpoint, after(index + 1)));
-        for (endpoint, known) in std::iter::once((&step.action, after(index))).chain(compensate) {
-            let request =
-                endpoint.templates().flat_map(Template::expressions).chain(endpoint.body_expression());
-            check_names(source, endpoint.span.start, request, &known[..2])?;
-            check_names(
-                source,
-                endpoint.span.start,
-                endpoint.done_when.iter().chain(&endpoint.refused_when),
-                &known,
-            )?;
+    let names: Vec<_> = definition.steps.iter().map(|step| step.name.as_str()).collect();
+    check_names(source, 0, &definition.output, &known_after(&names))
+}
+
+const fn any<'a>(name: &'a str) -> Known<'a> {
+    Known { name, fields: None }
+}
+
+fn known_after<'a>(steps: &'a [&'a str]) -> Vec<Known<'a>> {
+    vec![
+        any("input"),
+        Known { name: "steps", fields: Some(steps) },
+        Known { name: "saga", fields: Some(&["name", "id"]) },
+    ]
+}
+
+fn check_expressions(definition: &Definition, step: &Step, source: Source) -> Result<(), Problem> {
+    let earlier = definition.steps.iter().enumerate().filter(|(index, _)| step.follows(*index));
+    let earlier: Vec<_> = earlier.map(|(_, step)| step.name.as_str()).collect();
+    let with_itself = [&earlier[..], &[step.name.as_str()]].concat();
+    let (start, before) = (step.span.start, known_after(&earlier));
+    check_names(source, start, step.when.iter().chain(&step.for_each), &before)?;
+    match &step.work {
+        Work::Sleep(sleep) => check_names(source, start, sleep.expressions(), &before)?,
+        // It is judged when it comes, which may be before any step has run.
+        Work::Signal(signal) => {
+            check_names(source, start, &signal.refused_when, &[any("input"), any("signal")])?
         }
+        Work::Call(_) => {}
+    }
+    for (phase, steps) in [(Phase::Action, &earlier), (Phase::Compensate, &with_itself)] {
+        let Some(endpoint) = step.endpoint(phase) else { continue };
+        let mut known = known_after(steps);
+        known.push(Known { name: "call", fields: Some(&["key"]) });
+        known.extend(step.for_each.iter().flat_map(|_| [any("item"), any("index")]));
+        check_names(source, endpoint.span.start, endpoint.expressions(), &known)?;
+        known.push(Known { name: "response", fields: Some(&["status", "headers", "body", "type"]) });
+        check_names(
+            source,
+            endpoint.span.start,
+            endpoint.done_when.iter().chain(&endpoint.refused_when),
+            &known,
+        )?;
     }
     Ok(())
 }
@@ -52,13 +73,11 @@ pub fn missing_variables(
     environment: &Environment,
 ) -> Result<(), Problem> {
     let source = Source { path, text: &definition.text };
-    let endpoints =
-        definition.steps.iter().flat_map(|step| std::iter::once(&step.action).chain(&step.compensate));
     let blame = |name: &str, message| {
         let at = definition.text.find(&format!("${{{name}}}")).unwrap_or_default();
         source.problem_at(at..at + 1, message)
     };
-    for name in endpoints.flat_map(Endpoint::variables) {
+    for name in definition.endpoints().flat_map(Endpoint::variables) {
         environment.get(name).map_err(|message| blame(name, message))?;
     }
     for name in definition.steps.iter().filter_map(|step| step.secret.as_deref()) {
@@ -67,19 +86,31 @@ pub fn missing_variables(
     Ok(())
 }
 
-fn check_step(step: &Step, earlier: &[Step]) -> Result<(), String> {
-    check_name("step", &step.name)?;
-    let past_pivot = earlier.iter().any(|step| step.pivot);
-    if earlier.iter().any(|other| other.name == step.name) {
-        Err("two steps have this name".to_owned())
-    } else if step.pivot && past_pivot {
+fn check_step(definition: &Definition, index: usize) -> Result<(), String> {
+    let (steps, step) = (&definition.steps, &definition.steps[index]);
+    let (name, pivot) = (&step.name, definition.pivot());
+    let is_past_pivot = pivot.is_some_and(|pivot| step.follows(pivot));
+    let has_effect = matches!(step.work, Work::Call(_)) && !step.read_only;
+    let signal = step.signal().map(|signal| &signal.name);
+    if step.pivot && pivot != Some(index) {
         Err("a saga has at most one pivot".to_owned())
-    } else if step.compensate.is_none() && !step.read_only && !step.pivot && !past_pivot {
+    } else if step.pivot && step.for_each.is_some() {
+        Err("the pivot is one call, so it takes no `for_each`".to_owned())
+    } else if let Some(pivot) =
+        pivot.filter(|&pivot| !step.pivot && !is_past_pivot && !steps[pivot].follows(index))
+    {
         Err(format!(
-            "the step `{}` cannot be undone: give it a `compensate`, or mark it `read_only = true` if it changes \
-             nothing, or `pivot = true` if it is the point of no return",
-            step.name
+            "the step `{name}` runs beside the pivot `{}`, so it could fail when it is too late to undo: put one in \
+             the other's `after`",
+            steps[pivot].name
         ))
+    } else if has_effect && step.compensate.is_none() && !step.pivot && !is_past_pivot {
+        Err(format!(
+            "the step `{name}` cannot be undone: give it a `compensate`, or mark it `read_only = true` if it changes \
+             nothing, or `pivot = true` if it is the point of no return"
+        ))
+    } else if steps[..index].iter().filter_map(Step::signal).any(|other| Some(&other.name) == signal) {
+        Err("two steps wait for this signal, so a repeat of it would answer both".to_owned())
     } else {
         Ok(())
     }

@@ -1,24 +1,32 @@
 //! The saga's state machine. Live runs and recovery go through the same transitions.
 //!
-//! The caller loops: [`Saga::next`], commit the progress, act, and [`Saga::record`] the outcome.
+//! The caller loops: [`Saga::next`], commit the progress, make the calls, and then [`Saga::record`] an outcome,
+//! [`Saga::deliver`] mail or let the time pass.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use serde_json::Value as Json;
 
 use super::{
-    answer::{Outcome, Verdict},
+    answer::Outcome,
     call::Call,
-    definition::Definition,
-    progress::{Phase, Progress, Run, SagaState, StepProgress, StepState, to_value},
+    definition::{Definition, Work},
+    endpoint::Target,
+    history::{Entry, Happening},
+    outgoing::Outgoing,
+    progress::{Phase, Place, Progress, Run, SagaState, StepProgress, StepState, parse_given, to_raw},
 };
 use crate::{
     environment::Environment,
-    expression::Scope,
+    expression::{Expression, Failed, Scope},
+    limits,
     retry::after,
-    text::{one_line, stable_hash},
+    text::one_line,
 };
+
+/// How often a saga with no definition looks for one.
+const DEFINITION_POLL: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Clone)]
 pub struct Saga {
@@ -27,14 +35,21 @@ pub struct Saga {
     pub progress: Progress,
 }
 
-/// What to do once the progress is durable.
-#[derive(Debug)]
-pub enum Next {
-    Call(Call),
-    WaitUntil(Timestamp),
-    /// Only an operator can move it.
-    Halted,
-    Ended,
+#[derive(Debug, Default)]
+pub struct Next {
+    /// To make once the progress is durable.
+    pub calls: Vec<Call>,
+    /// To commit with the progress.
+    pub commands: Vec<Outgoing>,
+    /// When to ask again, if nothing else happens first.
+    pub wake_at: Option<Timestamp>,
+}
+
+/// One run of [`Saga::next`].
+struct Turn<'a> {
+    now: Timestamp,
+    may_call: &'a mut dyn FnMut(&Call) -> bool,
+    next: Next,
 }
 
 impl Saga {
@@ -43,259 +58,333 @@ impl Saga {
             .steps
             .iter()
             .map(|step| StepProgress { name: step.name.clone(), ..Default::default() });
-        Self { run, progress: Progress { steps: steps.collect(), ..Progress::default() }, definition }
+        let progress = Progress {
+            steps: steps.collect(),
+            takes_replies: definition.takes_replies(),
+            ..Progress::default()
+        };
+        Self { run, progress, definition }
     }
 
     /// Takes over stored progress. A call that was in flight ended unknown.
-    pub fn resume(run: Run, definition: Arc<Definition>, progress: Progress, now: Timestamp) -> Self {
-        let mut saga = Self { run, definition, progress };
-        for index in 0..saga.progress.steps.len() {
+    pub fn resume(&mut self, environment: &Environment, now: Timestamp) {
+        if self.progress.steps.is_empty() && !self.definition.steps.is_empty() {
+            let begun = Self::begin(self.run.clone(), self.definition.clone()).progress;
+            let earlier = std::mem::replace(&mut self.progress, begun);
+            self.progress.history = earlier.history;
+            earlier.deferred.into_iter().for_each(|mail| self.deliver(mail, environment, now));
+        }
+        for place in self.progress.places(StepProgress::is_in_flight) {
             let lost = Outcome::Unanswered("Estorno stopped before it recorded the answer".to_owned());
-            saga.record(index, &lost, &Environment::default(), now);
+            self.record(place, &lost, environment, now);
         }
-        saga
     }
 
-    pub fn next(&mut self, now: Timestamp) -> Next {
-        loop {
-            let next = match self.progress.state {
-                SagaState::Completed | SagaState::Compensated => Some(Next::Ended),
-                _ if self.progress.halted => Some(Next::Halted),
-                SagaState::Running => self.go_forward(now),
-                SagaState::Compensating => self.go_backward(now),
+    /// Goes as far as it can. A call for which `may_call` says no leaves no trace, and is offered again next time.
+    pub fn next(&mut self, now: Timestamp, mut may_call: impl FnMut(&Call) -> bool) -> Next {
+        let mut turn = Turn { now, may_call: &mut may_call, next: Next::default() };
+        for place in
+            self.progress.places(|step| step.calling.is_some() && step.until.is_some_and(|at| at <= now))
+        {
+            self.give_up_on_reply(place, "no reply came in time", now);
+        }
+        while !self.progress.is_halted() {
+            self.sum_up_items();
+            let has_changed = match self.progress.state {
+                SagaState::Running if self.definition.steps.is_empty() => false,
+                SagaState::Running => self.go_forward(&mut turn),
+                SagaState::Compensating => self.go_backward(&mut turn),
+                SagaState::Completed | SagaState::Compensated => false,
             };
-            if let Some(next) = next {
-                return next;
+            if !has_changed {
+                break;
             }
         }
+        self.sum_up_items();
+        self.update_stuck(now);
+        Next { wake_at: self.wake_at(now), ..turn.next }
     }
 
-    /// `None` means that the progress changed and the question must be asked again.
-    fn go_forward(&mut self, now: Timestamp) -> Option<Next> {
-        let deadline = self.definition.deadline.filter(|_| !self.is_past_pivot());
-        let deadline = deadline.map(|deadline| after(self.run.started_at, deadline));
-        if deadline.is_some_and(|deadline| now >= deadline) {
-            return self.undo("the deadline passed".to_owned());
+    /// Says whether the progress changed in a way that may allow more.
+    fn go_forward(&mut self, turn: &mut Turn) -> bool {
+        if self.deadline().is_some_and(|deadline| turn.now >= deadline) {
+            self.undo("the deadline passed".to_owned(), turn.now);
+            return true;
         }
-        let is_open = |step: &StepProgress| !matches!(step.state, StepState::Done | StepState::Skipped);
-        let Some(index) = self.progress.steps.iter().position(is_open) else {
-            self.progress.state = SagaState::Completed;
-            return None;
+        let definition = self.definition.clone();
+        if self.progress.steps.iter().all(StepProgress::is_finished) {
+            let output = definition.output.as_ref().filter(|_| self.progress.output.is_none());
+            match output.map(|output| self.evaluate_output(output)).transpose() {
+                Ok(output) => {
+                    self.progress.output = output.or(self.progress.output.take());
+                    self.progress.state = SagaState::Completed;
+                }
+                Err(failed) => self.progress.output_error = Some(format!("`output`: {failed}")),
+            }
+            return true;
+        }
+        definition.steps.iter().enumerate().any(|(index, step)| {
+            let is_finished = |index: &usize| self.progress.steps[*index].is_finished();
+            if is_finished(&index) || !step.after.iter().all(is_finished) {
+                return false;
+            }
+            let opened = match self.progress.steps[index].state {
+                StepState::Pending => self.open(index, turn.now),
+                _ => Ok(false),
+            };
+            match (opened, &step.work) {
+                (Err(failed), _) => {
+                    self.fail(index.into(), &failed.message, turn.now);
+                    true
+                }
+                (Ok(true), _) => true,
+                (Ok(false), Work::Call(_)) => self.call_step(index, turn),
+                (Ok(false), _) => self.end_wait(index, turn.now),
+            }
+        })
+    }
+
+    fn evaluate_output(&self, output: &Expression) -> Result<Box<serde_json::value::RawValue>, Failed> {
+        parse_given("value", output.json(&self.scope())?.to_string().as_bytes())
+            .map_err(|cause| output.failed(&cause))
+    }
+
+    /// Evaluates what a step needs before it can begin. Says whether that changed it.
+    fn open(&mut self, index: usize, now: Timestamp) -> Result<bool, Failed> {
+        let definition = self.definition.clone();
+        let step = &definition.steps[index];
+        if !step.when.as_ref().map_or(Ok(true), |when| when.boolean(&self.scope()))? {
+            self.progress.steps[index].state = StepState::Skipped;
+            self.log(index.into(), Entry::new(Happening::Skipped, None, now));
+            return Ok(true);
+        }
+        let Some(for_each) = &step.for_each else { return self.begin_wait(index, now) };
+        let Json::Array(items) = for_each.json(&self.scope())? else {
+            return Err(for_each.failed("its value is not a list"));
         };
-        if let Some(retry_at) = self.progress.steps[index].retry_at.filter(|&retry_at| retry_at > now) {
-            return Some(Next::WaitUntil(deadline.map_or(retry_at, |deadline| deadline.min(retry_at))));
+        let items: Vec<_> = items.iter().map(to_raw).collect();
+        let (most, bytes) = (limits::ITEMS, limits::SAGA_INPUT_BYTES);
+        if items.len() > most || items.iter().map(|item| item.get().len()).sum::<usize>() > bytes {
+            return Err(
+                for_each.failed(&format!("the list is over the limit of {most} items or {bytes} bytes"))
+            );
         }
-        let is_new = self.progress.steps[index].state == StepState::Pending;
-        let when = self.definition.steps[index].when.as_ref().filter(|_| is_new);
-        let wanted = when.map_or(Ok(true), |when| when.boolean(&self.scope(None)));
-        match wanted.and_then(|wanted| wanted.then(|| self.prepare(index, Phase::Action)).transpose()) {
-            Ok(Some(call)) => self.intend(call, now),
-            Ok(None) => {
-                self.progress.steps[index].state = StepState::Skipped;
-                None
-            }
-            Err(failed) => {
-                let reason = self.blame(index, &failed.message);
-                self.progress.steps[index].state = StepState::Failed;
-                if self.is_past_pivot() { self.halt(reason) } else { self.undo(reason) }
-            }
-        }
+        let whole = &mut self.progress.steps[index];
+        whole.state = if items.is_empty() { StepState::Done } else { StepState::Running };
+        whole.items.extend((0..).zip(items).map(|(number, item)| StepProgress {
+            name: format!("{}[{number}]", step.name),
+            item: Some(item),
+            ..Default::default()
+        }));
+        Ok(true)
     }
 
-    fn go_backward(&mut self, now: Timestamp) -> Option<Next> {
-        let Some(index) = (0..self.progress.steps.len()).rfind(|&index| self.owes_compensation(index)) else {
+    fn go_backward(&mut self, turn: &mut Turn) -> bool {
+        if self.progress.draining && self.progress.all().any(|(_, step)| step.calling.is_some()) {
+            return false;
+        }
+        self.progress.draining = false;
+        let definition = self.definition.clone();
+        let owes = |index: &usize| self.units(*index).any(|place| self.owes_compensation(place));
+        let owing: Vec<_> = (0..definition.steps.len()).rev().filter(owes).collect();
+        if owing.is_empty() {
             self.progress.state = SagaState::Compensated;
-            return None;
-        };
-        let step = &self.progress.steps[index];
-        if let Some(retry_at) = step.retry_at.filter(|&retry_at| retry_at > now) {
-            return Some(Next::WaitUntil(retry_at));
         }
-        let call = self.prepare(index, Phase::Compensate).or_else(|failed| {
+        let is_last = |index: &&usize| !owing.iter().any(|&other| definition.steps[other].follows(**index));
+        owing.iter().filter(is_last).any(|&index| self.call_step(index, turn))
+    }
+
+    /// Starts what is due of a step's calls. Says whether one could not be made, which stops the others.
+    fn call_step(&mut self, index: usize, turn: &mut Turn) -> bool {
+        let (is_undoing, mut scope) = (self.progress.state == SagaState::Compensating, None);
+        for place in self.units(index) {
+            let step = &self.progress[place];
+            let is_wanted = if is_undoing { self.owes_compensation(place) } else { !step.is_finished() };
+            if !is_wanted
+                || step.calling.is_some()
+                || step.retry_at.is_some_and(|retry_at| retry_at > turn.now)
+            {
+                continue;
+            }
+            let call = match is_undoing {
+                true => self.prepare_undoing(place, &mut scope),
+                false => self.prepare(place, Phase::Action, &mut scope),
+            };
+            match call {
+                Ok(call) if self.is_past_within(&call, turn.now) => self.run_out_of_time(place, turn.now),
+                Ok(call) => match self.intend(call, turn) {
+                    true => continue,
+                    false => return false,
+                },
+                Err(failed) if is_undoing => {
+                    let reason = self.blame(place, &format!("it cannot be undone: {failed}"));
+                    self.halt(place, reason);
+                }
+                Err(failed) => self.fail(place, &failed.message, turn.now),
+            }
+            return true;
+        }
+        false
+    }
+
+    fn prepare_undoing(&self, place: Place, scope: &mut Option<Scope>) -> Result<Call, Failed> {
+        self.prepare(place, Phase::Compensate, scope).or_else(|failed| {
             // Only the action's answer can supply what the compensation needs.
-            let lacks_own_output = step.doubt && failed.missing_key.as_ref() == Some(&step.name);
-            if lacks_own_output && step.compensation.count == 0 {
-                self.prepare(index, Phase::Action)
+            let (step, name) = (&self.progress[place], &self.definition.steps[place.step].name);
+            if step.doubt && failed.missing_key.as_ref() == Some(name) && step.compensation.count == 0 {
+                self.prepare(place, Phase::Action, scope)
             } else {
                 Err(failed)
             }
-        });
-        match call {
-            Ok(call) => self.intend(call, now),
-            Err(failed) => {
-                let reason = self.blame(index, &format!("it cannot be undone: {failed}"));
-                self.halt(reason)
-            }
-        }
+        })
     }
 
-    fn intend(&mut self, call: Call, now: Timestamp) -> Option<Next> {
-        let within = self.definition.steps[call.step].within;
-        let step = &mut self.progress.steps[call.step];
-        if let Some(within) = within {
-            let first_at = *step.attempts(call.phase).first_at.get_or_insert(now);
-            if now > after(first_at, within) {
-                let doubt = step.doubt && !self.definition.steps[call.step].read_only;
-                let last = step.error.clone().unwrap_or_default();
-                let reason =
-                    self.blame(call.step, &format!("`retry.within` has passed; the last error was: {last}"));
-                let can_undo = self.progress.state == SagaState::Running && !doubt && !self.is_past_pivot();
-                return if can_undo { self.undo(reason) } else { self.halt(reason) };
-            }
+    fn is_past_within(&self, call: &Call, now: Timestamp) -> bool {
+        let first_at = self.progress[call.place].made(call.phase).first_at;
+        let limit = first_at.zip(self.definition.steps[call.place.step].within);
+        limit.is_some_and(|(first_at, within)| now > after(first_at, within))
+    }
+
+    fn run_out_of_time(&mut self, place: Place, now: Timestamp) {
+        let step = &self.progress[place];
+        let doubt = step.doubt && !self.definition.steps[place.step].read_only;
+        let last = step.error.clone().unwrap_or_default();
+        let reason = self.blame(place, &format!("`retry.within` has passed; the last error was: {last}"));
+        if self.can_undo() && !doubt { self.undo(reason, now) } else { self.halt(place, reason) }
+    }
+
+    fn intend(&mut self, call: Call, turn: &mut Turn) -> bool {
+        let is_command = matches!(self.endpoint(call.place, call.phase).target, Target::Message { .. });
+        if !is_command && !(turn.may_call)(&call) {
+            return false;
         }
+        let (definition, step) = (&self.definition.steps[call.place.step], &mut self.progress[call.place]);
         let attempts = step.attempts(call.phase);
         attempts.count = attempts.count.saturating_add(1);
+        attempts.first_at = definition.within.and(attempts.first_at.or(Some(turn.now)));
         attempts.body.clone_from(&call.body);
-        step.calling = Some(call.phase);
-        step.retry_at = None;
+        (step.calling, step.called_at, step.retry_at) = (Some(call.phase), Some(turn.now), None);
         step.state = if call.phase == Phase::Action { StepState::Running } else { StepState::Compensating };
-        Some(Next::Call(call))
-    }
-
-    /// Records how the call that step `index` has in flight ended, if it has one.
-    pub fn record(&mut self, index: usize, outcome: &Outcome, environment: &Environment, now: Timestamp) {
-        let Some(phase) = self.progress.steps[index].calling.take() else { return };
-        let verdict = self.judge(index, phase, outcome);
-        let error = match &verdict {
-            Verdict::Done { note, .. } => note.as_deref(),
-            Verdict::Refused(error)
-            | Verdict::Unknown(error)
-            | Verdict::NotSent(error)
-            | Verdict::Unreadable(error) => Some(error.as_str()),
-        };
-        let error = error.map(|error| one_line(&self.scrub(index, phase, error, environment)));
-        let definition = &self.definition.steps[index];
-        let reason = format!("step `{}`: {}", definition.name, error.as_deref().unwrap_or_default());
-        let step = &mut self.progress.steps[index];
-        if phase == Phase::Action {
-            step.doubt = match verdict {
-                Verdict::Done { .. } => false,
-                Verdict::Unknown(_) | Verdict::Unreadable(_) => true,
-                Verdict::Refused(_) => step.doubt && !definition.refusal_is_final,
-                Verdict::NotSent(_) => step.doubt,
-            };
-        }
-        // A compensated step keeps the error that explains why its action did not finish.
-        if error.is_some() || phase == Phase::Action {
-            step.error = error;
-        }
-        match verdict {
-            Verdict::Done { output, .. } => {
-                step.attempts(phase).body = None;
-                match phase {
-                    Phase::Action => (step.state, step.output) = (StepState::Done, output),
-                    Phase::Compensate => (step.state, step.doubt) = (StepState::Compensated, false),
-                }
-                self.progress.stuck = None;
-            }
-            Verdict::Unreadable(_) => _ = self.halt(reason),
-            Verdict::Refused(_) if phase == Phase::Action => self.on_refusal(index, reason, now),
-            _ => self.on_failure(index, phase, reason, outcome, now),
-        }
-    }
-
-    fn on_refusal(&mut self, index: usize, reason: String, now: Timestamp) {
-        let pivot = self.definition.pivot();
-        let step = &mut self.progress.steps[index];
-        step.state = StepState::Refused;
-        let must_go_on = match self.progress.state {
-            SagaState::Running => pivot.is_some_and(|pivot| index > pivot || (index == pivot && step.doubt)),
-            _ => step.doubt,
-        };
-        if must_go_on {
-            let why = if step.doubt {
-                "an earlier attempt may have taken effect"
-            } else {
-                "the saga is past its pivot"
-            };
-            self.progress.stuck = Some(format!("{reason} (refused, but {why})"));
-            self.retry_later(index, Phase::Action, None, now);
-        } else if self.progress.state == SagaState::Running {
-            self.undo(reason);
+        if is_command {
+            step.until = Some(after(turn.now, definition.timeout));
+            turn.next.commands.push(self.command(&call));
         } else {
-            self.progress.stuck = None;
+            turn.next.calls.push(call);
         }
+        true
     }
 
-    fn on_failure(&mut self, index: usize, phase: Phase, reason: String, outcome: &Outcome, now: Timestamp) {
-        let attempts = self.progress.steps[index].attempts(phase);
-        let count = attempts.count;
-        if count - attempts.allowed_from >= self.definition.steps[index].retry.attempts {
-            let reason = format!("{reason} ({} attempt {count})", phase.as_str());
-            if self.progress.state == SagaState::Running && !self.is_past_pivot() {
-                self.undo(reason);
-                return;
-            }
-            self.progress.stuck = Some(reason);
-        }
-        let retry_after = match outcome {
-            Outcome::Answered(response) => response.retry_after,
-            _ => None,
-        };
-        self.retry_later(index, phase, retry_after, now);
+    /// For a step that cannot go forward, and made no call in trying.
+    fn fail(&mut self, place: Place, error: &str, now: Timestamp) {
+        let reason = self.blame(place, error);
+        self.progress[place].state = StepState::Failed;
+        self.log(place, Entry::new(Happening::Failed, one_line(error), now));
+        if self.can_undo() { self.undo(reason, now) } else { self.halt(place, reason) }
     }
 
-    fn retry_later(
-        &mut self,
-        index: usize,
-        phase: Phase,
-        retry_after: Option<std::time::Duration>,
-        now: Timestamp,
-    ) {
-        let step = &mut self.progress.steps[index];
-        let seed = stable_hash(self.run.nonce.as_bytes());
-        let delay = self.definition.steps[index].retry.delay(step.attempts(phase).count, seed, retry_after);
-        step.retry_at = Some(after(now, delay));
-    }
-
-    fn undo(&mut self, cause: String) -> Option<Next> {
-        self.progress.state = SagaState::Compensating;
-        self.progress.cause = Some(cause);
-        self.progress.stuck = None;
-        for step in &mut self.progress.steps {
-            step.retry_at = None;
-            if step.doubt {
-                step.action.allowed_from = step.action.count;
-            }
-            if step.state == StepState::Running {
-                step.state = StepState::Failed;
+    pub(super) fn undo(&mut self, cause: String, now: Timestamp) {
+        self.progress.history.push(Entry::new(Happening::Undoing, cause.clone(), now));
+        let progress = &mut self.progress;
+        (progress.state, progress.cause, progress.draining) = (SagaState::Compensating, Some(cause), true);
+        for place in progress.places(|step| step.items.is_empty()) {
+            let step = &mut progress[place];
+            (step.retry_at, step.action.allowed_from) = (None, step.action.count);
+            step.stuck.take_if(|_| !step.halted);
+            if step.state == StepState::Running && step.calling.is_none() {
+                let is_wait = step.action.count == 0;
+                (step.state, step.until) =
+                    (if is_wait { StepState::Skipped } else { StepState::Failed }, None);
             }
         }
-        None
     }
 
-    fn halt(&mut self, reason: String) -> Option<Next> {
-        self.progress.stuck = Some(reason);
-        self.progress.halted = true;
-        None
+    pub(super) fn halt(&mut self, place: Place, reason: String) {
+        let step = &mut self.progress[place];
+        (step.stuck, step.halted) = (Some(reason), true);
     }
 
     /// Keeps `error` on the step, and returns it as a reason for the saga.
-    fn blame(&mut self, index: usize, error: &str) -> String {
-        let step = &mut self.progress.steps[index];
+    pub(super) fn blame(&mut self, place: Place, error: &str) -> String {
+        let step = &mut self.progress[place];
         format!("step `{}`: {}", step.name, step.error.insert(one_line(error)))
     }
 
+    pub(super) fn log(&mut self, place: Place, entry: Entry) {
+        let step = Some(self.progress[place].name.clone());
+        self.progress.history.push(Entry { step, ..entry });
+    }
+
     /// A skipped pivot counts as passed, because the steps after it have no compensation.
-    fn is_past_pivot(&self) -> bool {
+    pub(super) fn can_undo(&self) -> bool {
         let pivot = self.definition.pivot().map(|pivot| &self.progress.steps[pivot]);
-        pivot.is_some_and(|pivot| pivot.action.count > 0 || pivot.state == StepState::Skipped)
+        let is_past_pivot = pivot.is_some_and(|pivot| pivot.action.count > 0 || pivot.is_finished());
+        self.progress.state == SagaState::Running && !is_past_pivot
     }
 
-    fn owes_compensation(&self, index: usize) -> bool {
-        let step = &self.progress.steps[index];
-        let may_have_effect = step.doubt || matches!(step.state, StepState::Done | StepState::Compensating);
-        may_have_effect && self.definition.steps[index].compensate.is_some()
+    fn deadline(&self) -> Option<Timestamp> {
+        self.definition
+            .deadline
+            .filter(|_| self.can_undo())
+            .map(|deadline| after(self.run.started_at, deadline))
     }
 
-    pub(super) fn scope(&self, response: Option<Json>) -> Scope {
-        let was_done = |step: &StepProgress| {
-            step.state == StepState::Done || (step.state == StepState::Compensating && !step.doubt)
+    /// What makes a step's calls: its items, or else the step itself.
+    pub(super) fn units(&self, step: usize) -> impl Iterator<Item = Place> + use<> {
+        let itself = self.definition.steps[step].for_each.is_none().then_some(step.into());
+        (0..self.progress.steps[step].items.len())
+            .map(move |item| Place { step, item: Some(item) })
+            .chain(itself)
+    }
+
+    pub(super) fn owes_compensation(&self, place: Place) -> bool {
+        self.progress[place].may_have_effect() && self.definition.steps[place.step].compensate.is_some()
+    }
+
+    fn sum_up_items(&mut self) {
+        use StepState::*;
+        let is_undoing = self.progress.state != SagaState::Running;
+        for step in self.progress.steps.iter_mut().filter(|step| !step.items.is_empty()) {
+            let any = |state| step.items.iter().any(|item| item.state == state);
+            step.state = match () {
+                _ if step.items.iter().all(StepProgress::is_finished) => Done,
+                _ if any(Compensating)
+                    || (any(Compensated) && step.items.iter().any(StepProgress::may_have_effect)) =>
+                {
+                    Compensating
+                }
+                _ if any(Compensated) => Compensated,
+                _ if any(Running) => Running,
+                _ if any(Refused) => Refused,
+                _ if any(Failed) || is_undoing => Failed,
+                _ => Running,
+            };
+        }
+    }
+
+    fn update_stuck(&mut self, now: Timestamp) {
+        let progress = &self.progress;
+        let worst =
+            progress.all().filter(|(_, step)| step.stuck.is_some()).min_by_key(|(_, step)| !step.halted);
+        let stuck = match progress.state {
+            state if state.has_ended() => None,
+            _ if progress.steps.is_empty() => {
+                Some(format!("no saga is named `{}`; it begins once a node has that file", self.run.name))
+            }
+            _ => progress.output_error.clone().or_else(|| worst?.1.stuck.clone()),
         };
-        let answered = self.progress.steps.iter().filter(|step| step.output.is_some() || was_done(step));
-        let outputs =
-            answered.map(|step| (step.name.clone(), step.output.as_deref().map_or(Json::Null, to_value)));
-        let known = [("input", to_value(&self.run.input)), ("steps", Json::Object(outputs.collect()))];
-        Scope::new(known.into_iter().chain(response.map(|response| ("response", response))))
+        if progress.stuck.is_none() && stuck.is_some() {
+            self.progress.history.push(Entry::new(Happening::Stuck, stuck.clone(), now));
+        }
+        self.progress.stuck = stuck;
+    }
+
+    fn wake_at(&self, now: Timestamp) -> Option<Timestamp> {
+        let is_moving = !self.progress.is_halted();
+        let timers = self.progress.all().flat_map(|(_, step)| {
+            [step.until.filter(|_| is_moving || step.calling.is_some()), step.retry_at.filter(|_| is_moving)]
+        });
+        let look_again = self.progress.steps.is_empty().then(|| after(now, DEFINITION_POLL));
+        let times = timers.chain([self.deadline().filter(|_| is_moving), look_again]).flatten();
+        times.filter(|&time| time > now && !self.progress.state.has_ended()).min()
     }
 }

@@ -3,16 +3,30 @@
 mod answer;
 mod call;
 mod definition;
+mod diagram;
+mod endpoint;
+mod file;
+mod history;
 mod lint;
 mod machine;
+mod mail;
+mod outgoing;
 mod progress;
+mod record;
+mod repair;
+mod scope;
+mod wait;
 
 pub use answer::{Outcome, Response};
-pub use call::{Call, Request};
+pub use call::{Call, Invocation, Request};
 pub use definition::Definition;
+pub use history::{Entry, Happening};
 pub use lint::missing_variables;
 pub use machine::{Next, Saga};
-pub use progress::{Phase, Progress, Run, SagaState, StepProgress, StepState, check_id};
+pub use mail::{Content, Mail, Reply, Unfit};
+pub use outgoing::{Outgoing, asks_for, news_topics};
+pub use progress::{Phase, Place, Progress, Run, SagaState, StepProgress, StepState, check_id};
+pub use repair::Resolution;
 
 #[cfg(test)]
 mod tests;

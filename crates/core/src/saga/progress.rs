@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+use super::{history::Entry, mail::Mail};
 use crate::{environment::Unresolved, limits};
 
 /// The facts of a saga that never change.
@@ -23,18 +24,27 @@ pub struct Run {
 impl Run {
     /// Checks that `bytes` can be a saga's input. No input at all is the empty object.
     pub fn parse_input(bytes: &[u8]) -> Result<Arc<RawValue>, String> {
-        if bytes.len() > limits::SAGA_INPUT_BYTES {
-            return Err(format!("the input is over the limit of {} bytes", limits::SAGA_INPUT_BYTES));
-        }
-        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
-        let bytes = if bytes.is_empty() { b"{}" } else { bytes };
-        parse_json(bytes).map(Arc::from).map_err(|error| format!("the input is not JSON: {error}"))
+        parse_given("input", bytes).map(Arc::from)
     }
 
     /// Spacing and the order of keys do not make another input.
     pub fn has_input(&self, other: &RawValue) -> bool {
         self.input.get() == other.get() || to_value(&self.input) == to_value(other)
     }
+}
+
+/// JSON that a user gives to a saga.
+pub(super) fn parse_given(what: &str, bytes: &[u8]) -> Result<Box<RawValue>, String> {
+    if bytes.len() > limits::SAGA_INPUT_BYTES {
+        return Err(format!("the {what} is over the limit of {} bytes", limits::SAGA_INPUT_BYTES));
+    }
+    let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+    parse_json(if bytes.is_empty() { b"{}" } else { bytes })
+        .map_err(|error| format!("the {what} is not JSON: {error}"))
+}
+
+pub(super) fn to_raw(value: &serde_json::Value) -> Box<RawValue> {
+    serde_json::value::to_raw_value(value).expect("a JSON value can be written")
 }
 
 /// Accepts only JSON that expressions can read later, which is stricter than `RawValue` about depth and escapes.
@@ -109,7 +119,20 @@ impl Phase {
     }
 }
 
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+/// A step, or one item of a step with `for_each`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Place {
+    pub step: usize,
+    pub item: Option<usize>,
+}
+
+impl From<usize> for Place {
+    fn from(step: usize) -> Self {
+        Self { step, item: None }
+    }
+}
+
+pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
@@ -123,17 +146,34 @@ pub struct Progress {
     /// Why it needs an operator.
     #[serde(skip_serializing_if = "is_default")]
     pub stuck: Option<String>,
-    /// A stuck saga keeps retrying, unless this is set.
+    /// Undoing waits for the attempts that were in flight when it began.
     #[serde(skip_serializing_if = "is_default")]
-    pub halted: bool,
+    pub draining: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub takes_replies: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output: Option<Box<RawValue>>,
+    /// Why the `output` expression failed.
+    #[serde(skip_serializing_if = "is_default")]
+    pub output_error: Option<String>,
     pub steps: Vec<StepProgress>,
+    /// What came for a step while its call was in flight, or before the saga had a definition.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub deferred: Vec<Mail>,
+    /// The newest part. The owner moves it to a table of its own as it grows.
+    pub history: Vec<Entry>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct StepProgress {
     pub name: String,
+    /// With `for_each`, it sums up the items.
     pub state: StepState,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub items: Vec<StepProgress>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub item: Option<Box<RawValue>>,
     #[serde(skip_serializing_if = "is_default")]
     pub action: Attempts,
     #[serde(skip_serializing_if = "is_default")]
@@ -141,6 +181,19 @@ pub struct StepProgress {
     /// The intent: a call that may have left, and whose outcome is not recorded yet.
     #[serde(skip_serializing_if = "is_default")]
     pub calling: Option<Phase>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub called_at: Option<Timestamp>,
+    /// When the wait for a reply, a signal or the end of a sleep is over.
+    #[serde(skip_serializing_if = "is_default")]
+    pub until: Option<Timestamp>,
+    /// One that the step has yet to act on, and whether it refuses.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub signal: Option<(Box<RawValue>, bool)>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub stuck: Option<String>,
+    /// A stuck step keeps retrying, unless this is set. Then the whole saga makes no more calls.
+    #[serde(skip_serializing_if = "is_default")]
+    pub halted: bool,
     /// An action may have taken effect, or may yet.
     #[serde(skip_serializing_if = "is_default")]
     pub doubt: bool,
@@ -168,7 +221,84 @@ pub struct Attempts {
     pub body: Option<Unresolved>,
 }
 
+impl Progress {
+    /// Every step, each followed by its items.
+    pub fn all(&self) -> impl Iterator<Item = (Place, &StepProgress)> {
+        self.steps.iter().enumerate().flat_map(|(step, whole)| {
+            let items = whole
+                .items
+                .iter()
+                .enumerate()
+                .map(move |(item, each)| (Place { step, item: Some(item) }, each));
+            std::iter::once((step.into(), whole)).chain(items)
+        })
+    }
+
+    pub(super) fn places(&self, chosen: impl Fn(&StepProgress) -> bool) -> Vec<Place> {
+        self.all().filter(|(_, step)| chosen(step)).map(|(place, _)| place).collect()
+    }
+
+    pub(super) fn get(&self, place: Place) -> Option<&StepProgress> {
+        let step = self.steps.get(place.step)?;
+        place.item.map_or(Some(step), |item| step.items.get(item))
+    }
+
+    /// No call is made until an operator acts.
+    pub fn is_halted(&self) -> bool {
+        self.output_error.is_some() || self.all().any(|(_, step)| step.halted)
+    }
+
+    /// The size of the outputs and bodies that it keeps.
+    pub(super) fn kept_bytes(&self) -> usize {
+        let bodies = |step: &StepProgress| {
+            step.action.body.iter().chain(&step.compensation.body).map(Unresolved::size).sum::<usize>()
+        };
+        self.all()
+            .map(|(_, step)| step.output.as_ref().map_or(0, |output| output.get().len()) + bodies(step))
+            .sum()
+    }
+}
+
+impl std::ops::Index<Place> for Progress {
+    type Output = StepProgress;
+
+    fn index(&self, place: Place) -> &StepProgress {
+        self.get(place).expect("places come from the progress itself")
+    }
+}
+
+impl std::ops::IndexMut<Place> for Progress {
+    fn index_mut(&mut self, place: Place) -> &mut StepProgress {
+        let step = &mut self.steps[place.step];
+        match place.item {
+            Some(item) => &mut step.items[item],
+            None => step,
+        }
+    }
+}
+
 impl StepProgress {
+    /// A request is out, as opposed to a wait for a later reply.
+    pub(super) fn is_in_flight(&self) -> bool {
+        self.calling.is_some() && self.until.is_none()
+    }
+
+    pub(super) fn is_finished(&self) -> bool {
+        matches!(self.state, StepState::Done | StepState::Skipped)
+    }
+
+    pub(super) fn may_have_effect(&self) -> bool {
+        self.doubt || matches!(self.state, StepState::Done | StepState::Compensating)
+    }
+
+    pub(super) fn clear_trouble(&mut self) {
+        (self.stuck, self.halted, self.retry_at) = (None, false, None);
+    }
+
+    pub(super) fn made(&self, phase: Phase) -> &Attempts {
+        if phase == Phase::Action { &self.action } else { &self.compensation }
+    }
+
     pub(super) fn attempts(&mut self, phase: Phase) -> &mut Attempts {
         match phase {
             Phase::Action => &mut self.action,

@@ -41,7 +41,7 @@ pub async fn set_up(
         return Ok(None);
     }
     let (mut capturer, node) = (Capturer::new(store, config, environment)?, uuid::Uuid::new_v4().to_string());
-    capturer.check_tables().await?;
+    store.check_tables(config).await?;
     store.join(&node, SETUP_LEASE).await?;
     let prepared = async {
         if store.acquire(LEASE, &node).await?.is_some() {
@@ -57,7 +57,7 @@ pub async fn set_up(
 /// Before a node says that it runs. Once the WAL has been read, trouble with it no longer stops a start.
 pub(crate) async fn start(context: &Context, config: &Capture) -> Result<()> {
     let mut capturer = Capturer::new(&context.store, config, &context.environment)?;
-    capturer.check_tables().await?;
+    context.store.check_tables(config).await?;
     if context.leases.get(LEASE).is_none() {
         return Ok(());
     }
@@ -69,6 +69,12 @@ pub(crate) async fn start(context: &Context, config: &Capture) -> Result<()> {
     match prepared.await {
         Err(error @ Error::Refused(_)) => Err(error),
         Err(error @ Error::Setup(_)) if is_first_time => Err(error),
+        // Until there is a slot nothing keeps the deleted rows, so the node must not say that it runs.
+        Err(error @ Error::Waiting(_))
+            if is_first_time && config.sources.iter().any(|source| source.deleted_by_application) =>
+        {
+            Err(error)
+        }
         _ => Ok(()),
     }
 }

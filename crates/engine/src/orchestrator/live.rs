@@ -4,22 +4,30 @@ use std::{
     collections::{HashMap, hash_map::Entry},
     sync::{
         Arc, Mutex, MutexGuard,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicUsize, Ordering},
     },
 };
 
 use estorno_store::{SagaKey, StoredSaga};
 use tokio::sync::{Notify, watch};
 
-/// The rest wait in the database.
-pub(super) const LIMIT: usize = 512;
+/// Besides those seated at a participant, so that a slow one cannot take every place. The rest wait in the database.
+const LIMIT: usize = 512;
 
 type Ending = Option<Arc<StoredSaga>>;
 
 #[derive(Default)]
+struct Signals {
+    ending: watch::Sender<Ending>,
+    mail: Notify,
+}
+
+#[derive(Default)]
 pub(super) struct Live {
-    sagas: Mutex<HashMap<SagaKey, watch::Receiver<Ending>>>,
+    sagas: Mutex<HashMap<SagaKey, Arc<Signals>>>,
+    seated: Arc<AtomicUsize>,
     has_backlog: AtomicBool,
+    wants_room: AtomicBool,
     half_empty: Notify,
 }
 
@@ -27,24 +35,32 @@ pub(super) struct Live {
 pub(super) struct Slot {
     live: Arc<Live>,
     pub key: SagaKey,
-    ending: watch::Sender<Ending>,
+    signals: Arc<Signals>,
 }
 
 impl Live {
-    fn sagas(&self) -> MutexGuard<'_, HashMap<SagaKey, watch::Receiver<Ending>>> {
+    pub fn new(seated: Arc<AtomicUsize>) -> Arc<Self> {
+        Arc::new(Self { seated, ..Self::default() })
+    }
+
+    fn sagas(&self) -> MutexGuard<'_, HashMap<SagaKey, Arc<Signals>>> {
         self.sagas.lock().expect("no panic holds this lock")
+    }
+
+    pub fn capacity(&self) -> usize {
+        LIMIT + self.seated.load(Ordering::Relaxed)
+    }
+
+    pub fn is_half_empty(&self) -> bool {
+        self.sagas().len() + LIMIT / 2 <= self.capacity()
     }
 
     /// `None` if the saga is live already, or there is no room.
     pub fn admit(self: &Arc<Self>, key: SagaKey) -> Option<Slot> {
         let mut sagas = self.sagas();
-        let has_room = sagas.len() < LIMIT;
+        let has_room = sagas.len() < self.capacity();
         let Entry::Vacant(entry) = sagas.entry(key.clone()) else { return None };
-        has_room.then(|| {
-            let (ending, waiters) = watch::channel(None);
-            entry.insert(waiters);
-            Slot { live: self.clone(), key, ending }
-        })
+        has_room.then(|| Slot { live: self.clone(), key, signals: entry.insert(Arc::default()).clone() })
     }
 
     /// A new saga does not overtake those that wait in the database.
@@ -54,31 +70,41 @@ impl Live {
 
     pub fn set_backlog(&self, has_backlog: bool) {
         self.has_backlog.store(has_backlog, Ordering::Relaxed);
+        self.wants_room.store(has_backlog, Ordering::Relaxed);
     }
 
     pub async fn room_for_backlog(&self) {
         self.half_empty.notified().await;
     }
 
+    /// Says whether the saga is live.
+    pub fn tell_of_mail(&self, key: &SagaKey) -> bool {
+        self.sagas().get(key).map(|signals| signals.mail.notify_one()).is_some()
+    }
+
     /// `None` if the saga is not live, or leaves memory before it ends.
     pub async fn ended(&self, key: &SagaKey) -> Ending {
-        let mut ending = self.sagas().get(key)?.clone();
+        let mut ending = self.sagas().get(key)?.ending.subscribe();
         ending.wait_for(Option::is_some).await.ok()?.clone()
     }
 }
 
 impl Slot {
     pub fn announce_end(&self, saga: Arc<StoredSaga>) {
-        self.ending.send_replace(Some(saga));
+        self.signals.ending.send_replace(Some(saga));
+    }
+
+    pub async fn mail(&self) {
+        self.signals.mail.notified().await;
     }
 }
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        let mut sagas = self.live.sagas();
-        sagas.remove(&self.key);
-        if sagas.len() == LIMIT / 2 && self.live.has_backlog.load(Ordering::Relaxed) {
-            self.live.half_empty.notify_one();
+        let live = &self.live;
+        live.sagas().remove(&self.key);
+        if live.is_half_empty() && live.wants_room.swap(false, Ordering::Relaxed) {
+            live.half_empty.notify_one();
         }
     }
 }

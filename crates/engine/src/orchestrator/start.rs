@@ -1,16 +1,17 @@
 //! Accepting a new saga.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering};
 
 use estorno_core::{
     limits,
     saga::{Definition, Run, Saga, check_id},
     text,
 };
-use estorno_store::{Error, SHARDS, SagaKey, SagaWrite, Store, StoredSaga};
+use estorno_store::{Error, SHARDS, SagaKey, SagaWrite, Store, StoredSaga, shard_lease};
 use jiff::Timestamp;
+use tokio::sync::oneshot;
 
-use crate::files::Definitions;
+use super::{Orchestrator, catalog::home_shard, task::Task};
 
 pub struct NewSaga<'a> {
     pub name: &'a str,
@@ -27,35 +28,71 @@ pub enum StartError {
     Invalid(String),
     #[error("a saga with this name and id exists, with another input")]
     OtherInput,
+    #[error("{0} sagas are waiting for their turn, which is the limit `orchestrator.backlog`")]
+    Overloaded(usize),
     #[error(transparent)]
     Store(#[from] Error),
 }
 
-impl NewSaga<'_> {
-    fn unknown_name(&self, definitions: &Definitions) -> StartError {
-        let nearest = text::nearest(self.name, definitions.keys().map(String::as_str));
-        let hint = nearest
+impl StartError {
+    pub fn unknown_name<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Self {
+        let hint = text::nearest(name, known)
             .map_or("the folder of sagas is empty".into(), |nearest| format!("did you mean `{nearest}`?"));
-        StartError::UnknownName(format!("no saga is named `{}`; {hint}", text::one_line(self.name)))
+        Self::UnknownName(format!("no saga is named `{}`; {hint}", text::one_line(name)))
     }
+}
 
-    /// A repeated start must find its saga even after the file is gone.
-    pub(super) async fn find_without_definition(
-        &self,
-        store: &Store,
-        definitions: &Definitions,
-    ) -> Result<Arc<StoredSaga>, StartError> {
-        let found = store.saga(&SagaKey { name: self.name.to_owned(), id: self.id.to_owned() }).await?;
-        let found = found.ok_or_else(|| self.unknown_name(definitions))?;
+impl Orchestrator {
+    /// Makes a saga durable, or finds it there already.
+    pub async fn start(self: &Arc<Self>, new: NewSaga<'_>) -> Result<Arc<StoredSaga>, StartError> {
+        let crate::Context { store, leases, stop, .. } = &self.context;
+        if !leases.has_started() {
+            return Err(Error::Unavailable("this node has not reached it yet".into()).into());
+        }
+        // A repeated start must find its saga even after the file is gone, or when there is no room for another.
+        let Some(definition) = self.catalog.named(new.name).await? else {
+            let unknown =
+                || StartError::unknown_name(new.name, self.catalog.current().keys().map(String::as_str));
+            return new.find(store).await?.ok_or_else(unknown);
+        };
+        let mut stored = new.prepare(&definition)?;
+        if self.is_overloaded.load(Ordering::Relaxed) {
+            return new.find(store).await?.ok_or(StartError::Overloaded(self.config.capacity.backlog));
+        }
+        let first = stored.shard;
+        let mut shards =
+            (0..SHARDS).map(|offset| if first < SHARDS { (first + offset) % SHARDS } else { first });
+        let owned = shards.find_map(|shard| Some((shard, leases.get(&shard_lease(shard))?)));
+        if let Some((shard, token)) = owned.filter(|_| !stop.is_cancelled())
+            && let Some(slot) = self.live.admit_new(stored.key())
+        {
+            // The insert carries the first intent, which saves a commit. It runs in the saga's own task, so
+            // a caller that hangs up cannot leave an intent with no call.
+            stored.shard = shard;
+            let (report, inserted) = oneshot::channel();
+            self.tasks.spawn(Task::begin(self.clone(), slot, token, (stored.clone(), definition), report));
+            if let Some(saga) = inserted.await.unwrap_or(Ok(None))? {
+                return Ok(saga);
+            }
+            if let Some(saga) = new.find(store).await? {
+                return Ok(saga);
+            }
+        }
+        let stored = Arc::new(stored);
+        let inserted = self.committer.write(SagaWrite::new(stored.clone(), None)).await?;
+        if inserted { Ok(stored) } else { new.find(store).await?.ok_or(Error::Stale.into()) }
+    }
+}
+
+impl NewSaga<'_> {
+    async fn find(&self, store: &Store) -> Result<Option<Arc<StoredSaga>>, StartError> {
+        let key = SagaKey { name: self.name.to_owned(), id: self.id.to_owned() };
+        let Some(found) = store.saga(&key).await? else { return Ok(None) };
         let input = Run::parse_input(self.input).map_err(StartError::Invalid)?;
-        if found.run.has_input(&input) { Ok(found.into()) } else { Err(StartError::OtherInput) }
+        if found.run.has_input(&input) { Ok(Some(found.into())) } else { Err(StartError::OtherInput) }
     }
 
-    pub(super) fn prepare(
-        &self,
-        definitions: &Definitions,
-    ) -> Result<(StoredSaga, Arc<Definition>), StartError> {
-        let definition = definitions.get(self.name).ok_or_else(|| self.unknown_name(definitions))?;
+    fn prepare(&self, definition: &Arc<Definition>) -> Result<StoredSaga, StartError> {
         check_id(self.id).map_err(StartError::Invalid)?;
         let correlation_id = self.correlation_id.filter(|id| !id.is_empty()).unwrap_or(self.id);
         if correlation_id.len() > limits::ATTRIBUTE_BYTES || correlation_id.contains(char::is_control) {
@@ -73,17 +110,16 @@ impl NewSaga<'_> {
             started_at: now_in_millis(),
         };
         let Saga { run, progress, .. } = Saga::begin(run, definition.clone());
-        let (shard, wake_at) = (rand::random_range(0..SHARDS), Some(run.started_at));
-        let stored = StoredSaga {
-            run,
-            shard,
+        Ok(StoredSaga {
+            shard: home_shard(self.name, definition).unwrap_or_else(|| rand::random_range(0..SHARDS)),
             definition: definition.hash.clone(),
-            progress,
-            wake_at,
+            wake_at: Some(run.started_at),
             ended_at: None,
+            waits_for: None,
             version: 0,
-        };
-        Ok((stored, definition.clone()))
+            run,
+            progress,
+        })
     }
 }
 
@@ -95,31 +131,11 @@ pub(super) fn now_in_millis() -> Timestamp {
 /// Makes a saga durable for a running node to pick up.
 pub async fn enqueue(
     store: &Store,
-    definitions: &Definitions,
+    definition: &Arc<Definition>,
     new: NewSaga<'_>,
 ) -> Result<Arc<StoredSaga>, StartError> {
-    let (stored, definition) = new.prepare(definitions)?;
-    store.pin_definition(&definition).await?;
-    let stored = Arc::new(stored);
-    let inserted = store.write_sagas(&[SagaWrite { saga: stored.clone(), fence: None }]).await?;
-    settle(store, stored, inserted[0]).await
-}
-
-/// An insert that did not apply met a saga with the same name and id.
-pub(super) async fn settle(
-    store: &Store,
-    stored: Arc<StoredSaga>,
-    inserted: bool,
-) -> Result<Arc<StoredSaga>, StartError> {
-    if inserted { Ok(stored) } else { find_same(store, &stored).await?.ok_or(Error::Stale.into()) }
-}
-
-pub(super) async fn find_same(
-    store: &Store,
-    new: &StoredSaga,
-) -> Result<Option<Arc<StoredSaga>>, StartError> {
-    match store.saga(&new.key()).await? {
-        Some(found) if !found.run.has_input(&new.run.input) => Err(StartError::OtherInput),
-        found => Ok(found.map(Arc::new)),
-    }
+    let stored = Arc::new(new.prepare(definition)?);
+    store.pin_definition(definition).await?;
+    let inserted = store.write_sagas(&[SagaWrite::new(stored.clone(), None)]).await?;
+    if inserted[0] { Ok(stored) } else { new.find(store).await?.ok_or(Error::Stale.into()) }
 }

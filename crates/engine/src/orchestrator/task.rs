@@ -1,181 +1,288 @@
 //! One live saga: decide, commit, act. On any doubt about a commit the task ends, and the saga is reloaded.
 
-use std::{sync::Arc, time::Duration};
+use std::{mem::take, sync::Arc, time::Duration};
 
 use estorno_core::{
-    limits,
     retry::until,
-    saga::{Call, Definition, Next, Outcome, Saga},
+    saga::{Definition, Outcome, Outgoing, Place, Saga},
 };
 use estorno_store::{Error, Result, SagaWrite, StoredSaga, Token};
 use jiff::Timestamp;
-use tokio::{sync::oneshot, time::sleep};
+use tokio::{sync::oneshot, task::JoinSet, time::sleep};
 
-use super::{Orchestrator, lease_name, live::Slot, start::now_in_millis};
-use crate::{DATABASE_PAUSE, GRACE};
+use super::{
+    Orchestrator, catalog::home_shard, live::Slot, participants::Seat, picker::Reason, start::now_in_millis,
+};
+use crate::DATABASE_PAUSE;
 
 /// A saga that must wait longer gives up its place in memory.
 const LONGEST_LIVE_WAIT: Duration = Duration::from_secs(1);
-const DEFINITION_POLL: Duration = Duration::from_secs(5);
-/// The year 9000: a halted saga has not ended, but is never due.
+/// The year 9000: a saga that has not ended, and has no timer, is never due.
 const NEVER: Timestamp = Timestamp::constant(221_845_392_000, 0);
+/// A longer timeline leaves the saga's row, which every transition rewrites.
+const HISTORY_IN_ROW: usize = 32;
 
-pub(super) struct Task {
-    orchestrator: Arc<Orchestrator>,
-    slot: Slot,
+pub(super) struct Task<'a> {
+    orchestrator: &'a Arc<Orchestrator>,
+    slot: &'a Slot,
     token: Token,
-}
-
-/// What a committed transition allows. `None` for `next` means that the task is done with the saga.
-struct Committed {
+    saga: Saga,
     stored: Arc<StoredSaga>,
-    next: Option<Next>,
+    next_version: i64,
+    jobs: JoinSet<Finished>,
+    calls_in_flight: usize,
+    /// The participants in whose waiting rooms it is.
+    waiting_at: Vec<i64>,
+    seats: Vec<Seat>,
+    has_queued: bool,
+    taken_mail: Vec<i64>,
 }
 
-impl Task {
-    pub fn new(orchestrator: Arc<Orchestrator>, slot: Slot, token: Token) -> Self {
-        Self { orchestrator, slot, token }
+enum Finished {
+    Call(Place, Option<Outcome>),
+    Seat(Seat),
+}
+
+/// What follows a commit.
+enum Then {
+    /// With the time of its next timer.
+    Stay(Option<Timestamp>),
+    Leave,
+}
+
+impl<'a> Task<'a> {
+    fn new(
+        orchestrator: &'a Arc<Orchestrator>,
+        slot: &'a Slot,
+        token: Token,
+        stored: StoredSaga,
+        definition: Arc<Definition>,
+    ) -> Self {
+        Self {
+            saga: Saga { run: stored.run.clone(), definition, progress: stored.progress.clone() },
+            next_version: stored.version + 1,
+            stored: stored.into(),
+            jobs: JoinSet::new(),
+            calls_in_flight: 0,
+            waiting_at: Vec::new(),
+            seats: Vec::new(),
+            has_queued: false,
+            taken_mail: Vec::new(),
+            orchestrator,
+            slot,
+            token,
+        }
     }
 
     /// Inserts a saga and runs it. Reports `None` if the insert did not apply.
     pub async fn begin(
-        self,
-        new: StoredSaga,
-        definition: Arc<Definition>,
+        orchestrator: Arc<Orchestrator>,
+        slot: Slot,
+        token: Token,
+        (new, definition): (StoredSaga, Arc<Definition>),
         report: oneshot::Sender<Result<Option<Arc<StoredSaga>>>>,
     ) {
-        let mut saga = Saga { run: new.run.clone(), definition, progress: new.progress.clone() };
-        match self.advance(&mut saga, &new, 0).await {
-            Ok(committed) => {
-                let _ = report.send(Ok(Some(committed.stored.clone())));
-                self.finish(self.drive(saga, committed).await).await;
+        let mut task = Task { next_version: 0, ..Task::new(&orchestrator, &slot, token, new, definition) };
+        match task.advance().await {
+            Ok(then) => {
+                let _ = report.send(Ok(Some(task.stored.clone())));
+                finish(&orchestrator, &slot, task.drive(then).await).await;
             }
             Err(Error::Stale) => _ = report.send(Ok(None)),
             Err(error) => _ = report.send(Err(error)),
         }
     }
 
-    pub async fn resume(self) {
+    pub async fn resume(orchestrator: Arc<Orchestrator>, slot: Slot, token: Token, reason: Reason) {
         let resumed = async {
-            let stored = self.orchestrator.context.store.saga(&self.slot.key).await?;
-            // The poll that found it due may be older than its last task's last commit.
-            let is_due =
-                |stored: &StoredSaga| stored.wake_at.is_some_and(|wake_at| wake_at <= Timestamp::now());
-            let Some(mut stored) = stored.filter(is_due) else { return Ok(()) };
-            if stored.definition.is_empty() {
-                let Some(definition) = self.orchestrator.current.get(&stored.run.name) else {
-                    return self.await_definition(stored).await;
-                };
-                stored.progress = Saga::begin(stored.run.clone(), definition.clone()).progress;
+            let (context, catalog) = (&orchestrator.context, &orchestrator.catalog);
+            let Some((mut stored, has_mail)) = context.store.saga_with_mail(&slot.key).await? else {
+                return Ok(());
+            };
+            // The poll that found it may be older than its last task's last commit.
+            let has_turn = reason == Reason::Turn && stored.waits_for.is_some();
+            let is_due = stored.wake_at.is_some_and(|wake_at| wake_at <= Timestamp::now());
+            let is_ours = context.leases.get(&estorno_store::shard_lease(stored.shard)) == Some(token);
+            if !(is_ours && (is_due || has_mail || has_turn)) {
+                return Ok(());
+            }
+            // An application may be deployed before the file of a saga that it starts.
+            if stored.definition.is_empty()
+                && stored.ended_at.is_none()
+                && let Some(definition) = catalog.named(&stored.run.name).await?
+            {
                 stored.definition.clone_from(&definition.hash);
+                if let Some(shard) = home_shard(&stored.run.name, &definition) {
+                    let moved = StoredSaga {
+                        shard,
+                        version: stored.version + 1,
+                        wake_at: Some(now_in_millis()),
+                        ..stored
+                    };
+                    return orchestrator
+                        .committer
+                        .write(SagaWrite::new(moved.into(), Some(token)))
+                        .await
+                        .map(drop);
+                }
             }
-            let definition = self.orchestrator.pinned_definition(&stored.definition).await?;
-            let mut saga =
-                Saga::resume(stored.run.clone(), definition, stored.progress.clone(), Timestamp::now());
-            let committed = self.advance(&mut saga, &stored, stored.version + 1).await?;
-            self.drive(saga, committed).await
+            let definition = catalog.pinned(&stored.definition).await?;
+            let mut task =
+                Task { has_queued: has_turn, ..Task::new(&orchestrator, &slot, token, stored, definition) };
+            task.saga.resume(&context.environment, Timestamp::now());
+            if has_mail {
+                task.read_mail().await?;
+            }
+            let then = task.advance().await?;
+            task.drive(then).await
         };
-        self.finish(resumed.await).await;
+        finish(&orchestrator, &slot, resumed.await).await;
     }
 
-    /// An application may be deployed before the file of a saga that it starts.
-    async fn await_definition(&self, mut stored: StoredSaga) -> Result<()> {
-        stored.progress.stuck =
-            Some(format!("no saga is named `{}`; it begins once a node has that file", stored.run.name));
-        stored.wake_at = Some(Timestamp::now() + DEFINITION_POLL);
-        stored.version += 1;
-        self.orchestrator
-            .committer
-            .write(SagaWrite { saga: stored.into(), fence: Some(self.token) })
-            .await
-            .map(drop)
-    }
-
-    async fn drive(&self, mut saga: Saga, mut committed: Committed) -> Result<()> {
-        let context = &self.orchestrator.context;
-        loop {
-            let Committed { stored, next } = committed;
-            match next {
-                Some(Next::Call(call)) => {
-                    let Some(outcome) = self.call(&saga, &call, stored.shard).await else { return Ok(()) };
-                    saga.record(call.step, &outcome, &context.environment, Timestamp::now());
+    async fn drive(mut self, mut then: Then) -> Result<()> {
+        let (stop, slot) = (&self.orchestrator.context.stop, self.slot);
+        while let Then::Stay(wake_at) = then {
+            let timer = async { sleep(until(wake_at.unwrap_or(NEVER), Timestamp::now())).await };
+            tokio::select! {
+                Some(first) = self.jobs.join_next() => {
+                    let finished: Vec<_> = std::iter::once(first).chain(std::iter::from_fn(|| self.jobs.try_join_next())).collect();
+                    if !finished.into_iter().all(|job| job.is_ok_and(|job| self.take_in(job))) {
+                        return Ok(());
+                    }
                 }
-                Some(Next::WaitUntil(time)) => sleep(until(time, Timestamp::now())).await,
-                Some(Next::Ended) => {
-                    self.slot.announce_end(stored);
-                    return Ok(());
-                }
-                Some(Next::Halted) | None => return Ok(()),
+                () = slot.mail() => if !self.read_mail().await? { continue },
+                () = timer, if wake_at.is_some() => {}
+                // With no call in flight, the last commit has left it due.
+                () = stop.cancelled(), if self.calls_in_flight == 0 => return Ok(()),
             }
-            committed = self.advance(&mut saga, &stored, stored.version + 1).await?;
+            then = self.advance().await?;
         }
+        if self.stored.ended_at.is_some() {
+            slot.announce_end(self.stored);
+        }
+        Ok(())
     }
 
-    /// Decides what comes next, and makes that durable as `version`.
-    async fn advance(&self, saga: &mut Saga, last: &StoredSaga, version: i64) -> Result<Committed> {
-        let now = Timestamp::now();
-        let without_intent = self.orchestrator.context.stop.is_cancelled().then(|| saga.progress.clone());
-        let (next, wake_at) = match (saga.next(now), without_intent) {
-            (Next::Ended, _) => (Some(Next::Ended), None),
-            (Next::Halted, _) => (None, Some(NEVER)),
-            (Next::WaitUntil(time), _) if until(time, now) > LONGEST_LIVE_WAIT => (None, Some(time)),
-            (_, Some(progress)) => {
-                saga.progress = progress;
-                (None, last.wake_at)
+    /// False if the call was given up, and the saga with it.
+    fn take_in(&mut self, job: Finished) -> bool {
+        match job {
+            Finished::Call(_, None) => return false,
+            Finished::Call(place, Some(outcome)) => {
+                self.calls_in_flight -= 1;
+                self.saga.record(place, &outcome, &self.orchestrator.context.environment, Timestamp::now());
             }
-            (next, None) => (Some(next), last.wake_at),
+            Finished::Seat(seat) => {
+                self.waiting_at.retain(|&participant| participant != seat.participant);
+                self.seats.push(seat);
+            }
+        }
+        true
+    }
+
+    /// Says whether there was any.
+    async fn read_mail(&mut self) -> Result<bool> {
+        let context = &self.orchestrator.context;
+        for (number, mail) in context.store.mail(&self.slot.key).await? {
+            self.saga.deliver(mail, &context.environment, Timestamp::now());
+            self.taken_mail.push(number);
+        }
+        Ok(!self.taken_mail.is_empty())
+    }
+
+    /// Decides what comes next, makes that durable, and starts its calls.
+    async fn advance(&mut self) -> Result<Then> {
+        let (orchestrator, now) = (self.orchestrator, now_in_millis());
+        let is_stopping = orchestrator.context.stop.is_cancelled();
+        let (mut spare, mut seats, mut full) = (take(&mut self.seats), Vec::new(), Vec::new());
+        let next = self.saga.next(Timestamp::now(), |call| {
+            let participant = orchestrator.participant(&self.slot.key.name, call);
+            let own = spare
+                .iter()
+                .position(|seat| seat.participant == participant.id)
+                .map(|at| spare.swap_remove(at));
+            let seat = own.or_else(|| participant.try_seat()).filter(|_| !is_stopping);
+            full.extend(seat.is_none().then_some(participant));
+            seat.map(|seat| seats.push(seat)).is_some()
+        });
+        drop(spare);
+
+        let has_ended = self.saga.progress.state.has_ended();
+        let is_calling = self.calls_in_flight + next.calls.len() > 0;
+        let is_free = !has_ended && !is_calling && !is_stopping;
+        let no_room =
+            full.iter().find(|full| !self.waiting_at.contains(&full.id) && !full.has_room(self.has_queued));
+        let waits_for = no_room.filter(|_| is_free).map(|participant| participant.id);
+        let is_soon = next.wake_at.is_some_and(|time| until(time, now) <= LONGEST_LIVE_WAIT);
+        let stays = is_calling
+            || (is_free
+                && waits_for.is_none()
+                && (!full.is_empty() || (is_soon && orchestrator.live.is_half_empty())));
+        for participant in full.iter().filter(|_| stays && !is_stopping) {
+            if !self.waiting_at.contains(&participant.id) {
+                self.waiting_at.push(participant.id);
+                let seat = participant.seat();
+                self.jobs.spawn(async { Finished::Seat(seat.await) });
+            }
+        }
+        // A live saga stays due, so that the next owner finds it after a crash.
+        let wake_at = match stays || (is_stopping && !full.is_empty()) {
+            true => self.stored.wake_at.map_or(now, |wake_at| wake_at.min(now)),
+            false => next.wake_at.unwrap_or(NEVER),
         };
+        self.commit((!has_ended).then_some(wake_at), waits_for, next.commands).await?;
+
+        for (call, seat) in next.calls.into_iter().zip(seats) {
+            let outcome = orchestrator.call(&self.saga, &call, self.stored.shard, self.token);
+            self.calls_in_flight += 1;
+            self.jobs.spawn(async move {
+                let _seat = seat;
+                Finished::Call(call.place, outcome.await)
+            });
+        }
+        Ok(if stays { Then::Stay(next.wake_at) } else { Then::Leave })
+    }
+
+    async fn commit(
+        &mut self,
+        wake_at: Option<Timestamp>,
+        waits_for: Option<i64>,
+        mut events: Vec<Outgoing>,
+    ) -> Result<()> {
+        let (orchestrator, last, version) = (self.orchestrator, &self.stored, self.next_version);
+        let Saga { run, progress, .. } = &mut self.saga;
+        events.extend(Outgoing::news(run, &last.progress, progress, version, |topic| {
+            orchestrator.is_asked_for(topic)
+        }));
+        let is_long = version > 0 && progress.history.len() > HISTORY_IN_ROW;
+        let history = if is_long { take(&mut progress.history) } else { Vec::new() };
         let stored = Arc::new(StoredSaga {
-            run: saga.run.clone(),
+            run: run.clone(),
             shard: last.shard,
             definition: last.definition.clone(),
-            progress: saga.progress.clone(),
+            progress: progress.clone(),
+            ended_at: last.ended_at.or(wake_at.is_none().then(now_in_millis)),
             wake_at,
-            ended_at: wake_at.is_none().then(now_in_millis),
+            waits_for,
             version,
         });
-        if !self
-            .orchestrator
-            .committer
-            .write(SagaWrite { saga: stored.clone(), fence: Some(self.token) })
-            .await?
-        {
+        let taken_mail = take(&mut self.taken_mail);
+        let write = SagaWrite { saga: stored.clone(), fence: Some(self.token), events, taken_mail, history };
+        if !orchestrator.committer.write(write).await? {
             return Err(Error::Stale);
         }
-        if let (None, Some(reason)) = (&last.progress.stuck, &saga.progress.stuck) {
-            self.orchestrator
-                .throttle
-                .warn(format_args!("saga {} {} is stuck: {reason}", saga.run.name, saga.run.id));
+        if let (None, Some(reason)) = (&last.progress.stuck, &progress.stuck) {
+            orchestrator.throttle.warn(format_args!("saga {} {} is stuck: {reason}", run.name, run.id));
         }
-        Ok(Committed { stored, next })
+        (self.stored, self.next_version) = (stored, version + 1);
+        Ok(())
     }
+}
 
-    /// `None` if the node lost the saga or ran out of time to stop. The next owner then finds the step in doubt.
-    async fn call(&self, saga: &Saga, call: &Call, shard: i64) -> Option<Outcome> {
-        let context = &self.orchestrator.context;
-        let send = async {
-            if !context.leases.confirm(lease_name(shard), self.token).await {
-                return None;
-            }
-            Some(match saga.request(call, &context.environment, Timestamp::now()) {
-                Ok(request) => context.client.send(request, limits::RESPONSE_BYTES).await,
-                Err(cause) => Outcome::NotSent(cause),
-            })
-        };
-        tokio::select! {
-            outcome = send => outcome,
-            () = async { context.stop.cancelled().await; sleep(GRACE).await } => None,
-        }
-    }
-
-    async fn finish(&self, result: Result<()>) {
-        if let Err(error) = result {
-            let key = &self.slot.key;
-            self.orchestrator
-                .throttle
-                .warn(format_args!("saga {} {} will be reloaded: {error}", key.name, key.id));
-            // Holding the slot keeps the poller from spinning on it.
-            sleep(DATABASE_PAUSE).await;
-        }
+async fn finish(orchestrator: &Orchestrator, slot: &Slot, result: Result<()>) {
+    if let Err(error) = result {
+        let key = &slot.key;
+        orchestrator.throttle.warn(format_args!("saga {} {} will be reloaded: {error}", key.name, key.id));
+        // Holding the slot keeps the poller from spinning on it.
+        sleep(DATABASE_PAUSE).await;
     }
 }

@@ -1,6 +1,6 @@
 //! A saga as the API and the commands show it.
 
-use estorno_core::saga::{SagaState, StepState};
+use estorno_core::saga::{SagaState, StepProgress, StepState};
 use estorno_store::StoredSaga;
 use jiff::Timestamp;
 use serde::Serialize;
@@ -18,7 +18,10 @@ pub struct SagaView<'a> {
     pub correlation_id: &'a str,
     pub started_at: Timestamp,
     pub ended_at: Option<Timestamp>,
+    /// A participant has no room for its next call yet.
+    pub queued: bool,
     pub input: &'a RawValue,
+    pub output: Option<&'a RawValue>,
     pub steps: Vec<StepView<'a>>,
 }
 
@@ -30,22 +33,39 @@ pub struct StepView<'a> {
     pub compensation_attempts: u32,
     pub in_doubt: bool,
     pub retry_at: Option<Timestamp>,
+    /// When the wait for a reply, a signal or the end of a sleep is over.
+    pub waits_until: Option<Timestamp>,
     pub output: Option<&'a RawValue>,
     pub error: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub item: Option<&'a RawValue>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub items: Vec<StepView<'a>>,
+}
+
+impl<'a> From<&'a StepProgress> for StepView<'a> {
+    fn from(step: &'a StepProgress) -> Self {
+        let with_items = || step.items.iter().chain([step]);
+        Self {
+            name: &step.name,
+            state: step.state,
+            attempts: with_items().map(|each| each.action.count).fold(0, u32::saturating_add),
+            compensation_attempts: with_items()
+                .map(|each| each.compensation.count)
+                .fold(0, u32::saturating_add),
+            in_doubt: with_items().any(|each| each.doubt),
+            retry_at: step.retry_at,
+            waits_until: step.until,
+            output: step.output.as_deref(),
+            error: with_items().find_map(|each| each.error.as_deref()),
+            item: step.item.as_deref(),
+            items: step.items.iter().map(Self::from).collect(),
+        }
+    }
 }
 
 impl<'a> From<&'a StoredSaga> for SagaView<'a> {
-    fn from(StoredSaga { run, progress, ended_at, .. }: &'a StoredSaga) -> Self {
-        let steps = progress.steps.iter().map(|step| StepView {
-            name: &step.name,
-            state: step.state,
-            attempts: step.action.count,
-            compensation_attempts: step.compensation.count,
-            in_doubt: step.doubt,
-            retry_at: step.retry_at,
-            output: step.output.as_deref(),
-            error: step.error.as_deref(),
-        });
+    fn from(StoredSaga { run, progress, ended_at, waits_for, .. }: &'a StoredSaga) -> Self {
         Self {
             name: &run.name,
             id: &run.id,
@@ -57,7 +77,9 @@ impl<'a> From<&'a StoredSaga> for SagaView<'a> {
             started_at: run.started_at,
             ended_at: *ended_at,
             input: &run.input,
-            steps: steps.collect(),
+            output: progress.output.as_deref(),
+            queued: waits_for.is_some(),
+            steps: progress.steps.iter().map(StepView::from).collect(),
         }
     }
 }

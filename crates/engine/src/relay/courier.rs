@@ -6,17 +6,16 @@ use async_trait::async_trait;
 use estorno_core::{
     config::{Destination, Route, Shaped},
     environment::Environment,
-    expression::Expression,
     relay::{Attempt, Failure, Fault},
 };
 use estorno_transport::{Envelope, Stdout, Transport, Webhook, publisher};
 use futures_util::FutureExt;
 
-use super::fit_to_show;
-use crate::{
-    Context, Handler,
-    orchestrator::{NewSaga, Orchestrator, StartError},
+use super::{
+    fit_to_show,
+    sagas::{ToReplies, ToSaga},
 };
+use crate::{Context, Handler, orchestrator::Orchestrator};
 
 pub(super) struct Courier<'a> {
     route: &'a Route,
@@ -42,7 +41,10 @@ impl<'a> Courier<'a> {
             Destination::Broker(broker) => {
                 publisher(broker, route.timeout).expect("loading the project tried it")
             }
-            Destination::Saga { name, id } => Box::new(SagaStarter { orchestrator, name, id: id.as_ref() }),
+            Destination::Saga { name, id, signal } => {
+                Box::new(ToSaga { orchestrator, name, id: id.as_ref(), signal: signal.as_deref() })
+            }
+            Destination::Replies { to } => Box::new(ToReplies { orchestrator, to: to.as_ref() }),
             Destination::Http { url, signing_key } => Box::new(Webhook {
                 client: context.client.clone(),
                 url: url.clone(),
@@ -71,41 +73,13 @@ impl<'a> Courier<'a> {
             event: &event,
             written,
             source: self.service,
-            is_replay: *is_replay,
+            // A saga sends a command again under the same id, which no broker may drop as a repeat.
+            is_replay: *is_replay || written.header("saga-attempt").is_some_and(|attempt| attempt != "1"),
             headers,
             exchange,
             routing_key,
         };
         self.transport.send(envelope).await
-    }
-}
-
-/// `saga:NAME`. A repeated event finds its saga already there.
-struct SagaStarter<'a> {
-    orchestrator: Arc<Orchestrator>,
-    name: &'a str,
-    id: Option<&'a Expression>,
-}
-
-#[async_trait]
-impl Transport for SagaStarter<'_> {
-    async fn send(&self, Envelope { event, written, .. }: Envelope<'_>) -> Result<(), Failure> {
-        let id = self.id.map_or_else(|| Ok(event.id.clone()), |id| id.text(&written.scope()));
-        let id = id.map_err(|failed| Failure::new(Fault::Unsendable, format!("`saga_id`: {failed}")))?;
-        let saga = NewSaga {
-            name: self.name,
-            id: &id,
-            input: &event.body(),
-            correlation_id: Some(&event.correlation_id),
-        };
-        self.orchestrator.start(saga).await.map(drop).map_err(|error| {
-            let fault = match error {
-                StartError::Store(estorno_store::Error::Rejected(_)) => Fault::Failed,
-                StartError::Store(_) => Fault::Unreachable,
-                _ => Fault::Unsendable,
-            };
-            Failure::new(fault, error.to_string())
-        })
     }
 }
 

@@ -5,6 +5,7 @@ mod courier;
 mod feed;
 mod outbox;
 mod pump;
+mod sagas;
 
 use std::{sync::Arc, time::Duration};
 

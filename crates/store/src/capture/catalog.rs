@@ -9,7 +9,7 @@ use estorno_core::{
 
 use crate::{
     Error, Result, Store,
-    sql::{Row, Rows, sql},
+    sql::{Param, Row, Rows, sql},
 };
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -129,7 +129,7 @@ impl Table {
             Err(Error::Rejected(cause)) => return Err(refuse(cause)),
             found => found?.pop().ok_or_else(|| {
                 refuse(
-                    "the application has no such table; write its name as in SQL, such as 'shop.\"Outbox\"'"
+                    "the application has no such table, and a view will not do; write its name as in SQL, such as 'shop.\"Outbox\"'"
                         .into(),
                 )
             })?,
@@ -154,6 +154,10 @@ impl Table {
             )));
         }
 
+        if reads_wal && !is_whole_in_the_wal(store, &[(id, &name)]).await? {
+            return Err(refuse("the WAL lacks the rows of an unlogged partition or of a child by `INHERITS`: use logged partitions, or `capture = \"poll\"`".into()));
+        }
+
         let all = columns(store, id, is_partitioned).await?;
         let published = mapping.published.as_ref().map(|column| (&"published", column));
         let check = |(&role, wanted): (&&'static str, &String)| {
@@ -161,7 +165,8 @@ impl Table {
             let Some(column) = all.iter().find(|column| column.name == *wanted) else {
                 let nearest = nearest(wanted, all.iter().map(|column| &*column.name)).unwrap_or_default();
                 return Err(refuse(format!(
-                    "`{key}` names `{wanted}`, which is no column of it; did you mean `{nearest}`?"
+                    "`{key}` names `{wanted}`, which is no column of it; did you mean `{nearest}`? It has: {}",
+                    Vec::from_iter(all.iter().map(|column| &*column.name)).join(", ")
                 )));
             };
             match column.fault(role, mapping, reads_wal) {
@@ -208,14 +213,29 @@ impl Table {
     }
 }
 
+/// Each name still leads to that table, and each row of it is published under it.
+pub(super) async fn is_whole_in_the_wal(store: &Store, tables: &[(u32, &str)]) -> Result<bool> {
+    let others = sql!(
+        "SELECT 1 FROM unnest($1, $2) t (id, name) WHERE to_regclass(name)::oid IS DISTINCT FROM id::oid
+             OR EXISTS (SELECT FROM pg_inherits i JOIN pg_class c ON c.oid = i.inhrelid WHERE i.inhparent = id::oid AND NOT c.relispartition)
+             OR EXISTS (SELECT FROM pg_partition_tree(id::oid) p JOIN pg_class c ON c.oid = p.relid
+                 WHERE p.isleaf AND (c.relpersistence <> 'p' OR c.relkind <> 'r'))",
+        Param::ints(tables.iter().map(|(id, _)| i64::from(*id))),
+        Param::texts(tables.iter().map(|(_, name)| *name))
+    );
+    Ok(tables.is_empty() || store.0.read(others).await?.is_empty())
+}
+
 async fn columns(store: &Store, table: u32, is_partitioned: bool) -> Result<Vec<Column>> {
-    // A partitioned table's unique indexes must have its partition key too.
+    // A partitioned table's unique indexes must have its partition key too. Only a time leaves the id unique in practice.
     let describe = sql!(
         "SELECT a.attname::text, quote_ident(a.attname), b.typname::text, b.typcategory::text,
              format('%s.%I', b.typnamespace::regnamespace, b.typname), NOT a.attnotnull,
              format_type(a.atttypid, a.atttypmod), a.attgenerated <> '',
              EXISTS (SELECT FROM pg_index i WHERE i.indrelid = a.attrelid AND i.indisunique AND i.indpred IS NULL
-                 AND (i.indkey[0] = a.attnum AND i.indnkeyatts = 1 OR $2 AND a.attnum = ANY (i.indkey)))
+                 AND (i.indkey[0] = a.attnum AND i.indnkeyatts = 1 OR $2 AND a.attnum = ANY (i.indkey) AND NOT EXISTS (
+                     SELECT FROM pg_attribute o JOIN pg_type y ON y.oid = o.atttypid
+                     WHERE o.attrelid = a.attrelid AND o.attnum = ANY (i.indkey) AND o.attnum <> a.attnum AND y.typcategory <> 'D')))
          FROM pg_attribute a JOIN pg_type t ON t.oid = a.atttypid JOIN pg_type b ON b.oid = coalesce(nullif(t.typbasetype, 0), t.oid)
          WHERE a.attrelid = $1::oid AND a.attnum > 0 AND NOT a.attisdropped",
         i64::from(table),

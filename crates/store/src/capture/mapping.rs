@@ -118,7 +118,8 @@ impl Table {
         let row_id = kind("id").map_or(id.clone(), |_| text("id"));
         let is_unsent =
             self.columns.get("published").map_or("true".into(), |column| unsent("m.published", column));
-        let unlinked = kind("id").map_or(is_unlinked(&row_id), |_| "true".into());
+        // A row from before the start is listed by its event's id, since a number may be used again.
+        let unlinked = if id == text("id") { "true".into() } else { is_unlinked(&id) };
         format!(
             "SELECT {id} AS id, {topic} AS topic, {key} AS key, {event_type} AS type,
                  coalesce({own_type}, '{content_type}') AS content_type, {headers} AS headers,

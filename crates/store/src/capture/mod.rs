@@ -60,14 +60,6 @@ impl<'a> Capturer<'a> {
         Ok(Self { store: store.clone(), config, direct, address, sources: Vec::new() })
     }
 
-    /// Fails unless each source's table fits its mapping.
-    pub async fn check_tables(&self) -> Result<()> {
-        for mapping in &self.config.sources {
-            Table::find(&self.store, mapping, self.config.reads_wal).await?;
-        }
-        Ok(())
-    }
-
     /// Reads the sources afresh, and registers the new ones. After an error, it has those that had none.
     pub async fn load(&mut self) -> Result<()> {
         self.sources.clear();
@@ -126,6 +118,14 @@ fn configured(config: &Capture) -> Param {
 }
 
 impl Store {
+    /// Fails unless each source's table fits its mapping.
+    pub async fn check_tables(&self, config: &Capture) -> Result<()> {
+        for mapping in &config.sources {
+            Table::find(self, mapping, config.reads_wal).await?;
+        }
+        Ok(())
+    }
+
     /// The source that an operator means by `table`, even if that table is gone.
     async fn source_id(&self, table: &str) -> Result<i64> {
         let find = sql!(

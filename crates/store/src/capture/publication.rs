@@ -16,7 +16,7 @@ const OPTIONS: &str = "(publish = 'insert', publish_via_partition_root = true)";
 pub(super) struct Publication {
     pub id: i64,
     has_options: bool,
-    /// The oid of each table's membership, by the table's. A table that leaves and returns gets a new one.
+    /// By the table's oid, a number that changes if it leaves and returns, or the publication's options change.
     pub members: BTreeMap<u32, i64>,
 }
 
@@ -24,7 +24,8 @@ impl Capturer<'_> {
     /// A table that is published only in part counts as missing.
     pub(super) async fn publication(&self) -> Result<Option<Publication>> {
         let describe = sql!(
-            "SELECT p.oid::bigint, p.pubinsert AND p.pubviaroot AND NOT (p.pubupdate OR p.pubdelete), r.prrelid::bigint, r.oid::bigint
+            "SELECT p.oid::bigint, p.pubinsert AND p.pubviaroot AND NOT (p.pubupdate OR p.pubdelete), r.prrelid::bigint,
+                 r.oid::bigint | (p.xmin::text::bigint << 32)
              FROM pg_publication p LEFT JOIN pg_publication_rel r
                  ON r.prpubid = p.oid AND coalesce(to_jsonb(r) ->> 'prqual', to_jsonb(r) ->> 'prattrs') IS NULL
              WHERE p.pubname = '{PUBLICATION}'"

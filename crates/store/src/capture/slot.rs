@@ -63,6 +63,15 @@ impl Capturer<'_> {
             return Ok(false);
         }
         self.check_none_has_left().await?;
+        if status.keeps_slot
+            && status.slot.is_some()
+            && self.fault(&status, self.publication().await?.as_ref()).is_none()
+        {
+            return Err(Error::Refused(
+                "the slot may hold rows that the application deleted: keep `capture = \"wal\"` until a node has run with \
+                 `deleted_by_application = false`, and then switch".into(),
+            ));
+        }
         let record = sql!("UPDATE estorno.capture SET publication = NULL, error = NULL");
         self.store.0.transact(vec![record, detach(None, "`capture` was set to \"poll\"")]).await?;
         self.drop_slot().await?;
@@ -143,7 +152,9 @@ impl Capturer<'_> {
                 Some((lsn, _)) if confirmed > lsn => {
                     Some("the replication slot moved on without this source")
                 }
-                Some((_, known)) if known != membership => Some("the table left the publication for a time"),
+                Some((_, known)) if known != membership => {
+                    Some("the table left the publication for a time, or that was altered")
+                }
                 _ => None,
             };
             if let Some(cause) = cause {
@@ -161,7 +172,7 @@ impl Capturer<'_> {
         // Reading on would pass this source's rows, and widen its gap.
         match self.sources.iter().find(|source| source.attachment.is_none()) {
             Some(source) => Err(Error::Waiting(format!(
-                "the WAL is kept unread until the gap in {} is accepted",
+                "the WAL is kept unread until the gap in {0} is accepted, with `estorno sources accept-gap '{0}'`",
                 source.table.name
             ))),
             None => Ok(()),
@@ -215,7 +226,7 @@ impl Capturer<'_> {
 /// Records that the WAL no longer has all that one source, or any, lacks. Returns its gap.
 fn detach(source: Option<i64>, cause: &str) -> Statement {
     sql!(
-        "UPDATE estorno.sources SET version = version + 1, lsn = NULL, gap = CASE WHEN deleted_by_application THEN $2 END
+        "UPDATE estorno.sources SET version = version + 1, lsn = NULL, gap = CASE WHEN deleted_by_application THEN $2 ELSE gap END
          WHERE lsn IS NOT NULL AND id = coalesce($1, id) RETURNING gap",
         source,
         cause

@@ -21,6 +21,8 @@ pub(super) struct Source {
     /// Its `lsn` and `membership`, if the WAL has all that `done` lacks.
     pub attachment: Option<(u64, i64)>,
     pub gap: Option<String>,
+    /// The application has stopped deleting rows, and the WAL may still hold some that it deleted.
+    pub is_draining: bool,
 }
 
 /// Rows from the WAL, column by column.
@@ -38,7 +40,8 @@ impl Source {
         let deletes = table.mapping.deleted_by_application;
         let find = || {
             sql!(
-                "SELECT id, version, salt, start_at, done::text, stamped, lsn, membership, gap, deleted_by_application
+                "SELECT id, version, salt, start_at, done::text, stamped, lsn, membership, gap, deleted_by_application,
+                     table_oid, pg_snapshot_xmax(done) > pg_snapshot_xmax(pg_current_snapshot())
                  FROM estorno.sources WHERE name = $1",
                 table.name.as_str()
             )
@@ -57,7 +60,7 @@ impl Source {
                 )));
             }
         };
-        let source = Self {
+        let mut source = Self {
             id: row.take()?,
             version: row.take()?,
             salt: row.take()?,
@@ -66,13 +69,30 @@ impl Source {
             is_stamped: row.take::<bool>()? && table.has_txid,
             attachment: Option::zip(row.take()?, row.take()?),
             gap: row.take()?,
+            is_draining: false,
             table,
         };
-        if row.take::<bool>()? != deletes {
+        let (deleted, table_oid, is_ahead): (bool, u32, bool) = (row.take()?, row.take()?, row.take()?);
+        if is_ahead && !source.table.mapping.marks_rows() {
+            return Err(Error::Setup(format!(
+                "the progress of the source {0} is from another cluster, as after a restore. Take it out of the \
+                 configuration, run `estorno sources forget '{0}'`, and put it back with a `start` before the dump",
+                source.table.name
+            )));
+        }
+        source.is_draining = deleted && !deletes && source.attachment.is_some();
+        source.table.mapping.deleted_by_application |= source.is_draining;
+        let deletes = source.table.mapping.deleted_by_application;
+        if table_oid != source.table.id {
+            source.gap = Some("its table was replaced or restored".to_owned());
+        }
+        if (deleted, table_oid) != (deletes, source.table.id) {
             let change = sql!(
-                "UPDATE estorno.sources SET deleted_by_application = $2 WHERE id = $1",
+                "UPDATE estorno.sources SET deleted_by_application = $2, table_oid = $3, gap = $4 WHERE id = $1",
                 source.id,
-                deletes
+                deletes,
+                i64::from(source.table.id),
+                source.gap.as_deref()
             );
             store.0.write(change).await?;
         }
@@ -92,6 +112,7 @@ impl Source {
             is_stamped: false,
             attachment: None,
             gap: None,
+            is_draining: false,
         };
         let (done, skipped) = match start {
             Start::Now => ("pg_current_snapshot()", source.owed("pg_current_snapshot()")),
@@ -100,12 +121,13 @@ impl Source {
         let (mut statement, skipped) = (source.statement(), table.events(&table.rows(&skipped)));
         let (name, deletes) =
             (statement.bind(table.name.as_str()), statement.bind(table.mapping.deleted_by_application));
+        let table_oid = statement.bind(i64::from(table.id));
         statement.sql = format!(
             "WITH new AS (
-                 INSERT INTO estorno.sources (name, salt, start_at, deleted_by_application, done)
-                 VALUES ({name}, $3, $6, {deletes}, {done}) ON CONFLICT DO NOTHING RETURNING id
+                 INSERT INTO estorno.sources (name, table_oid, salt, start_at, deleted_by_application, done)
+                 VALUES ({name}, {table_oid}, $3, $6, {deletes}, {done}) ON CONFLICT DO NOTHING RETURNING id
              )
-             INSERT INTO estorno.imports (source, row_id) SELECT new.id, row_id FROM new, ({skipped}) s ON CONFLICT DO NOTHING"
+             INSERT INTO estorno.imports (source, row_id) SELECT new.id, s.id FROM new, ({skipped}) s ON CONFLICT DO NOTHING"
         );
         store.0.write(statement).await.map(drop)
     }
@@ -214,14 +236,17 @@ impl Source {
     pub async fn advance(&mut self, store: &Store, done: &Snapshot, lsn: u64) -> Result<()> {
         let advance = sql!(
             "UPDATE estorno.sources SET version = version + 1, done = $3::pg_snapshot, lsn = $4,
-                 stamped = $5 WHERE id = $1 AND version = $2 RETURNING 1",
+                 stamped = $5, deleted_by_application = deleted_by_application AND NOT $6
+             WHERE id = $1 AND version = $2 RETURNING 1",
             self.id,
             self.version,
             done.text(),
             lsn as i64,
-            self.table.has_txid
+            self.table.has_txid,
+            self.is_draining
         );
         store.0.write(advance).await?.one()?;
+        self.table.mapping.deleted_by_application &= !std::mem::take(&mut self.is_draining);
         (self.done, self.version, self.is_stamped) = (done.clone(), self.version + 1, self.table.has_txid);
         self.attachment = self.attachment.map(|(_, membership)| (lsn, membership));
         Ok(())

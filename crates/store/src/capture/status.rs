@@ -45,13 +45,17 @@ pub struct SlotStatus {
 pub struct SourceStatus {
     pub table: String,
     pub configured: bool,
-    /// Why rows may be missing. The source is stopped until an operator accepts that.
+    /// Why rows may be missing. One whose rows the application deletes is stopped until an operator accepts that.
     pub gap: Option<String>,
     /// Rows that have been copied, and wait to be marked or deleted.
     pub unsent: u64,
 }
 
 impl CaptureStatus {
+    pub fn has_lost_its_slot(&self) -> bool {
+        self.publication.is_some() && self.slot.is_none()
+    }
+
     pub fn has_had_a_slot(&self) -> bool {
         self.publication.is_some() || self.loss.is_some()
     }

@@ -10,6 +10,7 @@ use estorno_core::{
 
 use super::{
     CaptureStatus, Capturer,
+    catalog::is_whole_in_the_wal,
     publication::Publication,
     replication::{Frame, Replication},
     source::Batch,
@@ -172,10 +173,13 @@ impl Stream<'_, '_> {
     }
 
     pub async fn import(&mut self) -> Result<()> {
-        let Capturer { store, sources, .. } = &mut *self.capturer;
-        for (source, (_, batch)) in sources.iter_mut().zip(&mut self.pending) {
-            let (batch, mut gap) = (std::mem::take(batch), VISIBILITY_GAP);
-            while !batch.numbers.is_empty() && !source.import(store, &batch).await? {
+        for index in 0..self.pending.len() {
+            let (batch, mut gap) = (std::mem::take(&mut self.pending[index].1), VISIBILITY_GAP);
+            while !batch.numbers.is_empty()
+                && !self.capturer.sources[index].import(&self.capturer.store, &batch).await?
+            {
+                // The slot grows for as long as this waits.
+                self.check().await?;
                 tokio::time::sleep(gap).await;
                 gap = (2 * gap).min(100 * VISIBILITY_GAP);
             }
@@ -205,7 +209,8 @@ impl Stream<'_, '_> {
 
     /// The sources' progress is worth a write. So is a barrier now and then without any, to widen ids by.
     pub fn has_progress(&self) -> bool {
-        self.has_imported || self.position >= self.stored + WORTH_STORING
+        let is_draining = self.capturer.sources.iter().any(|source| source.is_draining);
+        self.has_imported || is_draining || self.position >= self.stored + WORTH_STORING
     }
 
     /// Stores the sources' progress at a barrier that has been reached, and only then frees the WAL.
@@ -230,7 +235,13 @@ impl Stream<'_, '_> {
         let is_read = status.slot.as_ref().is_some_and(|slot| slot.active);
         let is_sound =
             publication == self.publication && self.capturer.fault(&status, publication.as_ref()).is_none();
-        if is_read && is_sound { Ok(status) } else { Err(Error::Stale) }
+        let tables =
+            Vec::from_iter(self.capturer.sources.iter().map(|source| (source.table.id, &*source.table.name)));
+        if is_read && is_sound && is_whole_in_the_wal(&self.capturer.store, &tables).await? {
+            Ok(status)
+        } else {
+            Err(Error::Stale)
+        }
     }
 
     pub async fn note_healthy(&self) -> Result<()> {

@@ -285,6 +285,7 @@ INSERT INTO estorno.capture (flushes) VALUES (0);
 CREATE TABLE estorno.sources (
     id                     bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     name                   text NOT NULL UNIQUE,
+    table_oid              bigint NOT NULL,
     -- Keeps the ids that are made for its rows apart from those of every other source.
     salt                   text NOT NULL,
     start_at               timestamptz,
@@ -331,10 +332,51 @@ CREATE TABLE estorno.sagas (
     -- Null once ended. It stays put while the saga runs, so most updates touch no index.
     wake_at        timestamptz,
     ended_at       timestamptz,
+    takes_replies  boolean NOT NULL DEFAULT false,
+    -- A hash of the participant that has no room for its next call.
+    waits_for      bigint,
     PRIMARY KEY (name, id)
 ) WITH (fillfactor = 80);
 CREATE INDEX sagas_wake_at ON estorno.sagas (wake_at) WHERE wake_at IS NOT NULL;
 CREATE INDEX sagas_started_at ON estorno.sagas (started_at);
+CREATE INDEX sagas_nonce ON estorno.sagas (nonce) WHERE takes_replies;
+CREATE INDEX sagas_waits_for ON estorno.sagas (waits_for, started_at) WHERE waits_for IS NOT NULL;
+
+-- Sagas defined in Rust, so that nodes and commands without the code can start them.
+CREATE TABLE estorno.published (
+    name text PRIMARY KEY,
+    hash text NOT NULL
+);
+
+-- Replies, signals and repairs. The saga's owner deletes each in the commit that applies it.
+CREATE TABLE estorno.mail (
+    seq  bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    name text NOT NULL,
+    id   text NOT NULL,
+    body text NOT NULL,
+    FOREIGN KEY (name, id) REFERENCES estorno.sagas ON DELETE CASCADE
+);
+CREATE INDEX mail_saga ON estorno.mail (name, id, seq);
+
+-- The older parts of a long timeline.
+CREATE TABLE estorno.history (
+    name    text NOT NULL,
+    id      text NOT NULL,
+    version bigint NOT NULL,
+    entries text NOT NULL,
+    PRIMARY KEY (name, id, version),
+    FOREIGN KEY (name, id) REFERENCES estorno.sagas ON DELETE CASCADE
+);
+
+-- Replies that name no saga's call.
+CREATE TABLE estorno.strays (
+    seq         bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    received_at timestamptz NOT NULL,
+    event_id    text,
+    reply_to    text,
+    body        text NOT NULL
+);
+CREATE INDEX strays_received_at ON estorno.strays (received_at);
 
 CREATE FUNCTION estorno.clock(offset_ms bigint) RETURNS timestamptz LANGUAGE sql STABLE AS $$
     SELECT statement_timestamp() + offset_ms * interval '1 millisecond'

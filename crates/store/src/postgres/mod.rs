@@ -153,6 +153,6 @@ impl Backend for Postgres {
     }
 
     async fn write_sagas(&self, writes: &[SagaWrite]) -> Result<Vec<String>> {
-        self.write(sagas::write(writes)).await?.decode(Row::take)
+        self.write(sagas::write(self, writes)).await?.decode(Row::take)
     }
 }

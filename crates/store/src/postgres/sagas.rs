@@ -1,18 +1,21 @@
 //! The one statement that commits a group of saga transitions.
 
+use estorno_core::saga::Outgoing;
+
+use super::Postgres;
 use crate::{
     SagaWrite, StoredSaga,
-    backend::SAGA_COLUMNS,
+    backend::{OUTGOING_COLUMNS, SAGA_COLUMNS, is_delivered},
     sql::{Param, Statement, sql},
 };
 
-pub(super) fn write(writes: &[SagaWrite]) -> Statement {
+pub(super) fn write(postgres: &Postgres, writes: &[SagaWrite]) -> Statement {
     let texts = |get: fn(&StoredSaga) -> &str| Param::texts(writes.iter().map(|write| get(&write.saga)));
     let sagas = || writes.iter().map(|write| &*write.saga);
-    sql!(
-        "WITH fence AS MATERIALIZED (SELECT estorno.fence($15) AS tokens),
+    let mut statement = sql!(
+        "WITH fence AS MATERIALIZED (SELECT estorno.fence($17) AS tokens),
          changes AS MATERIALIZED (
-             SELECT c.* FROM fence, unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15)
+             SELECT c.* FROM fence, unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17)
                  AS c ({SAGA_COLUMNS}, version, token)
              WHERE c.token = ANY (fence.tokens) OR (c.token IS NULL AND c.version = 0)
          ), inserted AS (
@@ -21,12 +24,12 @@ pub(super) fn write(writes: &[SagaWrite]) -> Statement {
              ON CONFLICT DO NOTHING RETURNING nonce
          ), updated AS (
              UPDATE estorno.sagas s SET progress = c.progress, state = c.state, stuck = c.stuck, wake_at = c.wake_at,
-                 ended_at = c.ended_at, version = c.version, definition = c.definition
+                 ended_at = c.ended_at, version = c.version, definition = c.definition, shard = c.shard,
+                 takes_replies = c.takes_replies, waits_for = c.waits_for
              FROM changes c
              WHERE c.version > 0 AND s.name = c.name AND s.id = c.id AND s.nonce = c.nonce AND s.version = c.version - 1
              RETURNING s.nonce
-         )
-         SELECT nonce FROM inserted UNION ALL SELECT nonce FROM updated",
+         ), applied AS (SELECT nonce FROM inserted UNION ALL SELECT nonce FROM updated)",
         texts(|saga| &saga.run.name),
         texts(|saga| &saga.run.id),
         texts(|saga| &saga.run.nonce),
@@ -40,7 +43,97 @@ pub(super) fn write(writes: &[SagaWrite]) -> Statement {
         Param::Texts(sagas().map(|saga| saga.progress.stuck.clone()).collect()),
         Param::Times(sagas().map(|saga| saga.wake_at).collect()),
         Param::Times(sagas().map(|saga| saga.ended_at).collect()),
+        Param::Bools(sagas().map(|saga| saga.progress.takes_replies).collect()),
+        Param::ints(sagas().map(|saga| saga.waits_for)),
         Param::ints(sagas().map(|saga| saga.version)),
         Param::ints(writes.iter().map(|write| write.fence.map(|token| token.0))),
+    );
+    // Each is there only if the group needs it, since Postgres plans the statement anew every time.
+    let parts = [
+        take_mail(writes, &mut statement),
+        keep_history(writes, &mut statement),
+        emit(postgres, writes, &mut statement),
+    ];
+    statement.sql.extend(parts.into_iter().flatten());
+    statement.sql += " SELECT nonce FROM applied";
+    statement
+}
+
+/// Binds the nonce of each row's saga, and then its other columns. Returns the rows whose transitions apply.
+fn rows_of_applied<T>(
+    rows: &[(&StoredSaga, T)],
+    names: &str,
+    columns: Vec<Param>,
+    statement: &mut Statement,
+) -> String {
+    let nonces = Param::texts(rows.iter().map(|(saga, _)| &saga.run.nonce));
+    let lists: Vec<_> = std::iter::once(nonces).chain(columns).map(|list| statement.bind(list)).collect();
+    let lists = lists.join(", ");
+    format!(
+        "unnest({lists}) WITH ORDINALITY AS x (nonce, {names}, place) WHERE nonce IN (SELECT nonce FROM applied)"
     )
+}
+
+fn rows<'a, I: IntoIterator>(
+    writes: &'a [SagaWrite],
+    of: fn(&'a SagaWrite) -> I,
+) -> Option<Vec<(&'a StoredSaga, I::Item)>> {
+    let rows: Vec<_> =
+        writes.iter().flat_map(|write| of(write).into_iter().map(|row| (&*write.saga, row))).collect();
+    (!rows.is_empty()).then_some(rows)
+}
+
+fn take_mail(writes: &[SagaWrite], statement: &mut Statement) -> Option<String> {
+    let taken = rows(writes, |write| &write.taken_mail)?;
+    let taken =
+        rows_of_applied(&taken, "seq", vec![Param::ints(taken.iter().map(|(_, seq)| **seq))], statement);
+    Some(format!(", taken AS (DELETE FROM estorno.mail WHERE seq = ANY (ARRAY(SELECT seq FROM {taken})))"))
+}
+
+fn keep_history(writes: &[SagaWrite], statement: &mut Statement) -> Option<String> {
+    let parts = rows(writes, SagaWrite::history_json)?;
+    let columns = vec![
+        Param::texts(parts.iter().map(|(saga, _)| &saga.run.name)),
+        Param::texts(parts.iter().map(|(saga, _)| &saga.run.id)),
+        Param::ints(parts.iter().map(|(saga, _)| saga.version)),
+        Param::texts(parts.iter().map(|(_, entries)| entries)),
+    ];
+    let names = "name, id, version, entries";
+    let parts = rows_of_applied(&parts, names, columns, statement);
+    Some(format!(", kept AS (INSERT INTO estorno.history ({names}) SELECT {names} FROM {parts})"))
+}
+
+fn emit(postgres: &Postgres, writes: &[SagaWrite], statement: &mut Statement) -> Option<String> {
+    let events = rows(writes, |write| &write.events)?;
+    let texts = |get: fn(&Outgoing) -> Option<&String>| {
+        Param::Texts(events.iter().map(|(_, event)| get(event).cloned()).collect())
+    };
+    let columns = vec![
+        texts(|event| Some(&event.id)),
+        texts(|event| Some(&event.topic)),
+        texts(|event| Some(&event.key)),
+        texts(|event| event.kind.as_ref()),
+        texts(|event| event.headers.as_ref()),
+        texts(|event| Some(&event.correlation_id)),
+        texts(|event| Some(&event.payload)),
+        Param::Bools(events.iter().map(|(_, event)| event.is_repeat).collect()),
+    ];
+    let outgoing = rows_of_applied(&events, &format!("{OUTGOING_COLUMNS}, is_repeat"), columns, statement);
+    let (replaced, after_replacing) = match events.iter().any(|(_, event)| event.is_repeat) {
+        false => (String::new(), ""),
+        true => (
+            format!(
+                ", replaced AS (DELETE FROM estorno.outbox o
+                     WHERE o.id = ANY (ARRAY(SELECT id FROM outgoing WHERE is_repeat)) AND {} RETURNING 1)",
+                is_delivered(postgres)
+            ),
+            // Reading the count makes the delete run before the insert.
+            "WHERE (SELECT count(*) FROM replaced) >= 0",
+        ),
+    };
+    Some(format!(
+        ", outgoing AS (SELECT * FROM {outgoing}) {replaced},
+         emitted AS (INSERT INTO estorno.outbox ({OUTGOING_COLUMNS})
+             SELECT {OUTGOING_COLUMNS} FROM outgoing {after_replacing} ORDER BY place ON CONFLICT DO NOTHING)"
+    ))
 }

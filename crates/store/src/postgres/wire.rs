@@ -78,6 +78,12 @@ impl From<tokio_postgres::Error> for Error {
         // The detail is left out, because it quotes rows.
         let message = one_line(refusal.message());
         match (refusal.code().code(), refusal.parsed_severity()) {
+            ("42501", _) if message.starts_with("permission denied for database") => Self::Setup(format!(
+                "Postgres: {message}; installing the tables needs `GRANT CREATE ON DATABASE`"
+            )),
+            ("42501", _) if message == "permission denied for schema estorno" => Self::Setup(format!(
+                "Postgres: {message}; connect as the role that installed the tables, or grant that role to this one"
+            )),
             ("28000" | "28P01" | "3D000" | "42501", _) => Self::Setup(format!("Postgres: {message}")),
             ("55P03", _) => Self::Waiting(message),
             (code, Some(Severity::Error)) if !["08", "53", "57", "58", "25"].contains(&&code[..2]) => {

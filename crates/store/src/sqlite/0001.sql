@@ -209,11 +209,52 @@ CREATE TABLE estorno_sagas (
     -- Null once ended.
     wake_at        TEXT,
     ended_at       TEXT,
+    takes_replies  INTEGER NOT NULL DEFAULT 0,
+    -- A hash of the participant that has no room for its next call.
+    waits_for      INTEGER,
     progress       TEXT NOT NULL,
     input          TEXT NOT NULL,
     PRIMARY KEY (name, id)
 );
 CREATE INDEX estorno_sagas_wake_at ON estorno_sagas (wake_at) WHERE wake_at IS NOT NULL;
 CREATE INDEX estorno_sagas_started_at ON estorno_sagas (started_at);
+CREATE INDEX estorno_sagas_nonce ON estorno_sagas (nonce) WHERE takes_replies;
+CREATE INDEX estorno_sagas_waits_for ON estorno_sagas (waits_for, started_at) WHERE waits_for IS NOT NULL;
+
+-- Sagas defined in Rust, so that commands without the code can start them.
+CREATE TABLE estorno_published (
+    name TEXT NOT NULL PRIMARY KEY,
+    hash TEXT NOT NULL
+);
+
+-- Replies, signals and repairs. The saga's owner deletes each in the commit that applies it.
+CREATE TABLE estorno_mail (
+    seq  INTEGER PRIMARY KEY AUTOINCREMENT,
+    name TEXT NOT NULL,
+    id   TEXT NOT NULL,
+    body TEXT NOT NULL,
+    FOREIGN KEY (name, id) REFERENCES estorno_sagas ON DELETE CASCADE
+);
+CREATE INDEX estorno_mail_saga ON estorno_mail (name, id, seq);
+
+-- The older parts of a long timeline.
+CREATE TABLE estorno_history (
+    name    TEXT NOT NULL,
+    id      TEXT NOT NULL,
+    version INTEGER NOT NULL,
+    entries TEXT NOT NULL,
+    PRIMARY KEY (name, id, version),
+    FOREIGN KEY (name, id) REFERENCES estorno_sagas ON DELETE CASCADE
+);
+
+-- Replies that name no saga's call.
+CREATE TABLE estorno_strays (
+    seq         INTEGER PRIMARY KEY,
+    received_at TEXT NOT NULL,
+    event_id    TEXT,
+    reply_to    TEXT,
+    body        TEXT NOT NULL
+);
+CREATE INDEX estorno_strays_received_at ON estorno_strays (received_at);
 
 INSERT INTO estorno_migrations (version) VALUES (1);

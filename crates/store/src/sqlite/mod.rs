@@ -2,6 +2,7 @@
 
 mod connection;
 mod dialect;
+mod sagas;
 mod writes;
 
 use std::{
@@ -163,7 +164,7 @@ impl Backend for Sqlite {
     }
 
     async fn write_sagas(&self, writes: &[SagaWrite]) -> Result<Vec<String>> {
-        let statements = writes.iter().map(|write| writes::saga(self, write)).collect();
+        let statements = writes.iter().flat_map(|write| sagas::write(self, write)).collect();
         self.transact(statements).await?.into_iter().flatten().map(|mut row| row.take()).collect()
     }
 }

@@ -1,11 +1,11 @@
-//! The writes of the relay, the orchestrator and the proxy, as statements of one transaction.
+//! The writes of the relay and the proxy, as statements of one transaction.
 
 use estorno_core::relay::Checkpoint;
 
 use super::Sqlite;
 use crate::{
-    Cursor, KeyChange, KeyWrite, SagaWrite,
-    backend::{Dialect, HELD_COLUMNS, HELD_UPSERT, Owner, SAGA_COLUMNS},
+    Cursor, KeyChange, KeyWrite,
+    backend::{Dialect, HELD_COLUMNS, HELD_UPSERT, Owner},
     copies::{COPY_COLUMNS, attributes_of, id_of},
     sql::{Param, Statement, millis, sql},
 };
@@ -59,45 +59,6 @@ pub(super) fn checkpoint(
         )
     });
     [cursor.required(), replays].into_iter().chain(held).chain(copies).collect()
-}
-
-pub(super) fn saga(sqlite: &Sqlite, write: &SagaWrite) -> Statement {
-    let (saga, run) = (&write.saga, &write.saga.run);
-    let mut statement = sql!(
-        "",
-        write.fence.map(|token| token.0),
-        run.name.as_str(),
-        run.id.as_str(),
-        run.nonce.as_str(),
-        saga.progress_json(),
-        saga.progress.state.as_str(),
-        saga.progress.stuck.as_deref(),
-        saga.wake_at,
-        saga.ended_at
-    );
-    let fence = sqlite.fence("$1");
-    statement.sql = if saga.version == 0 {
-        let (definition, correlation_id) = (saga.definition.as_str(), run.correlation_id.as_str());
-        statement.params.extend([
-            saga.shard.into(),
-            definition.into(),
-            correlation_id.into(),
-            run.input.get().into(),
-            run.started_at.into(),
-        ]);
-        format!(
-            "INSERT INTO estorno.sagas ({SAGA_COLUMNS}) SELECT $2, $3, $4, $10, $11, $12, $13, $14, $5, $6, $7, $8, $9
-             WHERE $1 IS NULL OR {fence} ON CONFLICT DO NOTHING RETURNING nonce"
-        )
-    } else {
-        statement.params.extend([saga.version.into(), saga.definition.as_str().into()]);
-        format!(
-            "UPDATE estorno.sagas SET progress = $5, state = $6, stuck = $7, wake_at = $8, ended_at = $9, version = $10,
-                 definition = $11
-             WHERE name = $2 AND id = $3 AND nonce = $4 AND version = $10 - 1 AND {fence} RETURNING nonce"
-        )
-    };
-    statement
 }
 
 pub(super) fn key(KeyWrite { claim, change }: &KeyWrite) -> Statement {

@@ -233,6 +233,32 @@ impl Node {
         request("PUT", &format!("{}/v1/sagas/{target}", self.url), &[], input).await
     }
 
+    pub async fn post(&self, path: &str, body: &str) -> Answer {
+        request("POST", &format!("{}{path}", self.url), &[], body.to_owned()).await
+    }
+
+    /// Waits until the saga `order` with this id has this at a JSON pointer.
+    pub async fn wait_for(&self, id: &str, pointer: &str, value: impl Into<Value>) -> Value {
+        let (mut saga, value) = (Value::Null, value.into());
+        eventually(&format!("{pointer} is {value}"), async || {
+            saga = self.get(&format!("/v1/sagas/order/{id}")).await.json();
+            saga.pointer(pointer) == Some(&value)
+        })
+        .await;
+        saga
+    }
+
+    /// Waits until the history of the saga `order` with this id has this text, and returns each entry's `what`.
+    pub async fn wait_for_history(&self, id: &str, text: &str) -> Vec<String> {
+        let mut history = Value::Null;
+        eventually(&format!("the history has `{text}`"), async || {
+            history = self.get(&format!("/v1/sagas/order/{id}/history")).await.json();
+            history.to_string().contains(text)
+        })
+        .await;
+        history.as_array().unwrap().iter().map(|entry| entry["what"].as_str().unwrap().to_owned()).collect()
+    }
+
     /// Waits for the saga `order` with this id to end.
     pub async fn ended(&self, id: &str) -> Value {
         let saga = self.get(&format!("/v1/sagas/order/{id}?wait=60s")).await.json();

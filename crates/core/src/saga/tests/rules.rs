@@ -1,13 +1,9 @@
-use std::{sync::Arc, time::Duration};
+//! Each rule of the machine, one call at a time.
 
-use jiff::Timestamp;
+use std::time::Duration;
 
 use super::*;
-use crate::{environment::Environment, source::Source};
-
-fn parse(text: &str) -> Result<Definition, String> {
-    Definition::parse(Source { path: "order.toml", text }).map_err(|problem| problem.to_string())
-}
+use crate::environment::Environment;
 
 fn step(name: &str, extra: &str) -> String {
     let compensate = if extra.contains("compensate") {
@@ -49,25 +45,20 @@ impl Played {
 fn play(text: &str, answers: &[&str]) -> Played {
     let environment = Environment::from_iter([("S", "http://shop"), ("KEY", "sk_\"live\"")]);
     let mut now = Timestamp::UNIX_EPOCH;
-    let input = Run::parse_input(br#"{"cents": 250}"#).unwrap();
-    let (name, id, nonce) = ("order".into(), "pedido nº 1".into(), "n".into());
-    let run = Run { name, id, nonce, correlation_id: "c".into(), input, started_at: now };
-    let saga = Saga::begin(run, Arc::new(parse(text).unwrap()));
+    let saga = begin(Arc::new(parse(text).unwrap()));
     let mut played = Played { saga, requests: Vec::new(), was_stuck: false };
     let mut answers = answers.iter().copied();
     loop {
         let saga = &mut played.saga;
-        let next = saga.next(now);
+        let mut seats = 0..1;
+        let mut next = saga.next(now, |_| seats.next().is_some());
         let stored = serde_json::to_string(&saga.progress).unwrap();
         assert!(!stored.contains("live"), "a secret was stored: {stored}");
         played.was_stuck |= saga.progress.stuck.is_some();
-        let call = match next {
-            Next::Call(call) => call,
-            Next::WaitUntil(time) => {
-                now = time;
-                continue;
-            }
-            Next::Halted | Next::Ended => return played,
+        let Some(call) = next.calls.pop() else {
+            let Some(time) = next.wake_at else { return played };
+            now = time;
+            continue;
         };
         played.requests.push(saga.request(&call, &environment, Timestamp::UNIX_EPOCH).unwrap());
         now += Duration::from_secs(1);
@@ -75,24 +66,16 @@ fn play(text: &str, answers: &[&str]) -> Played {
             LOST => Outcome::Unanswered(LOST.into()),
             NO_CONNECTION => Outcome::NotSent(NO_CONNECTION.into()),
             CRASH => {
-                *saga = Saga::resume(
-                    saga.run.clone(),
-                    saga.definition.clone(),
-                    serde_json::from_str(&stored).unwrap(),
-                    now,
-                );
+                saga.progress = serde_json::from_str(&stored).unwrap();
+                saga.resume(&environment, now);
                 continue;
             }
-            answer => {
-                let (status, body) = answer.split_at(3);
-                Outcome::Answered(Response {
-                    status: status.parse().unwrap(),
-                    body: body.to_owned().into(),
-                    ..Response::default()
-                })
+            text => {
+                let (status, body) = text.split_at(3);
+                answer(status.parse().unwrap(), body)
             }
         };
-        saga.record(call.step, &outcome, &environment, now);
+        saga.record(call.place, &outcome, &environment, now);
     }
 }
 
@@ -226,7 +209,7 @@ fn the_body_of_an_answer_can_decide() {
     play(CHARGE, &[r#"200{"status": "declined"}"#]).assert(SagaState::Compensated, "charges");
     let played = play(CHARGE, &["200{}"]);
     played.assert(SagaState::Running, "charges");
-    assert!(played.saga.progress.halted && played.saga.progress.steps[0].doubt);
+    assert!(played.saga.progress.is_halted() && played.saga.progress.steps[0].doubt);
 }
 
 #[test]
@@ -243,6 +226,19 @@ fn each_mistake_in_a_file_is_named_at_its_line() {
         ("[[step]]\nname = 'a'\npivot = true\n[step.action]\nurl = 'http://x'\ndone_when = 'response.bdy.ok'".into(), ":6: `response` has no `bdy`"),
 (step("a", "secret = 'literal'"), "must be a variable"),
 (step("a", "when = 'inptu.ok'"), "names `inptu`"),
+        (step("a", "after = ['b']") + &step("b", ""), ":2: `after` makes a cycle, of: a, b"),
+        (step("a", "") + &step("b", "after = ['aa']"), "did you mean `a`?"),
+        (step("a", "") + &step("b", "after = []\nwhen = 'steps.a.ok'"), "`steps.a` names no step"),
+        (step("a", "") + &step("b", "after = []\npivot = true"), "`a` runs beside the pivot"),
+        (step("a", "for_each = 'input.lines'\npivot = true"), "takes no `for_each`"),
+        (step("a", "compensate = 'http://x/{{ item }}'"), "names `item`"),
+        (step("a", "sleep = '1s'"), "exactly one of"),
+        (step("a", "compensate = { topic = 't', headers.Key = '${KEY}' }"), "stored in the outbox"),
+        (step("a", "compensate = { topic = 't', callback = '1s' }"), "needs a `url`"),
+        (format!("output = 'steps.b'\n{}", step("a", "")), ":1: `steps.b` names no step"),
+        ("[[step]]\nname = 'a'\nsleep = 'soon'".into(), ":3: `soon` is not a duration"),
+        ("[[step]]\nname = 'a'\nsleep = '1s'\npivot = true".into(), ":4: this key is for a step with an `action`"),
+        ("step = [{ name = 'a', signal = 'go' }, { name = 'b', signal = 'go' }]".into(), "two steps wait for this signal"),
         (step("a", "when = '1 +'"), ":5: invalid expression"),
         (
             step("a", "compensate = { url = 'http://x', metod = 'PUT' }"),
@@ -259,4 +255,81 @@ fn each_mistake_in_a_file_is_named_at_its_line() {
     }
     parse(&step("a", "when = 'input.lines.all(line, type(line.n) == int)'\ncompensate.url = 'http://x'"))
         .unwrap();
+}
+
+impl Played {
+    fn send(&mut self, content: Content) -> Result<(), Unfit> {
+        let mail = mail(content, Timestamp::UNIX_EPOCH);
+        self.saga.check(&mail)?;
+        self.saga.deliver(mail, &Environment::default(), Timestamp::UNIX_EPOCH);
+        Ok(())
+    }
+
+    fn resolve(
+        &mut self,
+        step: Option<&str>,
+        resolution: Resolution,
+        output: Option<&str>,
+    ) -> Result<(), Unfit> {
+        self.send(Content::resolve(step.map(str::to_owned), resolution, output.map(str::as_bytes)).unwrap())
+    }
+
+    fn next_paths(&mut self) -> Vec<String> {
+        let calls = self.saga.next(Timestamp::UNIX_EPOCH, |_| true).calls;
+        calls.iter().map(|call| call.address.fill(|_| Ok(String::new())).unwrap()).collect()
+    }
+}
+
+#[test]
+fn each_item_is_undone_with_its_own_output() {
+    let text = three_steps("for_each = '[5, 6, 7]'\ncompensate = '${S}/undo/{{ item }}/{{ steps.b.id }}'");
+    let played = play(&text, &["200", r#"200{"id": "x"}"#, r#"200{"id": "y"}"#, "422"]);
+    played.assert(SagaState::Compensated, "a b b b undo/5/x undo/6/y undo-a");
+    assert_eq!(played.requests[2].body, "6");
+    let played = play(
+        &format!("output = 'steps.b.map(b, b.id)'\n{text}"),
+        &["200", "200{\"id\": 1}", "200{\"id\": 2}", "200{\"id\": 3}"],
+    );
+    assert_eq!(played.saga.progress.output.unwrap().get(), "[1,2,3]");
+    let played = play(&three_steps("for_each = 'input.cents'"), &[]);
+    assert!(played.saga.progress.cause.unwrap().contains("not a list"));
+}
+
+#[test]
+fn an_operator_supplies_the_output_that_an_expression_lacked() {
+    let mut played =
+        play(&three_steps("compensate = '${S}/refund/{{ steps.b.id }}'"), &["200", "200", "422"]);
+    assert!(matches!(played.resolve(Some("b"), Resolution::Refused, None), Err(Unfit::Late(_))));
+    played.resolve(Some("b"), Resolution::Done, Some(r#"{"id": 7}"#)).unwrap();
+    assert_eq!((played.next_paths(), &played.saga.progress.stuck), (vec!["/refund/7".into()], &None));
+
+    let mut played = play(&format!("output = 'steps.a.id'\n{}", step("a", "")), &[]);
+    assert!(played.saga.progress.stuck.as_ref().unwrap().starts_with("`output`"));
+    played.resolve(None, Resolution::Done, Some("7")).unwrap();
+    assert!(played.next_paths().is_empty());
+    assert_eq!(
+        (played.saga.progress.state, played.saga.progress.output.unwrap().get()),
+        (SagaState::Completed, "7")
+    );
+}
+
+#[test]
+fn a_retry_lifts_within_and_an_abort_is_refused_past_the_pivot() {
+    let mut played = play(&three_steps("pivot = true\nretry.within = '2s'"), &["200", LOST, LOST]);
+    assert!(played.send(Content::Abort).unwrap_err().to_string().contains("past its pivot"));
+    assert!(played.next_paths().is_empty());
+    played.send(Content::Retry).unwrap();
+    assert_eq!(played.next_paths(), ["/b"]);
+}
+
+#[test]
+fn a_diagram_shows_the_graph_and_keeps_markup_as_text() {
+    let text = step("a", "when = 'input.a < \"<b>\"'")
+        + &step("b", "after = []")
+        + &step("c", "after = ['a', 'b']\npivot = true");
+    let diagram = parse(&text).unwrap().diagram(None);
+    for line in ["start --> s1", "s0 --> s2", "s1 --> s2", "s2{{\"c<br>pivot\"}}", "s2 --> finish"] {
+        assert!(diagram.contains(line), "{diagram}");
+    }
+    assert!(!diagram.contains("<b>") && !diagram.contains("s0 --> s1"), "{diagram}");
 }

@@ -1,22 +1,31 @@
 //! `estorno sagas`.
 
+mod repair;
+mod show;
+
 use std::{
     io::Read,
     path::{Path, PathBuf},
     time::Duration,
 };
 
-use estorno_core::{limits, saga::SagaState, source::parse_duration, text::one_line};
-use estorno_engine::{
-    files,
-    orchestrator::{NewSaga, SagaView, StartError, enqueue, wait_in_store},
+use estorno_core::{
+    config::Basics,
+    limits,
+    saga::{Definition, SagaState},
+    source::parse_duration,
 };
-use estorno_store::{SagaFilter, SagaKey, Store, StoredSaga};
+use estorno_engine::{
+    files::SagaFiles,
+    orchestrator::{NewSaga, StartError, enqueue, wait_in_store},
+};
+use estorno_store::{SagaFilter, SagaKey, Store};
 
+use self::show::show;
 use crate::{
     Options,
     failure::{Failure, Outcome},
-    output::{age, fields, table, word},
+    output::{age, table},
 };
 
 #[derive(clap::Subcommand)]
@@ -51,8 +60,18 @@ pub enum Command {
         #[arg(long, default_value_t = 100, value_parser = super::limit_parser())]
         limit: usize,
     },
-    /// Show a saga and each of its steps
+    /// Show a saga, its steps and the timeline of every attempt
     Show { name: String, id: String },
+    /// Draw a definition, or with an id a saga in its present state, as a Mermaid diagram
+    Graph { name: String, id: Option<String> },
+    #[command(flatten)]
+    Repair(repair::Command),
+    /// List the replies that named no saga's call, newest first
+    Strays {
+        /// The most rows to show
+        #[arg(long, default_value_t = 100, value_parser = super::limit_parser())]
+        limit: usize,
+    },
 }
 
 fn parse_state(text: &str) -> Result<SagaState, &'static str> {
@@ -60,28 +79,47 @@ fn parse_state(text: &str) -> Result<SagaState, &'static str> {
 }
 
 pub async fn run(options: &Options, command: Command) -> Outcome {
+    if let Command::Graph { name, id: None } = &command {
+        return show::graph_of_file(options, name).await;
+    }
     let (store, basics) = super::connect(options).await?;
     match command {
         Command::Start { name, id, input, input_file, wait } => {
             let input = input_file.map_or(Ok(input.into_bytes()), |path| read_input(&path))?;
             let id = id.unwrap_or_else(|| uuid::Uuid::new_v4().to_string());
             let new = NewSaga { name: &name, id: &id, input: &input, correlation_id: None };
-            let saga =
-                enqueue(&store, &files::load_sagas(&basics.sagas, None)?, new).await.map_err(|error| {
-                    match error {
-                        StartError::UnknownName(message) | StartError::Invalid(message) => {
-                            Failure::usage(message)
-                        }
-                        other => Failure::Failed(other.to_string()),
-                    }
-                })?;
+            let definition =
+                definition(&basics, &name, async || Ok(store.published_definition(&name).await?)).await?;
+            let saga = enqueue(&store, &definition.into(), new).await.map_err(|error| match error {
+                StartError::Invalid(message) => Failure::usage(message),
+                other => Failure::Failed(other.to_string()),
+            })?;
             follow(options, &store, &saga.key(), wait).await
         }
         Command::List { name, state, stuck, limit } => {
-            list(options, &store, &SagaFilter { name, state, stuck }, limit).await
+            list(options, &store, &SagaFilter { name, state, stuck, open: false }, limit).await
         }
         Command::Show { name, id } => show(options, &store, &SagaKey { name, id }).await.map(drop),
+        Command::Graph { name, id } => {
+            show::graph(options, &store, &SagaKey { name, id: id.unwrap_or_default() }).await
+        }
+        Command::Repair(command) => repair::run(options, &store, command).await,
+        Command::Strays { limit } => strays(options, &store, limit).await,
     }
+}
+
+/// From its file, or else from `published`, which has those that a process defines in Rust.
+async fn definition(
+    basics: &Basics,
+    name: &str,
+    published: impl AsyncFnOnce() -> Outcome<Option<Definition>>,
+) -> Outcome<Definition> {
+    let mut files = SagaFiles::read(&basics.sagas)?.parse(None);
+    if let Some(at) = files.iter().position(|(known, _)| known == name) {
+        return Ok(files.swap_remove(at).1?);
+    }
+    let unknown = || StartError::unknown_name(name, files.iter().map(|(known, _)| known.as_str()));
+    published().await?.ok_or_else(|| Failure::usage(unknown().to_string()))
 }
 
 fn read_input(path: &Path) -> Outcome<Vec<u8>> {
@@ -125,38 +163,19 @@ async fn list(options: &Options, store: &Store, filter: &SagaFilter, limit: usiz
     Ok(())
 }
 
-async fn show(options: &Options, store: &Store, key: &SagaKey) -> Outcome<StoredSaga> {
-    let missing = || {
-        Failure::Failed(format!(
-            "there is no saga `{}` with the id `{}`",
-            one_line(&key.name),
-            one_line(&key.id)
-        ))
-    };
-    let saga = store.saga(key).await?.ok_or_else(missing)?;
-    let view = SagaView::from(&saga);
-    options.report(&view, || describe(&view))?;
-    Ok(saga)
-}
-
-fn describe(saga: &SagaView) -> String {
-    let facts = fields([
-        ("saga", Some(format!("{} {}", saga.name, saga.id))),
-        ("state", Some(word(saga.state))),
-        ("stuck", saga.stuck_reason.map(str::to_owned)),
-        ("cause", saga.cause.map(str::to_owned)),
-        ("started", Some(saga.started_at.to_string())),
-        ("ended", saga.ended_at.map(|time| time.to_string())),
-        ("input", Some(saga.input.to_string())),
-    ]);
-    let steps = saga.steps.iter().map(|step| {
-        let state = word(step.state) + if step.in_doubt { ", in doubt" } else { "" };
-        let attempts = match step.compensation_attempts {
-            0 => step.attempts.to_string(),
-            undoing => format!("{}, {undoing} to undo", step.attempts),
-        };
-        let last = step.error.or(step.output.map(|output| output.get())).unwrap_or_default();
-        [step.name.to_owned(), state, attempts, last.to_owned()]
-    });
-    format!("{facts}\n\n{}", table(["STEP", "STATE", "ATTEMPTS", "ERROR OR OUTPUT"], steps))
+async fn strays(options: &Options, store: &Store, limit: usize) -> Outcome {
+    let strays = store.strays(limit).await?;
+    options.report(&strays, || {
+        let rows = strays.iter().map(|stray| {
+            let [event, to] = [&stray.event_id, &stray.reply_to].map(|text| text.clone().unwrap_or_default());
+            [age(Some(stray.received_at)), event, to, stray.body.clone()]
+        });
+        if strays.is_empty() {
+            "No reply has gone astray.".to_owned()
+        } else {
+            table(["AGE", "EVENT", "REPLY TO", "BODY"], rows)
+        }
+    })?;
+    super::note_limit(strays.len(), limit);
+    Ok(())
 }

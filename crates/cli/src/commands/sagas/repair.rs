@@ -1,0 +1,129 @@
+//! `estorno sagas signal`, `retry`, `abort` and `resolve`.
+
+use estorno_core::saga::{Content, Resolution, SagaState};
+use estorno_engine::orchestrator::{Receipt, Repair, Verdict};
+use estorno_store::{SagaFilter, SagaKey, Store};
+
+use crate::{
+    Options,
+    commands::limit_parser,
+    failure::{Failure, Outcome},
+    output::{count, table, word},
+};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Send the signal that a step waits for, or will
+    #[command(override_usage = "estorno sagas signal [OPTIONS] <NAME> <ID> <SIGNAL>\n       \
+                                estorno sagas signal [OPTIONS] <--name <NAME>|--state <STATE>|--stuck> <SIGNAL>")]
+    Signal {
+        /// The saga's name and id, unless a filter chooses, and then the signal's name
+        #[arg(value_name = "NAME ID SIGNAL", num_args = 1..=3, required = true)]
+        words: Vec<String>,
+        /// The signal's body, which becomes the step's output
+        #[arg(long, value_name = "JSON", default_value = "{}")]
+        data: String,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Make a saga's waiting or halted calls now
+    Retry(Chosen),
+    /// Undo a saga that has not reached its pivot, once its calls in flight have ended
+    Abort(Chosen),
+    /// Tell a saga what became of a step, when it cannot find out
+    Resolve {
+        /// The step, or one item of it, such as reserve[2]. Leave it out for a failed `output`
+        #[arg(long)]
+        step: Option<String>,
+        /// done, refused or compensated
+        #[arg(long = "as", value_name = "WHAT", value_parser = parse_resolution)]
+        resolution: Resolution,
+        /// The output of a step that is done
+        #[arg(long, value_name = "JSON")]
+        output: Option<String>,
+        #[command(flatten)]
+        chosen: Chosen,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct Chosen {
+    /// The saga's name and id, unless a filter chooses
+    #[arg(value_names = ["NAME", "ID"], num_args = 0..=2)]
+    saga: Vec<String>,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(clap::Args)]
+pub struct Common {
+    /// Why, for the saga's history
+    #[arg(long, value_name = "TEXT")]
+    note: Option<String>,
+    /// Every saga of this name that has not ended
+    #[arg(long, help_heading = "Filter")]
+    name: Option<String>,
+    /// Only running or compensating ones
+    #[arg(long, value_parser = super::parse_state, help_heading = "Filter")]
+    state: Option<SagaState>,
+    /// Only those that need an operator
+    #[arg(long, help_heading = "Filter")]
+    stuck: bool,
+    /// The most sagas to take, newest first
+    #[arg(long, default_value_t = Repair::USUAL_SAGAS, value_parser = limit_parser(), help_heading = "Filter")]
+    limit: usize,
+}
+
+fn parse_resolution(text: &str) -> Result<Resolution, &'static str> {
+    serde_json::from_value(text.into()).map_err(|_| "use done, refused or compensated")
+}
+
+pub async fn run(options: &Options, store: &Store, command: Command) -> Outcome {
+    let (content, Chosen { saga, common }) = match command {
+        Command::Signal { mut words, data, common } => (
+            Content::signal(&words.pop().unwrap_or_default(), data.as_bytes()),
+            Chosen { saga: words, common },
+        ),
+        Command::Retry(chosen) => (Ok(Content::Retry), chosen),
+        Command::Abort(chosen) => (Ok(Content::Abort), chosen),
+        Command::Resolve { step, resolution, output, chosen } => {
+            (Content::resolve(step, resolution, output.as_deref().map(str::as_bytes)), chosen)
+        }
+    };
+    let Common { note, name, state, stuck, limit } = common;
+    let repair = content.and_then(|content| Repair::new(content, note.as_deref())).map_err(Failure::usage)?;
+    let sagas = match (&saga[..], name.is_some() || state.is_some() || stuck) {
+        ([name, id], false) => vec![SagaKey { name: name.clone(), id: id.clone() }],
+        ([], true) => {
+            let found = store.sagas(&SagaFilter { name, state, stuck, open: true }, limit).await?;
+            if found.len() >= limit {
+                eprintln!("Only the newest {limit} are taken; --limit takes more.");
+            }
+            found.into_iter().map(|saga| SagaKey { name: saga.name, id: saga.id }).collect()
+        }
+        _ => {
+            return Err(Failure::usage(
+                "give either a saga's name and id, or a filter: --name, --state or --stuck",
+            ));
+        }
+    };
+    let receipts = repair.send(store, &sagas, None).await?;
+    options.report(&receipts, || describe(&receipts))?;
+    let is_taken = |receipt: &Receipt| matches!(receipt.result, Verdict::Applied | Verdict::Pending);
+    if receipts.iter().all(is_taken) { Ok(()) } else { Err(Failure::Found) }
+}
+
+fn describe(receipts: &[Receipt]) -> String {
+    let others = receipts.iter().filter(|receipt| receipt.result != Verdict::Applied);
+    let rows: Vec<_> = others
+        .map(|Receipt { saga, result, detail }| {
+            [saga.name.clone(), saga.id.clone(), word(result), detail.clone().unwrap_or_default()]
+        })
+        .collect();
+    let summary = format!("Applied to {}.", count(receipts.len() - rows.len(), "saga"));
+    match rows.len() {
+        _ if receipts.is_empty() => "No saga matches.".to_owned(),
+        0 => summary,
+        _ => format!("{}\n\n{summary}", table(["NAME", "ID", "RESULT", "WHY"], rows)),
+    }
+}

@@ -1,0 +1,98 @@
+//! `estorno sagas show` and `graph`.
+
+use estorno_core::{
+    saga::{Entry, Phase},
+    text::one_line,
+};
+use estorno_engine::{
+    files,
+    orchestrator::{SagaView, StepView},
+};
+use estorno_store::{SagaKey, Store, StoredSaga};
+use serde::Serialize;
+
+use crate::{
+    Options,
+    failure::{Failure, Outcome},
+    output::{fields, table, word},
+};
+
+#[derive(Serialize)]
+struct Report<'a> {
+    #[serde(flatten)]
+    saga: SagaView<'a>,
+    history: Vec<Entry>,
+}
+
+async fn find(store: &Store, key: &SagaKey) -> Outcome<StoredSaga> {
+    let missing =
+        || format!("there is no saga `{}` with the id `{}`", one_line(&key.name), one_line(&key.id));
+    store.saga(key).await?.ok_or_else(|| Failure::Failed(missing()))
+}
+
+pub async fn show(options: &Options, store: &Store, key: &SagaKey) -> Outcome<StoredSaga> {
+    let saga = find(store, key).await?;
+    let report = Report { saga: SagaView::from(&saga), history: store.history(&saga).await? };
+    options.report(&report, || describe(&report))?;
+    Ok(saga)
+}
+
+pub async fn graph(options: &Options, store: &Store, key: &SagaKey) -> Outcome {
+    let saga = find(store, key).await?;
+    print_diagram(options, store.definition(&saga.definition).await?.diagram(Some(&saga.progress)))
+}
+
+/// It needs the database only for a saga that has no file.
+pub async fn graph_of_file(options: &Options, name: &str) -> Outcome {
+    let basics = files::load_basics(&options.config, &files::environment())?;
+    let published =
+        async || Ok(crate::commands::connect(options).await?.0.published_definition(name).await?);
+    print_diagram(options, super::definition(&basics, name, published).await?.diagram(None))
+}
+
+fn print_diagram(options: &Options, diagram: String) -> Outcome {
+    options.report(&serde_json::json!({"mermaid": diagram}), || diagram)
+}
+
+fn describe(Report { saga, history }: &Report) -> String {
+    let queued = if saga.queued { ", waiting for room at a participant" } else { "" };
+    let facts = fields([
+        ("saga", Some(format!("{} {}", saga.name, saga.id))),
+        ("state", Some(word(saga.state) + queued)),
+        ("stuck", saga.stuck_reason.map(str::to_owned)),
+        ("cause", saga.cause.map(str::to_owned)),
+        ("started", Some(saga.started_at.to_string())),
+        ("ended", saga.ended_at.map(|time| time.to_string())),
+        ("input", Some(saga.input.to_string())),
+        ("output", saga.output.map(ToString::to_string)),
+    ]);
+    let steps = saga.steps.iter().flat_map(|step| std::iter::once(step).chain(&step.items)).map(step_row);
+    let steps = table(["STEP", "STATE", "ATTEMPTS", "NEXT", "ERROR OR OUTPUT"], steps);
+    let timeline = table(["TIME", "STEP", "WHAT", "TOOK", "DETAIL"], history.iter().map(entry_row));
+    format!("{facts}\n\n{steps}\n\n{}", if history.is_empty() { "" } else { &timeline })
+}
+
+fn step_row(step: &StepView) -> [String; 5] {
+    let state = word(step.state) + if step.in_doubt { ", in doubt" } else { "" };
+    let attempts = match step.compensation_attempts {
+        0 => step.attempts.to_string(),
+        undoing => format!("{}, {undoing} to undo", step.attempts),
+    };
+    let next = step.retry_at.map(|time| format!("retry at {time:.0}"));
+    let next = next.or(step.waits_until.map(|time| format!("waits until {time:.0}")));
+    let last = step.error.or(step.output.map(|output| output.get())).filter(|_| step.items.is_empty());
+    [step.name.to_owned(), state, attempts, next.unwrap_or_default(), last.unwrap_or_default().to_owned()]
+}
+
+fn entry_row(entry: &Entry) -> [String; 5] {
+    let what = word(entry.what).replace('_', " ");
+    let what = match entry.phase.zip(entry.attempt) {
+        Some((Phase::Action, attempt)) => format!("action {attempt}: {what}"),
+        Some((Phase::Compensate, attempt)) => format!("compensation {attempt}: {what}"),
+        None => what,
+    };
+    let detail: Vec<_> =
+        entry.note.iter().map(|note| format!("\"{note}\"")).chain(entry.detail.clone()).collect();
+    let took = entry.took_ms.map(|took| format!("{took}ms")).unwrap_or_default();
+    [format!("{:.3}", entry.at), entry.step.clone().unwrap_or_default(), what, took, detail.join(" ")]
+}

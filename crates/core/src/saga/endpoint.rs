@@ -1,0 +1,201 @@
+//! An `action` or a `compensate`: where the call goes, what it carries, and how its answer is read.
+
+use std::{fmt, ops::Range, time::Duration};
+
+use http::Method;
+use serde::{Deserialize, Deserializer, de};
+use toml::Spanned;
+
+use crate::{
+    event::check_attribute,
+    expression::Expression,
+    source::{Problem, Source, span},
+    template::{HeaderTable, Template, is_framing_header, read_headers},
+};
+
+type Text = Spanned<String>;
+
+#[derive(Debug)]
+pub(super) struct Endpoint {
+    pub span: Range<usize>,
+    pub target: Target,
+    pub headers: Vec<(String, Template)>,
+    pub body: Body,
+    pub done_when: Option<Expression>,
+    pub refused_when: Option<Expression>,
+}
+
+#[derive(Debug)]
+pub(super) enum Target {
+    Http { method: Method, url: Template, callback: Option<Duration> },
+    Message { topic: String, kind: Option<String>, key: Option<Template> },
+    Function(String),
+}
+
+#[derive(Debug)]
+pub(super) enum Body {
+    None,
+    /// Or the item, in a step with `for_each`.
+    Input,
+    Json(Expression),
+    Form(Expression),
+}
+
+impl Endpoint {
+    fn templates(&self) -> impl Iterator<Item = &Template> {
+        let address = match &self.target {
+            Target::Http { url, .. } => Some(url),
+            Target::Message { key, .. } => key.as_ref(),
+            Target::Function(_) => None,
+        };
+        address.into_iter().chain(self.headers.iter().map(|(_, value)| value))
+    }
+
+    fn body_expression(&self) -> Option<&Expression> {
+        match &self.body {
+            Body::Json(expression) | Body::Form(expression) => Some(expression),
+            Body::None | Body::Input => None,
+        }
+    }
+
+    /// Those that make the request.
+    pub fn expressions(&self) -> impl Iterator<Item = &Expression> {
+        self.templates().flat_map(Template::expressions).chain(self.body_expression())
+    }
+
+    pub fn variables(&self) -> impl Iterator<Item = &str> {
+        let in_body = self.body_expression().into_iter().flat_map(Expression::variables);
+        self.templates().flat_map(Template::variables).chain(in_body)
+    }
+
+    pub fn callback(&self) -> Option<Duration> {
+        if let Target::Http { callback, .. } = self.target { callback } else { None }
+    }
+
+    pub fn answers_later(&self) -> bool {
+        self.callback().is_some() || matches!(self.target, Target::Message { .. })
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct EndpointTable {
+    url: Option<Text>,
+    method: Option<Text>,
+    callback: Option<Text>,
+    topic: Option<Text>,
+    r#type: Option<Text>,
+    key: Option<Text>,
+    function: Option<Text>,
+    #[serde(default)]
+    headers: HeaderTable,
+    body: Option<Text>,
+    form: Option<Text>,
+    done_when: Option<Text>,
+    refused_when: Option<Text>,
+}
+
+pub(super) enum UrlOrTable {
+    Url(String),
+    Table(Box<EndpointTable>),
+}
+
+/// Written out because `#[serde(untagged)]` would lose the lines and the unknown keys of a table.
+impl<'de> Deserialize<'de> for UrlOrTable {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Visitor;
+        impl<'de> de::Visitor<'de> for Visitor {
+            type Value = UrlOrTable;
+
+            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+                f.write_str("a URL, or a table with `url` or `topic`")
+            }
+
+            fn visit_str<E>(self, url: &str) -> Result<UrlOrTable, E> {
+                Ok(UrlOrTable::Url(url.to_owned()))
+            }
+
+            fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<UrlOrTable, A::Error> {
+                Deserialize::deserialize(de::value::MapAccessDeserializer::new(map)).map(UrlOrTable::Table)
+            }
+        }
+        deserializer.deserialize_any(Visitor)
+    }
+}
+
+pub(super) fn read(endpoint: &Spanned<UrlOrTable>, source: Source) -> Result<Endpoint, Problem> {
+    match endpoint.get_ref() {
+        UrlOrTable::Table(table) => table.read(endpoint.span(), source),
+        UrlOrTable::Url(url) => {
+            let url = Some(Spanned::new(endpoint.span(), url.clone()));
+            EndpointTable { url, ..EndpointTable::default() }.read(endpoint.span(), source)
+        }
+    }
+}
+
+impl EndpointTable {
+    fn read(&self, place: Range<usize>, source: Source) -> Result<Endpoint, Problem> {
+        let target = self.target(&place, source)?;
+        let body_expression =
+            |text| source.read(text, |text: &String| Expression::parse_with_variables(text));
+        let body = match (&self.body, &self.form) {
+            (Some(body), _) => Body::Json(body_expression(body)?),
+            (_, Some(form)) => Body::Form(body_expression(form)?),
+            _ if matches!(target, Target::Http { method: Method::GET, .. }) => Body::None,
+            _ => Body::Input,
+        };
+        let reserved =
+            |name: &str| is_framing_header(name) || name.starts_with("saga-") || name == "idempotency-key";
+        let endpoint = Endpoint {
+            span: place.clone(),
+            target,
+            headers: read_headers(source, &self.headers, reserved)?,
+            body,
+            done_when: source.read_optional(&self.done_when, |text| Expression::parse(text))?,
+            refused_when: source.read_optional(&self.refused_when, |text| Expression::parse(text))?,
+        };
+        let (is_http, is_message) = (self.url.is_some(), self.topic.is_some());
+        source.check([
+            (span(&self.form), self.body.is_none(), "set `body` or `form`, not both"),
+            (span(&self.method).or(span(&self.form)).or(span(&self.callback)), is_http, "this key needs a `url`"),
+            (span(&self.r#type).or(span(&self.key)), is_message, "this key needs a `topic`"),
+            (
+                Some(place),
+                !is_message || endpoint.variables().next().is_none(),
+                "a command is stored in the outbox, so it takes no `${NAME}`: put that in the route's `headers`",
+            ),
+        ])?;
+        Ok(endpoint)
+    }
+
+    fn target(&self, place: &Range<usize>, source: Source) -> Result<Target, Problem> {
+        match (&self.url, &self.topic, &self.function) {
+            (Some(url), None, None) => Ok(Target::Http {
+                method: source.read_optional(&self.method, |name| read_method(name))?.unwrap_or(Method::POST),
+                url: source.read(url, |url| Template::parse_url(url))?,
+                callback: source.duration(&self.callback)?,
+            }),
+            (None, Some(topic), None) => Ok(Target::Message {
+                topic: source.read(topic, |text| read_attribute(text))?,
+                kind: source.read_optional(&self.r#type, |text| read_attribute(text))?,
+                key: source.read_optional(&self.key, |key| Template::parse(key))?,
+            }),
+            (None, None, Some(name)) => Ok(Target::Function(name.get_ref().clone())),
+            _ => Err(source.problem_at(place.clone(), "a call has either a `url` or a `topic`")),
+        }
+    }
+}
+
+fn read_method(name: &str) -> Result<Method, String> {
+    let known = [Method::POST, Method::PUT, Method::PATCH, Method::DELETE, Method::GET];
+    let found = known.into_iter().find(|known| known.as_str().eq_ignore_ascii_case(name));
+    found.ok_or_else(|| "`method` is POST, PUT, PATCH, DELETE or GET".to_owned())
+}
+
+fn read_attribute(text: &str) -> Result<String, String> {
+    check_attribute(text.as_bytes()).map_err(|cause| format!("this value {cause}"))?;
+    if text.is_empty() || text.contains("{{") || text.contains("${") {
+        return Err("a command's `topic` and `type` are fixed text; a route can rewrite the topic".to_owned());
+    }
+    Ok(text.to_owned())
+}

@@ -1,0 +1,90 @@
+//! Bringing sagas into memory: after a crash, a takeover, a wait or a backlog, and when mail comes.
+
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
+
+use estorno_core::saga::asks_for;
+use estorno_store::{Owned, Result, shard_lease};
+use jiff::Timestamp;
+
+use super::{Orchestrator, task::Task};
+
+const POLL_GAP: Duration = Duration::from_millis(100);
+const SURVEY_GAP: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Reason {
+    Time,
+    Mail,
+    /// Its participant has room for it.
+    Turn,
+}
+
+impl Orchestrator {
+    pub(super) async fn keep_picking(self: &Arc<Self>) {
+        loop {
+            if let Err(error) = self.pick_up().await {
+                self.throttle.warn(format_args!("cannot look for sagas to resume: {error}"));
+            }
+            let _ = tokio::time::timeout(POLL_GAP, self.live.room_for_backlog()).await;
+        }
+    }
+
+    async fn pick_up(self: &Arc<Self>) -> Result<()> {
+        let (store, mut shards) = (&self.context.store, self.catalog.shards());
+        shards.retain(|&shard| self.context.leases.get(&shard_lease(shard)).is_some());
+        let limit = self.live.capacity() + 1;
+        let agenda = store.agenda(&shards, Timestamp::now(), limit).await?;
+        self.live.set_backlog(agenda.due.len() == limit || agenda.with_mail.len() == limit);
+        agenda.with_mail.into_iter().for_each(|saga| self.wake(saga, Reason::Mail));
+        let mut long_queues = Vec::new();
+        for participant in if agenda.has_queues { store.queues().await? } else { Vec::new() } {
+            let room = self.participants.room(participant);
+            let queued = store.queued_sagas(participant, &shards, room + 1).await?;
+            long_queues.extend((queued.len() > room).then_some(participant));
+            queued.into_iter().take(room).for_each(|saga| self.wake(saga, Reason::Turn));
+        }
+        self.participants.set_queues(&long_queues);
+        agenda.due.into_iter().for_each(|saga| self.wake(saga, Reason::Time));
+        Ok(())
+    }
+
+    /// Does nothing if the saga is another node's or there is no room, since a later poll finds it.
+    pub(super) fn wake(self: &Arc<Self>, (key, shard): Owned, reason: Reason) {
+        if reason == Reason::Mail && self.live.tell_of_mail(&key) {
+            return;
+        }
+        if let Some(token) = self.context.leases.get(&shard_lease(shard))
+            && !self.context.stop.is_cancelled()
+            && let Some(slot) = self.live.admit(key)
+        {
+            self.tasks.spawn(Task::resume(self.clone(), slot, token, reason));
+        }
+    }
+
+    pub(super) async fn keep_surveying(&self) {
+        loop {
+            tokio::time::sleep(SURVEY_GAP).await;
+            // The picker reports a database that is down.
+            let _ = self.survey().await;
+        }
+    }
+
+    /// Refreshes what starts and transitions decide by, so that they need no query of their own.
+    pub(super) async fn survey(&self) -> Result<()> {
+        let (store, most) = (&self.context.store, self.config.capacity.backlog);
+        let own =
+            self.config.routes.iter().filter(|route| route.from.is_none()).flat_map(|route| &route.topics);
+        let topics = store.outbox_topics().await?.into_iter().chain(own.cloned()).collect();
+        *self.topics.write().expect("no panic holds this lock") = topics;
+        self.is_overloaded
+            .store(store.count_backlog(Timestamp::now(), most).await? >= most, Ordering::Relaxed);
+        Ok(())
+    }
+
+    pub(super) fn is_asked_for(&self, topic: &str) -> bool {
+        self.topics.read().expect("no panic holds this lock").iter().any(|pattern| asks_for(pattern, topic))
+    }
+}

@@ -1,0 +1,145 @@
+//! An operator's signal or repair: checked, posted to each saga, and followed until the owner has applied it.
+
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use estorno_core::{
+    limits,
+    saga::{Content, Happening, Mail, Saga, Unfit},
+    text::one_line,
+};
+use estorno_store::{Letter, Result, SagaKey, Store};
+use serde::Serialize;
+
+use super::{Orchestrator, growing_gaps, picker::Reason, post::new_mail};
+
+const BATCH: usize = 256;
+/// For the owners of one batch.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+pub struct Repair(Mail);
+
+#[derive(Debug, Serialize)]
+pub struct Receipt {
+    #[serde(flatten)]
+    pub saga: SagaKey,
+    pub result: Verdict,
+    pub detail: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Applied,
+    /// It is stored, and the saga's history will say what came of it.
+    Pending,
+    Missing,
+    Invalid,
+    /// It does not apply to the saga as it stands.
+    Ignored,
+}
+
+impl Receipt {
+    fn new(saga: &SagaKey, result: Verdict, detail: impl Into<Option<String>>) -> Self {
+        Self { saga: saga.clone(), result, detail: detail.into() }
+    }
+}
+
+impl Repair {
+    /// How many a filter takes, unless it says.
+    pub const USUAL_SAGAS: usize = 10_000;
+
+    pub fn new(content: Content, note: Option<&str>) -> std::result::Result<Self, String> {
+        let note = note.filter(|note| !note.trim().is_empty());
+        if note.is_some_and(|note| note.chars().count() > limits::ERROR_CHARS) {
+            return Err(format!("a note has at most {} characters", limits::ERROR_CHARS));
+        }
+        if note.is_none() && matches!(content, Content::Resolve { .. }) {
+            return Err("resolving needs a note that says how you know".to_owned());
+        }
+        Ok(Self(new_mail(content, note.map(one_line))))
+    }
+
+    /// A node passes itself, which spares its own sagas the wait for a poll.
+    pub async fn send(
+        &self,
+        store: &Store,
+        sagas: &[SagaKey],
+        node: Option<&Arc<Orchestrator>>,
+    ) -> Result<Vec<Receipt>> {
+        let (mut receipts, mut definitions) = (Vec::new(), HashMap::new());
+        let mut is_worth_waiting = store.live_nodes().await? > 0;
+        for batch in sagas.chunks(BATCH) {
+            let mut owned = Vec::new();
+            for key in batch {
+                let Some(stored) = store.saga(key).await? else {
+                    receipts.push(Receipt::new(key, Verdict::Missing, "there is no such saga".to_owned()));
+                    continue;
+                };
+                let definition = match definitions.entry(stored.definition.clone()) {
+                    Entry::Occupied(known) => Arc::clone(known.get()),
+                    Entry::Vacant(new) => {
+                        new.insert(Arc::new(store.definition(&stored.definition).await?)).clone()
+                    }
+                };
+                match (Saga { run: stored.run, definition, progress: stored.progress }).check(&self.0) {
+                    Err(Unfit::Invalid(why)) => receipts.push(Receipt::new(key, Verdict::Invalid, why)),
+                    // A late signal is posted all the same, so that the history shows it.
+                    Err(Unfit::Late(why)) if !matches!(self.0.content, Content::Signal { .. }) => {
+                        receipts.push(Receipt::new(key, Verdict::Ignored, why));
+                    }
+                    _ => owned.push((key.clone(), stored.shard)),
+                }
+            }
+            if owned.is_empty() {
+                continue;
+            }
+            let letters: Vec<_> =
+                owned.iter().map(|(key, _)| Letter { to: key.clone(), mail: self.0.clone() }).collect();
+            let posted = store.post(&letters).await?;
+            node.into_iter()
+                .for_each(|node| owned.iter().for_each(|saga| node.wake(saga.clone(), Reason::Mail)));
+            is_worth_waiting = is_worth_waiting && is_applied_soon(store, &posted).await?;
+            for (key, _) in &owned {
+                receipts.push(self.receipt(store, key).await?);
+            }
+        }
+        Ok(receipts)
+    }
+
+    async fn receipt(&self, store: &Store, key: &SagaKey) -> Result<Receipt> {
+        let history = match store.saga(key).await? {
+            Some(saga) => store.history(&saga).await?,
+            None => Vec::new(),
+        };
+        let entry = history.into_iter().rfind(|entry| entry.request.as_ref() == Some(&self.0.id));
+        Ok(match entry.map(|entry| (entry.what, entry.detail)) {
+            None => Receipt::new(
+                key,
+                Verdict::Pending,
+                "it is stored, and applies once a node runs the saga".to_owned(),
+            ),
+            Some((Happening::Deferred, _)) => Receipt::new(
+                key,
+                Verdict::Pending,
+                "it is stored, and applies once the step is free".to_owned(),
+            ),
+            Some((Happening::Ignored, why)) => Receipt::new(key, Verdict::Ignored, why),
+            Some(_) => Receipt::new(key, Verdict::Applied, None),
+        })
+    }
+}
+
+async fn is_applied_soon(store: &Store, posted: &[i64]) -> Result<bool> {
+    let started = Instant::now();
+    for gap in growing_gaps().take_while(|_| started.elapsed() < PATIENCE) {
+        tokio::time::sleep(gap).await;
+        if !store.has_mail(posted).await? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}

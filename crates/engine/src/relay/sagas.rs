@@ -1,0 +1,84 @@
+//! Routes that end at the orchestrator.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use estorno_core::{
+    expression::Expression,
+    relay::{Failure, Fault},
+    saga::check_id,
+};
+use estorno_store::{Error, SagaKey};
+use estorno_transport::{Envelope, Transport};
+
+use crate::orchestrator::{NewSaga, Orchestrator, PostError, Replied, StartError};
+
+/// `saga:NAME`. A repeated event finds its saga, or its signal, already there.
+pub(super) struct ToSaga<'a> {
+    pub orchestrator: Arc<Orchestrator>,
+    pub name: &'a str,
+    pub id: Option<&'a Expression>,
+    pub signal: Option<&'a str>,
+}
+
+/// `replies:`.
+pub(super) struct ToReplies<'a> {
+    pub orchestrator: Arc<Orchestrator>,
+    pub to: Option<&'a Expression>,
+}
+
+fn fault_of(error: &Error) -> Fault {
+    if matches!(error, Error::Rejected(_)) { Fault::Failed } else { Fault::Unreachable }
+}
+
+fn not_posted(error: PostError) -> Failure {
+    let fault = match &error {
+        // The event that starts the saga may still be on its way.
+        PostError::NoSaga => Fault::Rejected,
+        PostError::Invalid(_) => Fault::Unsendable,
+        PostError::Store(error) => fault_of(error),
+    };
+    Failure::new(fault, error.to_string())
+}
+
+#[async_trait]
+impl Transport for ToSaga<'_> {
+    async fn send(&self, Envelope { event, written, .. }: Envelope<'_>) -> Result<(), Failure> {
+        let id = self.id.map_or_else(|| Ok(event.id.clone()), |id| id.text(&written.scope()));
+        let id = id.map_err(|failed| Failure::new(Fault::Unsendable, format!("`saga_id`: {failed}")))?;
+        if let Some(signal) = self.signal {
+            check_id(&id).map_err(|cause| Failure::new(Fault::Unsendable, cause))?;
+            let key = SagaKey { name: self.name.to_owned(), id };
+            return self.orchestrator.signal(key, signal, &event.body()).await.map_err(not_posted);
+        }
+        let saga = NewSaga {
+            name: self.name,
+            id: &id,
+            input: &event.body(),
+            correlation_id: Some(&event.correlation_id),
+        };
+        self.orchestrator.start(saga).await.map(drop).map_err(|error| {
+            let fault = match &error {
+                StartError::Store(error) => fault_of(error),
+                StartError::Overloaded(_) => Fault::Throttled,
+                _ => Fault::Unsendable,
+            };
+            Failure::new(fault, error.to_string())
+        })
+    }
+}
+
+#[async_trait]
+impl Transport for ToReplies<'_> {
+    async fn send(&self, Envelope { event, written, .. }: Envelope<'_>) -> Result<(), Failure> {
+        let to = self.to.map_or_else(|| event.causation_id.clone(), |to| to.text(&written.scope()).ok());
+        let reply = Replied {
+            to: to.as_deref(),
+            event_id: Some(&event.id),
+            status: event.header("saga-status"),
+            kind: Some(event.kind_or_topic()),
+            body: &event.body(),
+        };
+        self.orchestrator.reply(reply).await.map(drop).map_err(not_posted)
+    }
+}
