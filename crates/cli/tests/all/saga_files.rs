@@ -76,7 +76,11 @@ async fn the_schemas_have_the_parsers_keys_and_accept_every_example() {
             let refusal = project.estorno("check").await.fails(2, "The keys here are: ").stderr;
             let listed = refusal.split("are: ").nth(1).unwrap().lines().next().unwrap().split(", ");
             assert_eq!(
-                BTreeSet::from_iter(listed.filter(|key| *key != "function" && (*key != "within" || kind == "saga")).map(str::to_owned)),
+                BTreeSet::from_iter(
+                    listed
+                        .filter(|key| *key != "function" && (*key != "within" || kind == "saga"))
+                        .map(str::to_owned)
+                ),
                 keys,
                 "{opening}"
             );

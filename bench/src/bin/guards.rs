@@ -1,6 +1,6 @@
 //! The cost of each guard against the same transaction without it.
 //!
-//! Run it with `scripts/with-postgres cargo run --release -p estorno-bench`.
+//! Run it with `scripts/with-postgres cargo run --release -p estorno-bench --bin guards`.
 
 use std::time::{Duration, Instant};
 
