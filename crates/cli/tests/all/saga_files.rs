@@ -69,7 +69,7 @@ async fn the_schemas_have_the_parsers_keys_and_accept_every_example() {
         tables(&schema, &schema, String::new(), "", &mut found);
         assert!(found.len() >= 5);
         for (opening, keys) in found {
-            let needed = "database = 'sqlite://a'\n[[source]]\ntable = 't'";
+            let needed = "database = 'postgres://localhost/a'\n[[source]]\ntable = 't'";
             let opening =
                 if opening.contains("columns") { opening.replace("[[source]]", needed) } else { opening };
             project.write(file, format!("{opening}unheard_of = 'x'"));
