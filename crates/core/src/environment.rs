@@ -34,11 +34,22 @@ impl Environment {
             for secret in
                 std::iter::once(value.as_str()).chain(parts).filter(|text| text.len() >= SHORTEST_SECRET)
             {
-                message = message.replace(secret, &format!("${{{name}}}"));
+                for spelling in [escape_form(secret), escape_json(secret), secret.to_owned()] {
+                    message = message.replace(&spelling, &format!("${{{name}}}"));
+                }
             }
         }
         message
     }
+}
+
+pub(crate) fn escape_json(value: &str) -> String {
+    let quoted = serde_json::Value::from(value).to_string();
+    quoted[1..quoted.len() - 1].to_owned()
+}
+
+pub(crate) fn escape_form(value: &str) -> String {
+    form_urlencoded::byte_serialize(value.as_bytes()).collect()
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -67,7 +78,7 @@ impl Unresolved {
             let is_name =
                 |name: &str| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
             let (name, after) = after.split_once('}').filter(|(name, _)| is_name(name)).ok_or(
-                "`${` must be followed by a variable's name and `}`; write `$${` for a literal `${`",
+                "`${` must be followed by a variable's name and `}`; write `$${` for a literal `${`, and `{{ }}` around an expression",
             )?;
             text.push_literal(before);
             text.0.push(Piece::Variable { variable: name.to_owned() });

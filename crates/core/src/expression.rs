@@ -152,6 +152,10 @@ impl Expression {
         value.json().map_err(|_| self.failed("its value cannot be written as JSON"))
     }
 
+    pub(crate) fn is_undeclared(&self) -> bool {
+        matches!(Scope::new([]).0.resolve(&self.tree), Err(ExecutionError::UndeclaredReference(_)))
+    }
+
     pub fn boolean(&self, scope: &Scope) -> Result<bool, Failed> {
         self.json(scope)?.as_bool().ok_or_else(|| self.failed("its value is not true or false"))
     }

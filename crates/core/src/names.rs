@@ -21,6 +21,11 @@ const TYPES: [&str; 11] =
 
 impl Expression {
     pub(crate) fn check_names(&self, known: &[Known]) -> Result<(), String> {
+        let is_template =
+            |rest: &str| known.iter().any(|known| rest.trim_start().starts_with(&format!("{}.", known.name)));
+        if self.source().split("{{").skip(1).any(is_template) {
+            return Err("this is an expression already, so it takes no `{{ }}`: write `input.id`, not `'{{ input.id }}'`".into());
+        }
         walk(self.tree(), &mut known.to_vec())
     }
 }
@@ -43,9 +48,15 @@ fn walk<'a>(tree: &'a IdedExpr, known: &mut Vec<Known<'a>>) -> Result<(), String
             {
                 check_field(map, field.inner(), known)?;
             }
-            // A bare name before a call may be a namespace, as in `optional.of(x)`.
-            (Some(IdedExpr { expr: Expr::Ident(_), .. }), _) => _ = rest.remove(0),
-            _ => {}
+            // Operators have names such as `_+_`.
+            _ if !call.func_name.starts_with(char::is_alphabetic) => {}
+            (Some(IdedExpr { expr: Expr::Ident(name), .. }), arguments) if name == "optional" => {
+                check_function("optional.", &call.func_name, arguments.len())?;
+                rest.remove(0);
+            }
+            (target, arguments) => {
+                check_function(target.map_or("", |_| "null."), &call.func_name, arguments.len())?
+            }
         },
         _ => {}
     }
@@ -59,11 +70,27 @@ fn walk<'a>(tree: &'a IdedExpr, known: &mut Vec<Known<'a>>) -> Result<(), String
     Ok(())
 }
 
+/// The CEL crate does not list its functions, so this calls one on nulls and sees how it fails.
+fn check_function(target: &str, name: &str, arguments: usize) -> Result<(), String> {
+    let probe = Expression::parse(&format!("{target}{name}({})", vec!["null"; arguments].join(",")));
+    match probe.is_ok_and(|probe| probe.is_undeclared()) {
+        true => Err(format!(
+            "CEL has no function `{name}` to call like this; it has, for example, `size(list)` and `string(n)`"
+        )),
+        false => Ok(()),
+    }
+}
+
 fn check_field(owner: &IdedExpr, field: &str, known: &[Known]) -> Result<(), String> {
     let Expr::Ident(name) = &owner.expr else { return Ok(()) };
     match known.iter().rfind(|known| known.name == name).and_then(|known| known.fields) {
         Some(fields) if fields.contains(&field) => Ok(()),
-        Some(_) if name == "steps" => Err(format!("`steps.{field}` names no step that can have run by then")),
+        Some(steps) if name == "steps" => {
+            let whole = steps.iter().find(|step| step.starts_with(&format!("{field}-")));
+            let hint =
+                whole.map(|step| format!("; for `{step}`, write `steps['{step}']`")).unwrap_or_default();
+            Err(format!("`steps.{field}` names no step that can have run by then{hint}"))
+        }
         Some(fields) => Err(format!("`{name}` has no `{field}`; it has: {}", fields.join(", "))),
         None => Ok(()),
     }

@@ -153,6 +153,11 @@ fn explain(message: &str) -> String {
         {
             format!("unknown key `{key}` here; it goes under [outbox]")
         }
+        Some(key @ ("url" | "method" | "headers" | "body" | "form" | "done_when" | "callback" | "topic"))
+            if message.starts_with("unknown field") && message.contains("`compensate`") =>
+        {
+            format!("`{key}` goes in the table of the `action` or of `compensate`")
+        }
         _ if message.starts_with("invalid type") && message.ends_with("expected a string") => {
             format!("{message}: put it in quotes, as in \"10s\" or \"{{'amount': 1}}\"")
         }

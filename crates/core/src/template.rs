@@ -45,6 +45,13 @@ impl Template {
         if !["http://", "https://", "${"].iter().any(|start| source.starts_with(start)) {
             return Err("a URL starts with http://, https:// or a variable such as ${STOCK}".to_owned());
         }
+        let is_braced = |part: &Part| matches!(part, Part::Fixed(text) if text.fill(|_| Ok(String::new())).is_ok_and(|text| text.contains('{')));
+        if template.0.iter().any(is_braced) {
+            return Err(
+                "an expression in a URL takes two braces, as in `{{ input.id }}`; a brace itself is %7B"
+                    .to_owned(),
+            );
+        }
         if let Some((fixed, _)) = source.split_once("{{") {
             let after_scheme = fixed.split_once("://").map_or(fixed, |(_, rest)| rest);
             if !after_scheme.contains(['/', '?']) {

@@ -2,7 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use estorno_engine::files::{self, Project};
+use estorno_core::{
+    config::{Config, Destination},
+    saga::{NEWS_PREFIX, asks_for, news_topics},
+};
+use estorno_engine::files::{self, Definitions, Project};
 use serde_json::json;
 
 use crate::{Options, failure::Outcome, output::count};
@@ -18,18 +22,7 @@ pub fn run(options: &Options) -> Outcome {
     }
     let Project { config, sagas } = project?;
     super::open(&config.database, &environment)?;
-    // Another process's configuration may have the route, so this is no error.
-    for (name, definition) in &sagas {
-        let topics: BTreeSet<_> = definition.topics().collect();
-        for topic in topics
-            .into_iter()
-            .filter(|topic| !config.routes.iter().any(|route| route.takes_from_outbox(topic)))
-        {
-            eprintln!(
-                "warning: no route here takes the topic `{topic}`, to which the saga `{name}` sends commands"
-            );
-        }
-    }
+    warnings(&config, &sagas).iter().for_each(|warning| eprintln!("warning: {warning}"));
     let routes: Vec<_> = config.routes.iter().map(|route| &route.name).collect();
     options.report(
         &json!({"valid": true, "problems": [], "routes": routes, "sagas": sagas.keys().collect::<Vec<_>>()}),
@@ -42,4 +35,41 @@ pub fn run(options: &Options) -> Outcome {
             )
         },
     )
+}
+
+/// None is an error, since another process may have the route or the saga, and older sagas another definition.
+fn warnings(config: &Config, sagas: &Definitions) -> Vec<String> {
+    let mut warnings = Vec::new();
+    for (name, definition) in sagas {
+        let unrouted = |topic: &&str| !config.routes.iter().any(|route| route.takes_from_outbox(topic));
+        warnings.extend(definition.topics().filter(unrouted).collect::<BTreeSet<_>>().iter().map(|topic| {
+            format!("no route here takes the topic `{topic}`, to which the saga `{name}` sends commands")
+        }));
+        warnings.extend(definition.unguarded_commands().map(|step| {
+            format!(
+                "the command of the step `{step}` in the saga `{name}` may arrive twice, so a refusal leaves it in \
+                 doubt: put its participant behind the step guard, and set `refusal_is_final = true`"
+            )
+        }));
+    }
+    let news: Vec<_> = sagas.keys().flat_map(|name| news_topics(name)).collect();
+    for route in &config.routes {
+        if let Destination::Saga { name, signal: Some(signal), .. } = &route.to
+            && !sagas.get(name).is_some_and(|definition| definition.waits_for(signal))
+        {
+            warnings.push(format!(
+                "the route `{}` sends the signal `{signal}`, for which no file of the saga `{name}` waits",
+                route.name
+            ));
+        }
+        let is_idle = |pattern: &&String| {
+            route.from.is_none()
+                && pattern.starts_with(NEWS_PREFIX)
+                && !news.iter().any(|topic| asks_for(pattern, topic))
+        };
+        warnings.extend(route.topics.iter().filter(is_idle).map(|pattern| {
+            format!("no saga here writes `{pattern}`; the topics are {NEWS_PREFIX}NAME.completed, .compensated and .stuck")
+        }));
+    }
+    warnings
 }

@@ -5,6 +5,7 @@ use crate::{failure::Outcome, output::print};
 #[derive(clap::Args)]
 pub struct Args {
     /// Which kind of file
+    #[arg(value_name = "config|saga")]
     file: File,
 }
 

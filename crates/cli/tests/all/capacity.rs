@@ -53,3 +53,25 @@ async fn a_slow_participant_gets_its_limit_and_starves_no_other_and_a_backlog_re
     );
     eventually("starts are taken again", async || node.put("order/last", "{}").await.status < 300).await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn sagas_with_another_call_in_flight_also_wait_in_the_database() {
+    let slow = Endpoint::new(at("/a", Reply::After(CancellationToken::new(), Reply::OK.into())));
+    let quick = Endpoint::accepting();
+    let step = |name, url: &str| {
+        format!(
+            "[[step]]\nname = '{name}'\nafter = []\nread_only = true\ntimeout = '1h'\naction = '{url}/a'\n"
+        )
+    };
+    let saga = step("slow", "${SHOP}") + &step("quick", &quick.url);
+    let (project, _) = shop(Database::new(Kind::Sqlite).await, &slow, &saga).await;
+    project.configure("[[participant]]\nurl = '${SHOP}'\nconcurrency = 1");
+    let node = project.start().await;
+    for id in 0..300 {
+        node.put(&format!("order/{id}"), "{}").await;
+    }
+    eventually("those past the waiting room leave memory", async || {
+        project.json("status").await["sagas"]["queued"].as_u64() > Some(0)
+    })
+    .await;
+}

@@ -22,7 +22,7 @@ const REPLIES: &str = "[[route]]\nname = 'replies'\ntopics = ['replies']\nto = '
 fn reserve_by_message(topic: &str, settings: &str) -> String {
     format!(
         "[[step]]\nname = 'reserve'\naction = {{ topic = '{topic}', type = 'Reserve', refused_when = \"response.type == 'No'\" }}
-         compensate = {{ topic = '{topic}', type = 'Release' }}\n{settings}
+         compensate = {{ topic = '{topic}', type = 'Release' }}\nrefusal_is_final = true\n{settings}
          [[step]]\nname = 'charge'\naction = '${{SHOP}}/charge'\ncompensate = '${{SHOP}}/refund'\n"
     )
 }

@@ -36,6 +36,31 @@ async fn a_changed_file_is_for_new_sagas_and_an_invalid_one_leaves_the_old() {
     assert_eq!(endpoint.paths(), ["/old", "/new", "/new"]);
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn check_warns_where_routes_and_sagas_do_not_meet() {
+    let project = Project::empty(Database::new(Kind::Sqlite).await);
+    let mut warnings = Vec::new();
+    for [guard, topic, signal, ending] in
+        [["false", "stok", "og", "complete"], ["true", "stock", "go", "completed"]]
+    {
+        project.write(
+            "sagas/order.toml",
+            format!("step = [{{ name = 'a', signal = 'go' }}, {{ name = 'b', pivot = true, refusal_is_final = {guard}, action.topic = 'stock' }}]"),
+        );
+        project.configure(&format!(
+            "[[route]]\nname = 'out'\nto = 'stdout:'\ntopics = ['{topic}', 'estorno.saga.order.{ending}']
+             [[route]]\nname = 'in'\nto = 'saga:order'\ntopics = ['in']\nsignal = '{signal}'\nsaga_id = 'event.key'"
+        ));
+        let checked = project.estorno("check").await;
+        warnings.push(checked.stderr.clone());
+        checked.ok();
+    }
+    for expected in ["the topic `stock`", "may arrive twice", "the signal `og`", "order.complete`"] {
+        assert_has(&warnings[0], expected);
+    }
+    assert_eq!(warnings[1], "");
+}
+
 /// Each table that the schema closes, as TOML that opens it, with its keys.
 fn tables(
     schema: &Value,

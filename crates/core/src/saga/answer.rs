@@ -58,9 +58,12 @@ impl Response {
     pub fn describe(&self) -> String {
         // Ample for an error's length, so that a secret is scrubbed whole before the text is cut.
         let start = &self.body[..self.body.len().min(16 * limits::ERROR_CHARS)];
+        let status = self.status.as_u16();
+        let head =
+            self.kind.as_ref().map_or(format!("HTTP {status}"), |kind| format!("reply `{kind}` ({status})"));
         match String::from_utf8_lossy(start).trim() {
-            "" => format!("HTTP {}", self.status.as_u16()),
-            body => format!("HTTP {}: {body}", self.status.as_u16()),
+            "" => head,
+            body => format!("{head}: {body}"),
         }
     }
 
@@ -94,12 +97,18 @@ impl Saga {
         let holds = |test: &Option<Expression>| test.as_ref().map(|test| test.boolean(&scope)).transpose();
         let done = if response.status.is_success() { holds(&endpoint.done_when) } else { Ok(Some(false)) };
         match (holds(&endpoint.refused_when), done) {
-            (Ok(Some(true)), _) => Verdict::Refused(response.describe()),
+            (Ok(Some(true)), _) => {
+                Verdict::Refused(format!("`refused_when` holds on {}", response.describe()))
+            }
             // Any other status may come from a gateway, in a shape that the expressions do not expect.
             (Err(failed), _) | (_, Err(failed)) if response.status.is_success() => {
                 Verdict::Unreadable(format!("{failed}, on {}", response.describe()))
             }
             (Ok(_), Ok(None | Some(true))) => self.done_with(response),
+            _ if response.status.is_success() => Verdict::Unknown(
+                format!("`done_when` is false on {}", response.describe()),
+                response.retry_after,
+            ),
             _ => Verdict::Unknown(response.describe(), response.retry_after),
         }
     }

@@ -16,7 +16,7 @@ use super::{
     progress::{Phase, Place, Run},
 };
 use crate::{
-    environment::{Environment, Unresolved},
+    environment::{Environment, Unresolved, escape_form, escape_json},
     event::check_attribute,
     expression::{Expression, Failed, Scope, scalar_text},
     limits,
@@ -211,7 +211,6 @@ impl Saga {
         Outgoing {
             id: self.call_key(call.place, call.phase),
             topic: topic.clone(),
-            // One key for both phases keeps a compensation behind its action.
             key: if key.is_some() { without_variables(&call.address) } else { self.run.id.clone() },
             kind: kind.clone(),
             headers: Some(Json::from_iter(headers).to_string()),
@@ -228,15 +227,6 @@ fn without_variables(text: &Unresolved) -> String {
 
 fn encode_header(value: &str) -> String {
     utf8_percent_encode(value, HEADER_VALUE).to_string()
-}
-
-fn escape_json(value: &str) -> String {
-    let quoted = Json::from(value).to_string();
-    quoted[1..quoted.len() - 1].to_owned()
-}
-
-fn escape_form(value: &str) -> String {
-    form_urlencoded::byte_serialize(value.as_bytes()).collect()
 }
 
 /// Nested values become `a[b]=1` and `a[0]=1`, as Stripe, Rails and PHP read them. Nulls are left out.

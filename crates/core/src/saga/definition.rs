@@ -99,6 +99,17 @@ impl Definition {
         })
     }
 
+    /// The steps that send a command with an effect, to a participant that may forget a refusal.
+    pub fn unguarded_commands(&self) -> impl Iterator<Item = &str> {
+        let is_command = |step: &&Step| step.endpoint(Phase::Action).is_some_and(Endpoint::is_command);
+        let unguarded = self.steps.iter().filter(|step| !step.read_only && !step.refusal_is_final);
+        unguarded.filter(is_command).map(|step| step.name.as_str())
+    }
+
+    pub fn waits_for(&self, signal: &str) -> bool {
+        self.steps.iter().filter_map(Step::signal).any(|known| known.name == signal)
+    }
+
     /// The Rust functions that it calls.
     pub fn functions(&self) -> impl Iterator<Item = &str> {
         self.endpoints().filter_map(|endpoint| match &endpoint.target {

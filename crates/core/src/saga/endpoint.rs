@@ -72,8 +72,12 @@ impl Endpoint {
         if let Target::Http { callback, .. } = self.target { callback } else { None }
     }
 
+    pub fn is_command(&self) -> bool {
+        matches!(self.target, Target::Message { .. })
+    }
+
     pub fn answers_later(&self) -> bool {
-        self.callback().is_some() || matches!(self.target, Target::Message { .. })
+        self.callback().is_some() || self.is_command()
     }
 }
 
@@ -121,6 +125,21 @@ impl<'de> Deserialize<'de> for UrlOrTable {
         }
         deserializer.deserialize_any(Visitor)
     }
+}
+
+/// A command that undoes another takes its key by default, which keeps it behind that one.
+pub(super) fn read_compensation(
+    endpoint: &Spanned<UrlOrTable>,
+    action: Option<&Spanned<UrlOrTable>>,
+    source: Source,
+) -> Result<Endpoint, Problem> {
+    let mut endpoint = read(endpoint, source)?;
+    if let (Target::Message { key: key @ None, .. }, Some(UrlOrTable::Table(action))) =
+        (&mut endpoint.target, action.map(Spanned::get_ref))
+    {
+        *key = source.read_optional(&action.key, |key| Template::parse(key))?;
+    }
+    Ok(endpoint)
 }
 
 pub(super) fn read(endpoint: &Spanned<UrlOrTable>, source: Source) -> Result<Endpoint, Problem> {

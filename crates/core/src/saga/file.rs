@@ -137,7 +137,11 @@ impl StepTable {
             when: expression(&self.when)?,
             for_each: expression(&self.for_each)?,
             work,
-            compensate: self.compensate.as_ref().map(|undo| endpoint::read(undo, source)).transpose()?,
+            compensate: self
+                .compensate
+                .as_ref()
+                .map(|undo| endpoint::read_compensation(undo, self.action.as_ref(), source))
+                .transpose()?,
             refused_on: refused_on.unwrap_or(vec![400, 402, 422]),
             refusal_is_final: is_set(&self.refusal_is_final),
             read_only: is_set(&self.read_only),

@@ -12,7 +12,6 @@ use super::{
     answer::Outcome,
     call::Call,
     definition::{Definition, Work},
-    endpoint::Target,
     history::{Entry, Happening},
     outgoing::Outgoing,
     progress::{Phase, Place, Progress, Run, SagaState, StepProgress, StepState, parse_given, to_raw},
@@ -88,6 +87,10 @@ impl Saga {
         {
             self.give_up_on_reply(place, "no reply came in time", now);
         }
+        // Even when halted, so that an operator sees which way a repair will take it.
+        if self.deadline().is_some_and(|deadline| now >= deadline) {
+            self.undo("the deadline passed".to_owned(), now);
+        }
         while !self.progress.is_halted() {
             self.sum_up_items();
             let has_changed = match self.progress.state {
@@ -107,10 +110,6 @@ impl Saga {
 
     /// Says whether the progress changed in a way that may allow more.
     fn go_forward(&mut self, turn: &mut Turn) -> bool {
-        if self.deadline().is_some_and(|deadline| turn.now >= deadline) {
-            self.undo("the deadline passed".to_owned(), turn.now);
-            return true;
-        }
         let definition = self.definition.clone();
         if self.progress.steps.iter().all(StepProgress::is_finished) {
             let output = definition.output.as_ref().filter(|_| self.progress.output.is_none());
@@ -254,7 +253,7 @@ impl Saga {
     }
 
     fn intend(&mut self, call: Call, turn: &mut Turn) -> bool {
-        let is_command = matches!(self.endpoint(call.place, call.phase).target, Target::Message { .. });
+        let is_command = self.endpoint(call.place, call.phase).is_command();
         if !is_command && !(turn.may_call)(&call) {
             return false;
         }
@@ -268,6 +267,8 @@ impl Saga {
         if is_command {
             step.until = Some(after(turn.now, definition.timeout));
             turn.next.commands.push(self.command(&call));
+            let detail = format!("for the reply to {}", self.call_key(call.place, call.phase));
+            self.log(call.place, Entry::new(Happening::Waiting, detail, turn.now));
         } else {
             turn.next.calls.push(call);
         }
@@ -286,6 +287,7 @@ impl Saga {
         self.progress.history.push(Entry::new(Happening::Undoing, cause.clone(), now));
         let progress = &mut self.progress;
         (progress.state, progress.cause, progress.draining) = (SagaState::Compensating, Some(cause), true);
+        progress.output_error = None;
         for place in progress.places(|step| step.items.is_empty()) {
             let step = &mut progress[place];
             (step.retry_at, step.action.allowed_from) = (None, step.action.count);
@@ -300,7 +302,7 @@ impl Saga {
 
     pub(super) fn halt(&mut self, place: Place, reason: String) {
         let step = &mut self.progress[place];
-        (step.stuck, step.halted) = (Some(reason), true);
+        (step.stuck, step.halted, step.retry_at) = (Some(reason), true, None);
     }
 
     /// Keeps `error` on the step, and returns it as a reason for the saga.
@@ -384,7 +386,7 @@ impl Saga {
             [step.until.filter(|_| is_moving || step.calling.is_some()), step.retry_at.filter(|_| is_moving)]
         });
         let look_again = self.progress.steps.is_empty().then(|| after(now, DEFINITION_POLL));
-        let times = timers.chain([self.deadline().filter(|_| is_moving), look_again]).flatten();
+        let times = timers.chain([self.deadline(), look_again]).flatten();
         times.filter(|&time| time > now && !self.progress.state.has_ended()).min()
     }
 }

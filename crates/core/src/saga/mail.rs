@@ -156,7 +156,7 @@ impl Saga {
                 (what, (!matches!(what, Happening::Retry | Happening::Abort)).then_some(words))
             }
             Ok(other) => (other, Some(words)),
-            Err(unfit) => (Happening::Ignored, Some(format!("{unfit}: {words}"))),
+            Err(unfit) => (Happening::Ignored, Some(format!("{unfit}, so this has no effect: {words}"))),
         };
         let entry = Entry { step, note, request, ..Entry::new(what, detail.as_deref().map(one_line), now) };
         self.progress.history.insert(at, entry);

@@ -24,7 +24,7 @@ pub use history::{Entry, Happening};
 pub use lint::missing_variables;
 pub use machine::{Next, Saga};
 pub use mail::{Content, Mail, Reply, Unfit};
-pub use outgoing::{Outgoing, asks_for, news_topics};
+pub use outgoing::{NEWS_PREFIX, Outgoing, asks_for, news_topics};
 pub use progress::{Phase, Place, Progress, Run, SagaState, StepProgress, StepState, check_id};
 pub use repair::Resolution;
 

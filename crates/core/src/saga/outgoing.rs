@@ -6,7 +6,7 @@ use serde_json::value::RawValue;
 use super::progress::{Progress, Run, SagaState};
 use crate::text::matches_pattern;
 
-const NEWS_PREFIX: &str = "estorno.saga.";
+pub const NEWS_PREFIX: &str = "estorno.saga.";
 
 #[derive(Debug, Clone)]
 pub struct Outgoing {

@@ -70,6 +70,8 @@ impl Saga {
         let error =
             error.map(|error| one_line(&environment.scrub(error, self.endpoint(place, phase).variables())));
         self.log_attempt(place, phase, what, error.clone(), now);
+        // A route may deliver a command twice, so even its first attempt can have a twin that lands later.
+        let may_have_twin = self.endpoint(place, phase).is_command();
         let step = &mut self.progress[place];
         let reason = format!("step `{}`: {}", step.name, error.as_deref().unwrap_or_default());
         (step.calling, step.called_at, step.until, step.retry_at) = (None, None, None, None);
@@ -77,7 +79,9 @@ impl Saga {
             step.doubt = match verdict {
                 Verdict::Done { .. } => false,
                 Verdict::Unknown(..) | Verdict::Unreadable(_) => true,
-                Verdict::Refused(_) => step.doubt && !self.definition.steps[place.step].refusal_is_final,
+                Verdict::Refused(_) => {
+                    (step.doubt || may_have_twin) && !self.definition.steps[place.step].refusal_is_final
+                }
                 Verdict::NotSent(_) => step.doubt,
             };
         }
@@ -126,7 +130,7 @@ impl Saga {
             if is_running { is_pivot } else { step.action.count > step.action.allowed_from };
         if is_after_pivot || (step.doubt && needs_certainty) {
             let why = if step.doubt {
-                "an earlier attempt may have taken effect"
+                "another attempt may take effect, since the step has no `refusal_is_final`"
             } else {
                 "the saga is past its pivot"
             };

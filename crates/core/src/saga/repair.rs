@@ -7,7 +7,7 @@ use serde_json::value::RawValue;
 use super::{
     machine::Saga,
     mail::Unfit,
-    progress::{Place, SagaState, StepProgress, StepState},
+    progress::{Phase, Place, SagaState, StepProgress, StepState},
 };
 use crate::text::{nearest, one_line};
 
@@ -33,6 +33,11 @@ impl Resolution {
 impl Saga {
     pub(super) fn retry(&mut self, now: Timestamp) {
         for place in self.progress.places(|step| step.calling.is_some() && !step.is_in_flight()) {
+            // Or on the last attempt, asking for another would undo the saga.
+            if self.progress.state == SagaState::Running {
+                let action = &mut self.progress[place].action;
+                action.allowed_from = action.count;
+            }
             self.give_up_on_reply(place, "an operator ended the wait for the reply", now);
         }
         self.release_halts(|_| true);
@@ -54,18 +59,17 @@ impl Saga {
     }
 
     pub(super) fn abort(&mut self, note: Option<&str>, now: Timestamp) -> Result<(), Unfit> {
-        if self.progress.state == SagaState::Compensating {
-            return Ok(());
-        }
-        if !self.can_undo() {
+        let is_running = self.progress.state == SagaState::Running;
+        if is_running && !self.can_undo() {
             return Err(Unfit::Late("the saga is past its pivot, so it can only go forward".to_owned()));
         }
         // A compensation has a key and a `retry.within` of its own, so what halted the action does not bar it.
-        self.progress.output_error = None;
         for place in self.progress.places(|step| step.halted) {
             self.progress[place].clear_trouble();
         }
-        self.undo(note.map_or("aborted".to_owned(), |note| format!("aborted: {note}")), now);
+        if is_running {
+            self.undo(note.map_or("aborted".to_owned(), |note| format!("aborted: {note}")), now);
+        }
         Ok(())
     }
 
@@ -131,7 +135,7 @@ impl Saga {
         let (step, definition): (&StepProgress, _) =
             (&self.progress[place], &self.definition.steps[place.step]);
         let is_running = self.progress.state == SagaState::Running;
-        let is_open = step.doubt || step.calling.is_some();
+        let is_open = step.doubt || step.calling == Some(Phase::Action);
         Some(match resolution {
             _ if step.state == StepState::Pending => "has not begun",
             _ if matches!(step.state, StepState::Skipped | StepState::Compensated) => {
@@ -151,6 +155,9 @@ impl Saga {
             Resolution::Refused if !is_open && step.may_have_effect() => "is known to have taken effect",
             Resolution::Refused if is_running && !definition.pivot && !self.can_undo() => {
                 "is past the pivot, so it can only be resolved as done"
+            }
+            Resolution::Compensated if is_running && !self.can_undo() => {
+                "is not being undone, and the saga is past its pivot"
             }
             Resolution::Compensated if is_running => {
                 "is not being undone: abort the saga first, or resolve it as refused"

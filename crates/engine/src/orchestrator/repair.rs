@@ -58,7 +58,9 @@ impl Repair {
             return Err(format!("a note has at most {} characters", limits::ERROR_CHARS));
         }
         if note.is_none() && matches!(content, Content::Resolve { .. }) {
-            return Err("resolving needs a note that says how you know".to_owned());
+            return Err(
+                "resolving needs a note that says how you know: `--note`, or `note` over HTTP".to_owned()
+            );
         }
         Ok(Self(new_mail(content, note.map(one_line))))
     }

@@ -209,15 +209,17 @@ impl<'a> Task<'a> {
         let has_ended = self.saga.progress.state.has_ended();
         let is_calling = self.calls_in_flight + next.calls.len() > 0;
         let is_free = !has_ended && !is_calling && !is_stopping;
-        let no_room =
-            full.iter().find(|full| !self.waiting_at.contains(&full.id) && !full.has_room(self.has_queued));
-        let waits_for = no_room.filter(|_| is_free).map(|participant| participant.id);
+        // With no room, a saga that has a call in flight asks again when that ends.
+        let (with_room, no_room): (Vec<_>, Vec<_>) = full
+            .iter()
+            .partition(|full| self.waiting_at.contains(&full.id) || full.has_room(self.has_queued));
+        let waits_for = no_room.first().filter(|_| is_free).map(|participant| participant.id);
         let is_soon = next.wake_at.is_some_and(|time| until(time, now) <= LONGEST_LIVE_WAIT);
         let stays = is_calling
             || (is_free
                 && waits_for.is_none()
                 && (!full.is_empty() || (is_soon && orchestrator.live.is_half_empty())));
-        for participant in full.iter().filter(|_| stays && !is_stopping) {
+        for participant in with_room.iter().filter(|_| stays && !is_stopping) {
             if !self.waiting_at.contains(&participant.id) {
                 self.waiting_at.push(participant.id);
                 let seat = participant.seat();

@@ -167,8 +167,8 @@ async fn strays(options: &Options, store: &Store, limit: usize) -> Outcome {
     let strays = store.strays(limit).await?;
     options.report(&strays, || {
         let rows = strays.iter().map(|stray| {
-            let [event, to] = [&stray.event_id, &stray.reply_to].map(|text| text.clone().unwrap_or_default());
-            [age(Some(stray.received_at)), event, to, stray.body.clone()]
+            let to = stray.reply_to.as_deref().unwrap_or("(no causation id)").to_owned();
+            [age(Some(stray.received_at)), stray.event_id.clone().unwrap_or_default(), to, stray.body.clone()]
         });
         if strays.is_empty() {
             "No reply has gone astray.".to_owned()

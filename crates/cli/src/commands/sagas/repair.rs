@@ -57,7 +57,7 @@ pub struct Chosen {
 
 #[derive(clap::Args)]
 pub struct Common {
-    /// Why, for the saga's history
+    /// Why, for the saga's history. `resolve` requires it
     #[arg(long, value_name = "TEXT")]
     note: Option<String>,
     /// Every saga of this name that has not ended

@@ -147,6 +147,10 @@ impl Game<'_> {
 
     fn let_one_arrive(&mut self) {
         let sent = self.world.on_the_way.swap_remove(self.rng.random_range(0..self.world.on_the_way.len()));
+        let is_command = self.plan.steps[sent.place.step].kind == Kind::Message;
+        self.world
+            .on_the_way
+            .extend((is_command && self.rng.random_bool(self.trouble)).then(|| sent.clone()));
         let (status, body) = self.world.arrive(&sent, self.plan, self.trouble, &mut self.rng);
         if self.plan.steps[sent.place.step].kind != Kind::Http {
             self.replies

@@ -213,6 +213,21 @@ fn the_body_of_an_answer_can_decide() {
 }
 
 #[test]
+fn an_echo_of_an_encoded_secret_is_not_stored() {
+    let played = play(CHARGE, &[r#"400 key=sk_%22live%22 or sk_\"live\" is wrong"#]);
+    assert!(played.saga.progress.cause.unwrap().ends_with("key=${KEY} or ${KEY} is wrong"));
+}
+
+#[test]
+fn a_halted_saga_shows_that_its_deadline_has_passed() {
+    let mut played = play(&format!("deadline = '1h'\n{CHARGE}"), &["200{}"]);
+    played.assert(SagaState::Compensating, "charges");
+    assert!(played.saga.progress.is_halted());
+    played.send(Content::Abort).unwrap();
+    assert_eq!(played.next_paths(), ["/refund"]);
+}
+
+#[test]
 fn each_mistake_in_a_file_is_named_at_its_line() {
     let cases = [
         (
@@ -224,8 +239,15 @@ fn each_mistake_in_a_file_is_named_at_its_line() {
         (step("a", "when = 'steps.a.ok'"), "`steps.a` names no step"),
         (step("a", "when = \"steps['z'].ok\""), "`steps.z` names no step"),
         ("[[step]]\nname = 'a'\npivot = true\n[step.action]\nurl = 'http://x'\ndone_when = 'response.bdy.ok'".into(), ":6: `response` has no `bdy`"),
-(step("a", "secret = 'literal'"), "must be a variable"),
-(step("a", "when = 'inptu.ok'"), "names `inptu`"),
+        (step("a", "secret = 'literal'"), "must be a variable"),
+        (step("a", "when = 'inptu.ok'"), "names `inptu`"),
+        (step("a", "when = 'inptu.size() > 0'"), "names `inptu`"),
+        (step("a", "when = 'len(input.lines) > 0'"), "no function `len`"),
+        (step("a", "when = 'input.name.upper() == input.name'"), "no function `upper`"),
+        (step("a-b", "") + &step("c", "when = 'steps.a-b.ok'"), "write `steps['a-b']`"),
+        (step("a", "compensate = 'http://x/{input.id}'"), "takes two braces"),
+        (step("a", "compensate = { url = 'http://x', body = \"'{{ input.id }}'\" }"), "takes no `{{ }}`"),
+        (step("a", "done_when = 'true'"), "goes in the table of the `action`"),
         (step("a", "after = ['b']") + &step("b", ""), ":2: `after` makes a cycle, of: a, b"),
         (step("a", "") + &step("b", "after = ['aa']"), "did you mean `a`?"),
         (step("a", "") + &step("b", "after = []\nwhen = 'steps.a.ok'"), "`steps.a` names no step"),
@@ -253,8 +275,13 @@ fn each_mistake_in_a_file_is_named_at_its_line() {
         let problem = parse(&text).unwrap_err();
         assert!(problem.contains(expected), "{problem}");
     }
-    parse(&step("a", "when = 'input.lines.all(line, type(line.n) == int)'\ncompensate.url = 'http://x'"))
-        .unwrap();
+    for valid in [
+        "input.lines.all(line, type(line.n) == int && line.sku.startsWith('a'))",
+        "size(input) == input.size() && int(string(1)) in [1] ? !has(input.a) : -1 < 0",
+        "optional.of(input).hasValue() && timestamp(input.at).getHours() > 0 && input.a.matches('b')",
+    ] {
+        parse(&step("a", &format!("when = \"{valid}\""))).unwrap();
+    }
 }
 
 impl Played {
@@ -272,6 +299,10 @@ impl Played {
         output: Option<&str>,
     ) -> Result<(), Unfit> {
         self.send(Content::resolve(step.map(str::to_owned), resolution, output.map(str::as_bytes)).unwrap())
+    }
+
+    fn next_command(&mut self) -> Option<Outgoing> {
+        self.saga.next(Timestamp::UNIX_EPOCH, |_| true).commands.pop()
     }
 
     fn next_paths(&mut self) -> Vec<String> {
@@ -320,6 +351,43 @@ fn a_retry_lifts_within_and_an_abort_is_refused_past_the_pivot() {
     assert!(played.next_paths().is_empty());
     played.send(Content::Retry).unwrap();
     assert_eq!(played.next_paths(), ["/b"]);
+}
+
+/// One step that sends commands. Returns it with the first on its way.
+fn commanding(extra: &str) -> (Played, Outgoing) {
+    let text = format!(
+        "[[step]]\nname = 'a'\naction = {{ topic = 't', key = '{{{{ input.cents }}}}' }}\ncompensate.topic = 't'\n{extra}"
+    );
+    let mut played =
+        Played { saga: begin(parse(&text).unwrap().into()), requests: Vec::new(), was_stuck: false };
+    let command = played.next_command().unwrap();
+    (played, command)
+}
+
+#[test]
+fn a_refused_command_is_undone_under_its_key_unless_the_refusal_is_final() {
+    for (extra, key) in [("", Some("250")), ("refusal_is_final = true", None)] {
+        let (mut played, command) = commanding(extra);
+        played.send(reply(&command.id, 422, "")).unwrap();
+        assert_eq!(played.next_command().map(|undo| undo.key).as_deref(), key);
+    }
+}
+
+#[test]
+fn a_retry_on_the_last_attempt_asks_again() {
+    let (mut played, command) = commanding("retry.attempts = 1");
+    played.send(Content::Retry).unwrap();
+    assert_eq!(played.next_command().unwrap().id, command.id);
+}
+
+#[test]
+fn a_step_that_was_done_cannot_be_resolved_as_refused_while_it_is_undone() {
+    let (mut played, command) = commanding("[[step]]\nname = 'b'\nsleep = '1h'");
+    played.send(reply(&command.id, 200, "")).unwrap();
+    played.send(Content::Abort).unwrap();
+    played.next_command().unwrap();
+    let unfit = played.resolve(Some("a"), Resolution::Refused, None).unwrap_err();
+    assert!(unfit.to_string().contains("known to have taken effect"));
 }
 
 #[test]
