@@ -29,10 +29,11 @@ pub fn blocks(page: &str) -> impl Iterator<Item = (&str, &str)> {
 }
 
 pub struct Reader {
+    /// First, since it reads its log from the project's folder when a failure drops it.
+    node: Option<Node>,
     project: Project,
     /// What the pages' fixed ports stand for.
     ports: Vec<(&'static str, tokio::net::TcpSocket)>,
-    node: Option<Node>,
     servers: Vec<Child>,
     last_command: String,
     output: String,
