@@ -100,8 +100,13 @@ pub(crate) const OUTGOING_COLUMNS: &str = "id, topic, key, type, headers, correl
 /// SQL: no route has yet to deliver the event `o`.
 pub(crate) fn is_delivered(dialect: &dyn Dialect) -> String {
     let (matches, passed) = (dialect.topic_matches("r.patterns"), dialect.passed());
+    is_released(&format!("{matches} AND NOT {passed}"))
+}
+
+/// SQL: the event `o` is not held, not due for a replay, and needed by no route `r` for which `needs_it` holds.
+pub(crate) fn is_released(needs_it: &str) -> String {
     format!(
-        "NOT EXISTS (SELECT 1 FROM estorno.routes r WHERE ({matches} AND NOT {passed})
+        "NOT EXISTS (SELECT 1 FROM estorno.routes r WHERE ({needs_it})
              OR EXISTS (SELECT 1 FROM estorno.replays p WHERE p.route = r.id AND p.seq = o.seq))
          AND NOT EXISTS (SELECT 1 FROM estorno.held h WHERE h.seq = o.seq AND h.state <> 'discarded')"
     )

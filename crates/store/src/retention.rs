@@ -6,6 +6,7 @@ use estorno_core::config::Retention;
 
 use crate::{
     Result, Store,
+    backend::is_released,
     sql::{Rows, millis, sql},
 };
 
@@ -36,12 +37,8 @@ impl Store {
     /// Age alone is not enough: an old event may have committed a moment ago.
     async fn purge_outbox(&self, kept: Duration) -> Result<usize> {
         let (passed, routed) = (self.0.passed(), self.routed());
-        let is_spent = format!(
-            "o.created_at < estorno.clock($1) AND {routed}
-             AND NOT EXISTS (SELECT 1 FROM estorno.routes r WHERE (r.broker_group IS NULL AND NOT {passed})
-                 OR EXISTS (SELECT 1 FROM estorno.replays p WHERE p.route = r.id AND p.seq = o.seq))
-             AND NOT EXISTS (SELECT 1 FROM estorno.held h WHERE h.seq = o.seq AND h.state <> 'discarded')"
-        );
+        let released = is_released(&format!("r.broker_group IS NULL AND NOT {passed}"));
+        let is_spent = format!("o.created_at < estorno.clock($1) AND {routed} AND {released}");
         let (mut after, mut deleted) = (0, 0);
         loop {
             let survey = sql!(
