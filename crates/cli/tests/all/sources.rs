@@ -154,10 +154,9 @@ async fn a_row_is_marked_or_deleted_only_once_it_is_sent(database: Database) {
         assert_eq!(bodies, ["first", "second", "bad", "bad", "behind"]);
     }
     assert_eq!(BTreeSet::from_iter(endpoint.ids()).len(), 12);
-    assert_eq!(
-        app.number("SELECT (SELECT count(*) FROM flagged) + (SELECT count(*) FROM estorno.imports)").await,
-        5
-    );
+    // After the kill the WAL may give marked rows again, whose links last until the next marking.
+    let kept = "SELECT (SELECT count(*) FROM flagged) + (SELECT count(*) FROM estorno.imports)";
+    eventually("no link is left", async || app.number(kept).await == 5).await;
 }
 
 async fn a_source_starts_where_it_is_told_and_is_pruned_only_if_told(database: Database) {
