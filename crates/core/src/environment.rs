@@ -2,7 +2,10 @@
 
 use std::collections::HashMap;
 
+use base64::{Engine, prelude::BASE64_STANDARD};
+use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
+use url::Url;
 
 /// The variables of the process. It has no `Debug`, because it holds secrets.
 #[derive(Clone, Default)]
@@ -24,23 +27,52 @@ impl Environment {
 
     /// Puts `${NAME}` back wherever `message` quotes the value of one of `names`.
     pub fn scrub<'a>(&self, message: &str, names: impl IntoIterator<Item = &'a str>) -> String {
-        // Shorter values are ports and flags, and replacing them would garble the message.
-        const SHORTEST_SECRET: usize = 6;
-        let mut message = message.to_owned();
-        for (name, value) in names.into_iter().filter_map(|name| self.0.get_key_value(name)) {
+        self.replace(message, names, |value| {
             // A server that echoes a request quotes only the URL's path or query.
-            let url = url::Url::parse(value).ok();
-            let parts = url.iter().flat_map(|url| [Some(url.path()), url.query(), url.password()]).flatten();
-            for secret in
-                std::iter::once(value.as_str()).chain(parts).filter(|text| text.len() >= SHORTEST_SECRET)
-            {
-                for spelling in [escape_form(secret), escape_json(secret), secret.to_owned()] {
-                    message = message.replace(&spelling, &format!("${{{name}}}"));
+            let path = Url::parse(value).map(|url| url.path().to_owned());
+            let parts =
+                [value.to_owned()].into_iter().chain(credentials(value).unwrap_or_default()).chain(path);
+            // Shorter values are ports and flags, and replacing them would garble the message.
+            parts.filter(|part| part.len() >= 6).collect()
+        })
+    }
+
+    /// The same for data that later steps compute with, so it spares addresses, numbers and short words.
+    pub fn scrub_data<'a>(&self, json: &str, names: impl IntoIterator<Item = &'a str>) -> String {
+        self.replace(json, names, |value| {
+            let parts = credentials(value).unwrap_or_else(|| vec![value.to_owned()]).into_iter();
+            parts.filter(|part| part.len() >= 8 && part.parse::<f64>().is_err()).collect()
+        })
+    }
+
+    fn replace<'a>(
+        &self,
+        text: &str,
+        names: impl IntoIterator<Item = &'a str>,
+        secrets_in: impl Fn(&str) -> Vec<String>,
+    ) -> String {
+        let mut text = text.to_owned();
+        for (name, value) in names.into_iter().filter_map(|name| self.0.get_key_value(name)) {
+            for secret in secrets_in(value) {
+                let json = escape_json(&secret);
+                for spelling in [escape_form(&secret), json.replace('/', r"\/"), json, secret] {
+                    text = text.replace(&spelling, &format!("${{{name}}}"));
                 }
             }
         }
-        message
+        text
     }
+}
+
+/// What may be secret in a URL, in the forms in which a call carries it. `None` for any other text.
+fn credentials(value: &str) -> Option<Vec<String>> {
+    let url = Url::parse(value).ok().filter(|url| url.has_host())?;
+    let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
+    let (user, password) = (decode(url.username()), decode(url.password().unwrap_or_default()));
+    let basic = (url.authority().contains('@')).then(|| BASE64_STANDARD.encode(format!("{user}:{password}")));
+    let written = [url.query(), url.password()].into_iter().flatten().map(str::to_owned);
+    let arguments = url.query_pairs().map(|(_, value)| value.into_owned());
+    Some(basic.into_iter().chain(written).chain([password]).chain(arguments).collect())
 }
 
 pub(crate) fn escape_json(value: &str) -> String {
@@ -140,6 +172,22 @@ mod tests {
     fn the_echoed_path_of_a_secret_url_is_scrubbed() {
         let environment = Environment::from_iter([("HOOK", "https://chat.example/T01/abcdef")]);
         assert_eq!(environment.scrub("Cannot POST /T01/abcdef/x", ["HOOK"]), "Cannot POST ${HOOK}/x");
+    }
+
+    #[test]
+    fn data_loses_its_credentials_and_keeps_its_addresses_and_numbers() {
+        let values = [
+            ("URL", "https://me:p%40ss-word@pay.example/api/v2?key=k-123456"),
+            ("KEY", "sk/live-1"),
+            ("CAP", "10000000"),
+        ];
+        let scrub = |json| Environment::from_iter(values).scrub_data(json, ["URL", "KEY", "CAP"]);
+        assert_eq!(
+            scrub(r#"["Basic bWU6cEBzcy13b3Jk", "p@ss-word", "k-123456", "sk\/live-1", "sk%2Flive-1"]"#),
+            r#"["Basic ${URL}", "${URL}", "${URL}", "${KEY}", "${KEY}"]"#
+        );
+        let harmless = r#"["https://pay.example/api/v2/charges/1", 10000000]"#;
+        assert_eq!(scrub(harmless), harmless);
     }
 
     #[test]

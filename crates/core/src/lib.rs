@@ -7,6 +7,7 @@ pub mod environment;
 pub mod event;
 pub mod expression;
 pub mod idempotency;
+pub mod leases;
 pub mod limits;
 mod names;
 pub mod received;

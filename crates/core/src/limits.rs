@@ -26,6 +26,13 @@ pub const PROXY_BODY_BYTES: usize = 64 << 20;
 pub const PROXY_BYTES: usize = 256 << 20;
 pub const PROXY_REQUEST_BYTES: usize = 256 << 10;
 
+/// To the API and the proxies together.
+pub const CONNECTIONS: u64 = 10_000;
+pub const REQUEST_HEAD_BYTES: usize = 64 << 10;
+/// The bodies of the API's requests in flight.
+pub const API_BYTES: usize = 128 << 20;
+
+pub const ROUTES: usize = 256;
 pub const FILE_BYTES: usize = 1 << 20;
 pub const NAME_BYTES: usize = 64;
 pub const EXPRESSION_BYTES: usize = 4096;

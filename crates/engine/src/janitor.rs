@@ -17,7 +17,7 @@ pub(crate) async fn run(context: Context, retention: Retention) {
     let passes = async {
         loop {
             // No fence is needed: each delete checks its own conditions.
-            context.leases.acquired(LEASE).await;
+            drop(context.leases.hold(LEASE).await);
             let started = Instant::now();
             let rest = match context.store.purge(retention).await {
                 Ok(0) => started.elapsed() * REST_PER_WORK,

@@ -6,10 +6,12 @@ pub mod capture;
 mod committer;
 pub mod files;
 mod janitor;
+mod leases;
 mod node;
 pub mod orchestrator;
 mod proxy;
 mod relay;
+mod tables;
 mod throttle;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
@@ -18,10 +20,12 @@ use estorno_core::{
     config::{Config, Database, Destination, Route},
     environment::Environment,
     event::Event,
+    leases::{route_lease, shard_lease},
     relay::Failure,
     saga::Definition,
+    text::stable_hash,
 };
-use estorno_store::{Error, Result, Store, shard_lease};
+use estorno_store::{Error, Result, Store};
 use estorno_transport::HttpClient;
 use futures_util::future::BoxFuture;
 use tokio::task::JoinSet;
@@ -30,7 +34,8 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     capture::SharedTail,
     files::Project,
-    node::{Leases, Node},
+    leases::Leases,
+    node::Node,
     orchestrator::{Function, Orchestrator},
     throttle::Throttle,
 };
@@ -80,7 +85,7 @@ impl Engine {
             client: HttpClient::default(),
             tail: SharedTail::default(),
             environment: environment.into(),
-            stop,
+            stop: stop.child_token(),
         };
         Ok(Self {
             orchestrator: Orchestrator::new(context.clone(), project.config.clone(), project.sagas),
@@ -146,11 +151,14 @@ impl Engine {
         for route in left {
             tracing::warn!("route `{}` is left to a process that has its handler", route.name);
         }
-        let routes = routes.into_iter().map(|route| relay::lease_name(&route.name));
-        let others = [janitor::LEASE].into_iter().chain(config.capture.is_active().then_some(capture::LEASE));
-        let shards = self.orchestrator.catalog.shards().into_iter().map(shard_lease);
-        let wanted = routes.chain(shards).chain(others.map(str::to_owned)).collect();
-        let mut node = Node::new(context.store.clone(), context.leases.clone(), wanted, config.lease);
+        // A route that went back and forth between two sets of topics would replay their difference each time.
+        let routes = routes
+            .iter()
+            .map(|route| (route_lease(&route.name), stable_hash(route.topics.join("\n").as_bytes())));
+        let others =
+            self.orchestrator.catalog.shards().into_iter().map(shard_lease).chain([janitor::LEASE.into()]);
+        let offered = routes.chain(others.map(|name| (name, 0))).chain(capture::offer(&config.capture));
+        let mut node = Node::new(context.clone(), offered.collect(), config.lease);
         // Requests with no key need no database, so the proxies do not wait for it.
         let proxies = proxy::listen(context, &config.proxies).await?;
         let mut started = context.stop.run_until_cancelled(self.start(&mut node)).await;
@@ -165,11 +173,10 @@ impl Engine {
                     sagas = self.orchestrator.catalog.current().len(),
                     "running"
                 );
-                futures_util::future::join(self.work(), proxies.join_all()).await;
-                Ok(())
+                tokio::join!(self.work(), proxies.join_all(), tables::watch(context)).2
             };
             tokio::select! {
-                () = node.keep_leases() => {}
+                never = node.keep_leases() => match never {},
                 ended = work => started = Some(ended),
             }
         }
@@ -181,7 +188,7 @@ impl Engine {
         let (store, throttle) = (&self.context.store, Throttle::default());
         loop {
             let attempt = async {
-                store.check_schema().await?;
+                tables::check(store).await?;
                 node.join().await?;
                 store.register_routes(&self.config.routes).await?;
                 self.orchestrator.prepare().await?;

@@ -1,153 +1,125 @@
-//! This node's membership, and the leases that it holds.
+//! Keeps this node a member, and makes the moves that bring it to its share of the leases.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashSet},
+    convert::Infallible,
     time::{Duration, Instant},
 };
 
-use estorno_store::{Result, Store, Token};
-use tokio::sync::watch;
+use estorno_core::leases::{Member, Move, Offer};
+use estorno_store::{Error, Result};
+use jiff::Timestamp;
+use tokio::time::{sleep, timeout};
 
-use crate::{DATABASE_PAUSE, throttle::Throttle};
-
-/// How often a node looks for leases that another has let go.
-const STANDBY_POLL: Duration = Duration::from_millis(250);
-
-/// What the node's loops see of its leases.
-#[derive(Clone, Default)]
-pub(crate) struct Leases(watch::Sender<Held>);
-
-#[derive(Default)]
-struct Held {
-    tokens: HashMap<String, Token>,
-    node: Option<String>,
-    /// No other node can have taken over before this. `None` until the node has started.
-    trusted_until: Option<Instant>,
-}
-
-impl Leases {
-    pub fn has_started(&self) -> bool {
-        self.0.borrow().trusted_until.is_some()
-    }
-
-    /// The start of every id under which this node joins, while it is a member.
-    pub fn node(&self) -> Option<String> {
-        self.0.borrow().node.clone()
-    }
-
-    pub fn get(&self, name: &str) -> Option<Token> {
-        self.0.borrow().tokens.get(name).copied()
-    }
-
-    pub async fn acquired(&self, name: &str) -> Token {
-        self.wait_for(|held| held.tokens.get(name).copied()).await
-    }
-
-    pub async fn lost(&self, name: &str, token: Token) {
-        self.wait_for(|held| (held.tokens.get(name) != Some(&token)).then_some(())).await;
-    }
-
-    /// Whether the lease is still held. After a freeze or an outage, it waits for a renewal to tell.
-    pub async fn confirm(&self, name: &str, token: Token) -> bool {
-        self.wait_for(|held| match held.tokens.get(name) == Some(&token) {
-            true => (held.trusted_until > Some(Instant::now())).then_some(true),
-            false => Some(false),
-        })
-        .await
-    }
-
-    async fn wait_for<T>(&self, answer: impl Fn(&Held) -> Option<T>) -> T {
-        let mut changes = self.0.subscribe();
-        loop {
-            if let Some(answer) = answer(&changes.borrow_and_update()) {
-                return answer;
-            }
-            changes.changed().await.expect("self is the sender");
-        }
-    }
-}
+use crate::{Context, DATABASE_PAUSE, throttle::Throttle};
 
 pub(crate) struct Node {
-    store: Store,
-    leases: Leases,
-    wanted: Vec<String>,
+    context: Context,
+    member: Member,
+    offer: Offer,
     lease: Duration,
     /// Outlasts a lost lease, as the proxy's requests do.
     process: String,
-    /// The id under which it has joined, and when it last asked to stay.
-    member: Option<(String, Instant)>,
+    epoch: Instant,
+    /// How many nodes there were, and how many leases this one had, when it last said so.
+    reported: (usize, usize),
 }
 
 impl Node {
-    pub fn new(store: Store, leases: Leases, wanted: Vec<String>, lease: Duration) -> Self {
-        Self { store, leases, wanted, lease, process: uuid::Uuid::new_v4().to_string(), member: None }
+    pub fn new(context: Context, leases: BTreeMap<String, u64>, lease: Duration) -> Self {
+        Self {
+            reported: (1, leases.len()),
+            offer: Offer { started_at: Timestamp::now(), leases },
+            member: Member::new(lease),
+            process: uuid::Uuid::new_v4().to_string(),
+            epoch: Instant::now(),
+            context,
+            lease,
+        }
     }
 
     /// Joins, or renews the membership if that is due. An expired node joins as a new one.
-    pub async fn join(&mut self) -> Result<(String, Instant)> {
-        let asked = Instant::now();
-        if let Some((id, renewed)) = &mut self.member {
-            if renewed.elapsed() < self.lease / 4 {
-                return Ok((id.clone(), *renewed));
+    pub async fn join(&mut self) -> Result<String> {
+        let (store, asked, term) = (&self.context.store, self.epoch.elapsed(), self.member.term());
+        let id = match self.member.id().map(str::to_owned) {
+            Some(id) if !self.member.must_renew(asked) => return Ok(id),
+            Some(id) if store.renew(&id, term).await? => id,
+            expired => {
+                if expired.is_some() {
+                    tracing::warn!("this node's lease ran out; it drops its work and joins again");
+                    self.member.expired();
+                    self.publish(HashSet::new());
+                }
+                let id = format!("{}/{}", self.process, uuid::Uuid::new_v4());
+                store.join(&id, &self.offer, term).await.map(|()| id)?
             }
-            if self.store.renew(id, self.lease).await? {
-                *renewed = asked;
-                return Ok((id.clone(), asked));
-            }
-            tracing::warn!("this node's lease ran out; it drops its work and joins again");
-            self.member = None;
-            self.leases.0.send_modify(|held| (held.tokens, held.node) = (HashMap::new(), None));
-        }
-        let id = format!("{}/{}", self.process, uuid::Uuid::new_v4());
-        self.store.join(&id, self.lease).await?;
-        Ok(self.member.insert((id, asked)).clone())
+        };
+        self.member.renewed(id.clone(), asked);
+        Ok(id)
     }
 
-    /// Takes every wanted lease that is free, and publishes what the node holds.
+    fn publish(&self, of_newer_nodes: HashSet<String>) {
+        self.context.leases.publish(&self.member, of_newer_nodes, self.epoch, &self.context.stop);
+    }
+
+    /// Makes the moves that are due, and then looks at what came of them.
     pub async fn refresh(&mut self) -> Result<()> {
-        let (id, renewed) = self.join().await?;
-        let holders = self.store.holders().await?;
-        let mut tokens = HashMap::new();
-        for name in &self.wanted {
-            let token = match holders.iter().find(|holder| holder.lease == *name) {
-                Some(holder) => (holder.node == id).then_some(holder.token),
-                None => self.store.acquire(name, &id).await?,
-            };
-            tokens.extend(token.map(|token| (name.clone(), token)));
+        let moves = self.review().await?;
+        for change in &moves {
+            let (id, store) = (self.join().await?, &self.context.store);
+            match change {
+                Move::Acquire(name) => store.acquire(name, &id).await.map(drop)?,
+                Move::Release(name, token) => store.release(name, *token).await?,
+            }
         }
-        let (had, started) = (self.leases.0.borrow().tokens.len(), self.leases.has_started());
-        if tokens.len() < self.wanted.len() && !started {
-            tracing::info!(
-                "another node holds work; this one takes over when that one stops or its lease runs out"
-            );
-        } else if tokens.len() > had && started {
-            tracing::info!(leases = tokens.len() - had, "took over work");
-        }
-        self.leases.0.send_replace(Held {
-            tokens,
-            node: Some(self.process.clone()),
-            trusted_until: Some(renewed + self.lease),
-        });
-        Ok(())
+        if moves.is_empty() { Ok(()) } else { self.review().await.map(drop) }
     }
 
-    /// Never returns.
-    pub async fn keep_leases(&mut self) {
-        let throttle = Throttle::default();
+    async fn review(&mut self) -> Result<Vec<Move>> {
+        let id = self.join().await?;
+        let Context { store, leases, stop, .. } = &self.context;
+        if stop.is_cancelled() && !self.offer.leases.is_empty() {
+            let nothing = Offer { leases: BTreeMap::new(), ..self.offer };
+            store.change_offer(&id, &nothing).await?;
+            self.offer = nothing;
+        }
+        let roster = store.roster().await?;
+        let moves = self.member.review(&roster, self.epoch.elapsed(), |name| leases.is_idle(name));
+        self.publish(roster.leases_of_nodes_after(self.offer.started_at).cloned().collect());
+        let share = (roster.nodes.len(), self.member.held().count());
+        let is_settled =
+            moves.is_empty() && self.member.held().all(|(.., is_open)| is_open) && !stop.is_cancelled();
+        if is_settled && std::mem::replace(&mut self.reported, share) != share {
+            tracing::info!(
+                nodes = share.0,
+                "this node holds {} of {} leases",
+                share.1,
+                self.offer.leases.len()
+            );
+        }
+        Ok(moves)
+    }
+
+    pub async fn keep_leases(&mut self) -> Infallible {
+        let (throttle, stop) = (Throttle::default(), self.context.stop.clone());
         loop {
-            let holds_all = self.leases.0.borrow().tokens.len() == self.wanted.len();
-            tokio::time::sleep(if holds_all { self.lease / 4 } else { STANDBY_POLL }).await;
-            while let Err(error) = self.refresh().await {
+            tokio::select! {
+                () = sleep(self.member.rest()) => {}
+                () = stop.cancelled(), if !self.offer.leases.is_empty() => {}
+            }
+            // Dropping the statement closes its connection, which may lead nowhere any more.
+            let timed_out = |_| Err(Error::Unavailable("timed out".into()));
+            while let Err(error) = timeout(self.lease, self.refresh()).await.unwrap_or_else(timed_out) {
                 throttle.warn(format_args!("cannot renew the lease: {error}"));
-                tokio::time::sleep(DATABASE_PAUSE.min(self.lease / 4)).await;
+                sleep(DATABASE_PAUSE.min(self.lease / 4)).await;
             }
         }
     }
 
     /// Lets another node take over at once. If this fails, the leases run out by themselves.
     pub async fn leave(self) {
-        if let Some((id, _)) = self.member {
-            let _ = self.store.leave(&id).await;
+        if let Some(id) = self.member.id() {
+            let _ = self.context.store.leave(id).await;
         }
     }
 }

@@ -28,7 +28,7 @@ pub(crate) struct Polled {
 /// Pieces of shared SQL. In them `o` is a row of the outbox, and `r` a route.
 pub(crate) trait Dialect {
     /// The route's cursor has passed the event.
-    fn passed(&self) -> &'static str;
+    fn passed(&self) -> String;
     /// The opposite, in a form that an index can serve.
     fn ahead(&self) -> String;
     /// The columns of a route's cursor, in the order of [`Cursor`]'s fields.
@@ -36,7 +36,7 @@ pub(crate) trait Dialect {
     /// The event had committed when the route started "now".
     fn before_start(&self) -> &'static str;
     /// Columns of a cursor and of the start, and values that put them after every committed event.
-    fn cursor_at_end(&self) -> (&'static str, &'static str);
+    fn cursor_at_end(&self) -> (&'static str, String);
     /// The event belongs to the window that `cursor` is in.
     fn in_window(&self, cursor: &Cursor, statement: &mut Statement) -> String;
 
@@ -46,6 +46,8 @@ pub(crate) trait Dialect {
     fn is_in(&self, value: &str, list: &str) -> String;
     /// True while `token` holds its lease, which it then does until the commit.
     fn fence(&self, token: &str) -> String;
+    /// Always true. The statement then fails as [`crate::Error::Waiting`] rather than wait long for a lock.
+    fn limit_lock_wait(&self) -> &'static str;
     /// At least `length` bytes of a text column, if it has them.
     fn start_of(&self, column: &str, length: usize) -> String;
 }
@@ -58,6 +60,15 @@ pub(crate) trait Backend: Dialect + Send + Sync {
     /// Applies the missing migrations in one transaction, and returns the version that it found.
     async fn migrate(&self) -> Result<usize>;
 
+    /// Fails as [`crate::Error::Copied`] if the stored cursors mean nothing here.
+    async fn check_origin(&self) -> Result<()> {
+        Ok(())
+    }
+
+    async fn adopt_copy(&self) -> Result<bool> {
+        Ok(false)
+    }
+
     async fn read(&self, statement: Statement) -> Result<Vec<Row>>;
     /// Runs the statements in one transaction, and returns the rows of each.
     async fn transact(&self, statements: Vec<Statement>) -> Result<Vec<Vec<Row>>>;
@@ -66,9 +77,9 @@ pub(crate) trait Backend: Dialect + Send + Sync {
         Ok(self.transact(vec![statement]).await?.pop().unwrap_or_default())
     }
 
-    async fn join(&self, node: &str, lease: Duration) -> Result<()>;
+    async fn join(&self, node: &str, offer: &str, term: Duration) -> Result<()>;
     /// False if the node had already expired.
-    async fn renew(&self, node: &str, lease: Duration) -> Result<bool>;
+    async fn renew(&self, node: &str, term: Duration) -> Result<bool>;
     async fn live_nodes(&self) -> Result<u64>;
 
     /// The rest of the window that a stored cursor stopped in.

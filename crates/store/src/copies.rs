@@ -4,7 +4,10 @@ use estorno_core::event::Event;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result, sql::Row};
+use crate::{
+    Result,
+    sql::{Row, to_json},
+};
 
 pub(crate) const COPY_COLUMNS: &str = "route, position, created_at, id, topic, key, attributes, payload";
 /// What [`take_copy`] reads from a copy `o` and its held row `h`.
@@ -43,7 +46,7 @@ pub(crate) fn attributes_of(event: &Event) -> String {
         time,
         defect,
     };
-    serde_json::json!(attributes).to_string()
+    to_json(&attributes)
 }
 
 pub(crate) fn take_copy(row: &mut Row) -> Result<Event> {
@@ -58,7 +61,7 @@ pub(crate) fn take_copy(row: &mut Row) -> Result<Event> {
         causation_id,
         time,
         defect,
-    } = serde_json::from_str(&row.take::<String>()?).map_err(|error| Error::Corrupt(error.to_string()))?;
+    } = row.take_json()?;
     let payload = row.take::<Option<Vec<u8>>>()?.map(Into::into);
     Ok(Event {
         seq,

@@ -13,6 +13,14 @@ pub enum Error {
     /// Waiting will not help: wrong credentials, no tables, a second process on one SQLite file.
     #[error("{0}")]
     Setup(String),
+    /// A later version has upgraded the tables.
+    #[error("{0}")]
+    Newer(String),
+    #[error(
+        "this database was copied from another, so its routes' progress must be found again: once the copy is \
+         complete, run `estorno migrate` or `estorno run`"
+    )]
+    Copied,
     /// Other sessions' transactions must end first.
     #[error("{0}")]
     Waiting(String),

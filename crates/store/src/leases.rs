@@ -1,38 +1,33 @@
-//! Which node owns which work.
-//!
-//! A lease tells a node what to work on. It proves nothing, because the node may have been frozen since it
-//! looked. Only a write that is fenced by the lease's token is safe from a takeover.
+//! The nodes and their leases. `estorno_core::leases` decides who takes which.
 
 use std::time::Duration;
 
+use estorno_core::leases::{Holder, Offer, Roster, Token};
+
 use crate::{
-    Result, Store,
-    sql::{Rows, sql},
+    Error, Result, Store,
+    sql::{sql, to_json},
 };
-
-/// Random rather than a counter, since a counter rewinds when the database is restored.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Token(pub(crate) i64);
-
-#[derive(Debug)]
-pub struct Holder {
-    pub lease: String,
-    pub node: String,
-    pub token: Token,
-}
 
 pub(crate) const HOLDER_IS_ALIVE: &str =
     "EXISTS (SELECT 1 FROM estorno.nodes n WHERE n.id = l.node AND n.expires_at > estorno.clock(0))";
 
 impl Store {
-    /// Announces a node, which stays alive for `lease` from now and from each renewal.
-    pub async fn join(&self, node: &str, lease: Duration) -> Result<()> {
-        self.0.join(node, lease).await
+    /// Announces a node, which stays alive for `term` from now and from each renewal.
+    pub async fn join(&self, node: &str, offer: &Offer, term: Duration) -> Result<()> {
+        self.0.join(node, &to_json(offer), term).await
     }
 
-    /// False if the node had expired. It must then drop its work, and join under a new id.
-    pub async fn renew(&self, node: &str, lease: Duration) -> Result<bool> {
-        self.0.renew(node, lease).await
+    /// False if the node had expired.
+    pub async fn renew(&self, node: &str, term: Duration) -> Result<bool> {
+        self.0.renew(node, term).await
+    }
+
+    pub async fn change_offer(&self, node: &str, offer: &Offer) -> Result<()> {
+        self.0
+            .write(sql!("UPDATE estorno.nodes SET offer = $2 WHERE id = $1", node, to_json(offer)))
+            .await
+            .map(drop)
     }
 
     /// Frees all of a node's leases at once.
@@ -44,25 +39,46 @@ impl Store {
         self.0.live_nodes().await
     }
 
-    /// The leases whose nodes are alive.
-    pub async fn holders(&self) -> Result<Vec<Holder>> {
-        let rows = self
-            .0
-            .read(sql!("SELECT name, node, token FROM estorno.leases l WHERE {HOLDER_IS_ALIVE}"))
-            .await?;
-        rows.decode(|row| Ok(Holder { lease: row.take()?, node: row.take()?, token: Token(row.take()?) }))
+    pub async fn roster(&self) -> Result<Roster> {
+        let select = sql!(
+            "SELECT token, name, node FROM estorno.leases l WHERE {HOLDER_IS_ALIVE}
+             UNION ALL SELECT NULL, id, offer FROM estorno.nodes WHERE expires_at > estorno.clock(0)"
+        );
+        let mut roster = Roster::default();
+        for mut row in self.0.read(select).await? {
+            match (row.take()?, row.take()?) {
+                (Some(token), name) => {
+                    _ = roster.holders.insert(name, Holder { node: row.take()?, token: Token(token) })
+                }
+                (None, id) => _ = roster.nodes.insert(id, row.take_json()?),
+            }
+        }
+        Ok(roster)
     }
 
-    /// Takes a lease unless a live node holds it. It waits for the last holder's fenced writes to end.
+    /// Takes a lease unless a live node holds it. It waits a moment for the last holder's fenced writes to end.
     pub async fn acquire(&self, lease: &str, node: &str) -> Result<Option<Token>> {
-        let token: i64 = rand::random();
+        let (token, is_impatient): (i64, _) = (rand::random(), self.0.limit_lock_wait());
         let take = sql!(
-            "INSERT INTO estorno.leases AS l (name, node, token) VALUES ($1, $2, $3) ON CONFLICT (name)
+            "INSERT INTO estorno.leases AS l (name, node, token) SELECT $1, $2, $3 WHERE {is_impatient} ON CONFLICT (name)
              DO UPDATE SET node = excluded.node, token = excluded.token WHERE NOT {HOLDER_IS_ALIVE} RETURNING token",
             lease,
             node,
             token
         );
-        Ok(self.0.write(take).await?.pop().map(|_| Token(token)))
+        match self.0.write(take).await {
+            Err(Error::Waiting(_)) => Ok(None),
+            taken => Ok(taken?.pop().map(|_| Token(token))),
+        }
+    }
+
+    pub async fn release(&self, lease: &str, token: Token) -> Result<()> {
+        let is_impatient = self.0.limit_lock_wait();
+        let free = sql!(
+            "DELETE FROM estorno.leases WHERE name = $1 AND token = $2 AND {is_impatient}",
+            lease,
+            token.0
+        );
+        self.0.write(free).await.map(drop)
     }
 }

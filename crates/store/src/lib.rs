@@ -28,14 +28,13 @@ pub use agenda::{Agenda, Owned};
 use backend::Backend;
 pub use capture::{Barrier, CaptureStatus, Capturer, Change, Chores, SlotStatus, SourceStatus, Stream, size};
 pub use error::{Error, Result};
-use estorno_core::{config::Database, environment::Environment};
+use estorno_core::{config::Database, environment::Environment, leases::Token};
 pub use events::{Delivery, DeliveryState, EventFilter, EventSummary};
 pub use keys::{Claim, KeyChange, KeyFilter, KeyState, KeySummary, KeyWrite};
-pub use leases::{Holder, Token};
 pub use mail::{Letter, Stray};
 pub use outbox::Cursor;
 pub use routes::RouteStatus;
-pub use sagas::{SHARDS, SagaCounts, SagaFilter, SagaKey, SagaSummary, SagaWrite, StoredSaga, shard_lease};
+pub use sagas::{SHARDS, SagaCounts, SagaFilter, SagaKey, SagaSummary, SagaWrite, StoredSaga};
 pub use session::{Page, RouteSession};
 
 /// A handle on one database. Clones share its connections.
@@ -59,12 +58,24 @@ impl Store {
     /// Installs or upgrades the tables, and says whether there was anything to do.
     pub async fn migrate(&self) -> Result<bool> {
         let found = self.0.migrate().await?;
-        if found < self.0.migrations().len() { Ok(true) } else { self.check_version(found).map(|()| false) }
+        if found > self.0.migrations().len() {
+            self.check_version(found)?;
+        }
+        Ok(self.adopt_copy().await? || found < self.0.migrations().len())
+    }
+
+    /// Ends [`Error::Copied`], and says whether there was anything to do. It may rewrite the whole outbox.
+    pub async fn adopt_copy(&self) -> Result<bool> {
+        match self.0.check_origin().await {
+            Err(Error::Copied) => self.0.adopt_copy().await,
+            checked => checked.map(|()| false),
+        }
     }
 
     /// Fails unless the tables are the ones that this version expects.
     pub async fn check_schema(&self) -> Result<()> {
-        self.check_version(self.0.schema_version().await?)
+        self.check_version(self.0.schema_version().await?)?;
+        self.0.check_origin().await
     }
 
     fn check_version(&self, found: usize) -> Result<()> {
@@ -75,9 +86,11 @@ impl Store {
             _ if found < known => {
                 format!("the tables are at version {found}, not {known}: run `estorno migrate`")
             }
-            _ => format!(
-                "the tables are at version {found}, newer than this binary's {known}: upgrade Estorno"
-            ),
+            _ => {
+                return Err(Error::Newer(format!(
+                    "the tables are at version {found}, newer than this binary's {known}: upgrade Estorno"
+                )));
+            }
         };
         Err(Error::Setup(message))
     }

@@ -7,8 +7,7 @@ use serde::Serialize;
 use crate::{
     Owned, Result, SagaKey, Store,
     agenda::take_owned,
-    sagas::to_json,
-    sql::{Param, Row, Rows, sql},
+    sql::{Param, Row, Rows, sql, to_json},
 };
 
 #[derive(Debug)]

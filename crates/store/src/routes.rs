@@ -35,10 +35,6 @@ pub(crate) fn topics_json(route: &Route) -> String {
     serde_json::json!(route.topics).to_string()
 }
 
-fn take_topics(row: &mut Row) -> Result<Vec<String>> {
-    serde_json::from_str(&row.take::<String>()?).map_err(|error| Error::Corrupt(error.to_string()))
-}
-
 impl Store {
     /// What the route matches in the outbox.
     pub(crate) fn patterns(&self, route: &Route) -> Vec<String> {
@@ -73,8 +69,11 @@ impl Store {
             )));
         }
         for route in new {
-            let (columns, values) =
-                if route.start == Some(Start::Now) { backend.cursor_at_end() } else { ("last_seq", "0") };
+            let (columns, values) = if route.start == Some(Start::Now) {
+                backend.cursor_at_end()
+            } else {
+                ("last_seq", "0".into())
+            };
             let start_at = match route.start {
                 Some(Start::At(time)) => Some(time),
                 Some(Start::Now) if route.from.is_some() => Some(Timestamp::now()),
@@ -115,7 +114,7 @@ impl Store {
     /// The topics of every route that reads the outbox, other processes' included.
     pub async fn outbox_topics(&self) -> Result<Vec<String>> {
         let select = sql!("SELECT topics FROM estorno.routes WHERE broker_group IS NULL");
-        Ok(self.0.read(select).await?.decode(take_topics)?.concat())
+        Ok(self.0.read(select).await?.decode(Row::take_json::<Vec<String>>)?.concat())
     }
 
     pub async fn routes(&self) -> Result<Vec<RouteStatus>> {
@@ -152,7 +151,7 @@ impl Store {
         let Some(mut row) = backend.read(statement).await?.pop() else { return Ok(None) };
         Ok(Some(RouteStatus {
             name,
-            topics: take_topics(&mut row)?,
+            topics: row.take_json()?,
             paused: row.take()?,
             error: row.take()?,
             pending: row.take()?,

@@ -4,14 +4,14 @@ use std::{collections::HashSet, sync::Arc};
 
 use estorno_core::saga::{Entry, Mail, Outgoing, Progress, Run, SagaState};
 use jiff::Timestamp;
-use serde::{Serialize, de::DeserializeOwned};
+use serde::Serialize;
 use serde_json::value::RawValue;
 
 use crate::{
-    Error, Result, Store, Token,
+    Result, Store, Token,
     backend::SAGA_COLUMNS,
     leases::HOLDER_IS_ALIVE,
-    sql::{Row, Rows, sql},
+    sql::{Row, Rows, sql, to_json},
 };
 
 /// Sagas are owned in this many groups, each under one lease. `saga_start` in the schema knows it too.
@@ -21,10 +21,6 @@ pub const SHARDS: i64 = 16;
 const HISTORY_PARTS: usize = 300;
 /// Applied in one transition.
 const MAIL_BATCH: usize = 64;
-
-pub fn shard_lease(shard: i64) -> String {
-    format!("sagas:{shard}")
-}
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 pub struct SagaKey {
@@ -67,15 +63,6 @@ impl SagaWrite {
     pub(crate) fn history_json(&self) -> Option<String> {
         (!self.history.is_empty()).then(|| to_json(&self.history))
     }
-}
-
-pub(crate) fn to_json(value: &impl Serialize) -> String {
-    serde_json::to_string(value).expect("what a saga stores has only string keys")
-}
-
-fn take_json<T: DeserializeOwned>(row: &mut Row) -> Result<T> {
-    serde_json::from_str(&row.take::<String>()?)
-        .map_err(|error| Error::Corrupt(format!("a saga's JSON is invalid: {error}")))
 }
 
 #[derive(Debug, Default)]
@@ -121,9 +108,9 @@ impl StoredSaga {
     fn take(row: &mut Row) -> Result<Self> {
         let (name, id, nonce, shard, definition) =
             (row.take()?, row.take()?, row.take()?, row.take()?, row.take()?);
-        let (correlation_id, input) = (row.take()?, take_json::<Box<RawValue>>(row)?.into());
+        let (correlation_id, input) = (row.take()?, row.take_json::<Box<RawValue>>()?.into());
         let run = Run { name, id, nonce, correlation_id, input, started_at: row.take()? };
-        let progress = take_json(row)?;
+        let progress = row.take_json()?;
         let _copies_of_progress: (String, Option<String>) = (row.take()?, row.take()?);
         let (wake_at, ended_at, _takes_replies) = (row.take()?, row.take()?, row.take::<bool>()?);
         Ok(Self {
@@ -168,7 +155,7 @@ impl Store {
             key.name.as_str(),
             key.id.as_str()
         );
-        self.0.read(select).await?.decode(|row| Ok((row.take()?, take_json(row)?)))
+        self.0.read(select).await?.decode(|row| Ok((row.take()?, row.take_json()?)))
     }
 
     /// The oldest first.
@@ -180,7 +167,7 @@ impl Store {
             saga.run.id.as_str(),
             saga.version
         );
-        let parts: Vec<Vec<Entry>> = self.0.read(select).await?.decode(take_json)?;
+        let parts: Vec<Vec<Entry>> = self.0.read(select).await?.decode(Row::take_json)?;
         Ok(parts.into_iter().rev().flatten().chain(saga.progress.history.iter().cloned()).collect())
     }
 

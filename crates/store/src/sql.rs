@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use estorno_core::wal::Snapshot;
 use jiff::Timestamp;
+use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{Error, Result};
 
@@ -111,6 +112,12 @@ impl Row {
         let value = self.0.next().and_then(T::from_cell);
         value.ok_or_else(|| Error::Corrupt(format!("a column is not a {}", std::any::type_name::<T>())))
     }
+
+    /// Takes the next column, which is text that holds JSON.
+    pub fn take_json<T: DeserializeOwned>(&mut self) -> Result<T> {
+        serde_json::from_slice(&self.take::<Vec<u8>>()?)
+            .map_err(|error| Error::Corrupt(format!("a column's JSON is invalid: {error}")))
+    }
 }
 
 pub(crate) trait Rows {
@@ -171,6 +178,10 @@ impl FromCell for String {
     fn from_cell(cell: Cell) -> Option<Self> {
         Vec::from_cell(cell).map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
     }
+}
+
+pub(crate) fn to_json(value: &impl Serialize) -> String {
+    serde_json::to_string(value).expect("what is stored has only string keys")
 }
 
 impl FromCell for Snapshot {

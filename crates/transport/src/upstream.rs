@@ -1,6 +1,6 @@
 //! The service behind a proxy. Messages pass as they are, less the headers that concern one connection.
 
-use std::time::Duration;
+use std::{io, time::Duration};
 
 use bytes::Bytes;
 use estorno_protocol::body::{read_start, rejoin};
@@ -12,11 +12,14 @@ use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
 use hyper::body::{Body, Frame, Incoming};
 use hyper_util::{client::legacy::connect::capture_connection, rt::TokioIo};
 
-use crate::client::{Pool, pool, root_cause};
+use crate::{
+    client::{Pool, pool, root_cause},
+    patience::Upload,
+};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub type Streamed = UnsyncBoxBody<Bytes, hyper::Error>;
+pub type Streamed = UnsyncBoxBody<Bytes, io::Error>;
 
 pub fn whole(body: Bytes) -> Streamed {
     Full::new(body).map_err(|never| match never {}).boxed_unsync()
@@ -51,7 +54,7 @@ impl Upstream {
         if request.body().size_hint().exact().is_none() {
             request.headers_mut().insert(header::TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
         }
-        let mut response = self.send(request.map(BodyExt::boxed_unsync)).await?;
+        let mut response = self.send(request.map(|body| Upload::from(body).boxed_unsync())).await?;
         let has_switched = response.status() == StatusCode::SWITCHING_PROTOCOLS;
         let upgrade = response.headers().get(header::UPGRADE).filter(|_| has_switched).cloned();
         strip_connection_headers(response.headers_mut(), upgrade);
@@ -65,7 +68,7 @@ impl Upstream {
                 }
             });
         }
-        Ok(response.map(BodyExt::boxed_unsync))
+        Ok(response.map(|body| body.map_err(io::Error::other).boxed_unsync()))
     }
 
     /// Returns the answer's head, its body as far as just past `limit`, and its whole body.
@@ -87,7 +90,10 @@ impl Upstream {
                 .await
                 .map_err(|error| Undelivered::Unanswered(root_cause(&error)))?;
             let body = match start.len() > limit {
-                true => StreamBody::new(rejoin(start.clone(), rest).map_ok(Frame::data)).boxed_unsync(),
+                true => {
+                    StreamBody::new(rejoin(start.clone(), rest).map_ok(Frame::data).map_err(io::Error::other))
+                        .boxed_unsync()
+                }
                 false => whole(start.clone()),
             };
             Ok((head, start, body))

@@ -1,6 +1,6 @@
 //! Who may call the API.
 
-use std::{net::IpAddr, sync::Arc};
+use std::net::IpAddr;
 
 use axum::{
     extract::{Request, State},
@@ -8,35 +8,49 @@ use axum::{
     middleware::Next,
     response::Response,
 };
+use estorno_core::config::Config;
+use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
 use super::problem::Problem;
 
-pub async fn check(
-    State(token): State<Option<Arc<str>>>,
-    request: Request,
-    next: Next,
-) -> Result<Response, Problem> {
-    match token {
-        Some(token) if !has_token(request.headers(), &token) => Err(Problem::new(
-            StatusCode::UNAUTHORIZED,
-            "send the configured token as `Authorization: Bearer TOKEN`",
-        )),
-        None if !is_local(request.headers()) => Err(Problem::new(
-            StatusCode::FORBIDDEN,
-            "without a `token`, the API answers only to a loopback Host, and to no other site's page",
-        )),
-        _ => Ok(next.run(request).await),
+/// Hashes, so that comparing one with a guess does not even tell its length.
+#[derive(Clone, Copy)]
+pub struct Tokens {
+    full: Option<[u8; 32]>,
+    read_only: Option<[u8; 32]>,
+}
+
+impl From<&Config> for Tokens {
+    fn from(config: &Config) -> Self {
+        let hash = |token: &Option<String>| token.as_ref().map(|token| Sha256::digest(token).into());
+        Self { full: hash(&config.token), read_only: hash(&config.read_token) }
     }
 }
 
-fn has_token(headers: &HeaderMap, token: &str) -> bool {
-    let sent = headers
-        .get(header::AUTHORIZATION)
-        .and_then(|value| value.as_bytes().split_at_checked("Bearer ".len()));
-    sent.is_some_and(|(scheme, sent)| {
-        scheme.eq_ignore_ascii_case(b"Bearer ") && sent.ct_eq(token.as_bytes()).into()
-    })
+pub async fn check(State(tokens): State<Tokens>, request: Request, next: Next) -> Result<Response, Problem> {
+    let sent = Sha256::digest(bearer(request.headers()).unwrap_or_default());
+    let [may_write, may_read] =
+        [tokens.full, tokens.read_only].map(|token| token.is_some_and(|token| token.ct_eq(&sent[..]).into()));
+    let (status, detail) = match tokens.full {
+        None if !is_local(request.headers()) => (
+            StatusCode::FORBIDDEN,
+            "without a `token`, the API answers only to a loopback Host, and to no other site's page",
+        ),
+        Some(_) if may_read && !request.method().is_safe() => {
+            (StatusCode::FORBIDDEN, "this is the `read_token`, which can only GET")
+        }
+        Some(_) if !may_write && !may_read => {
+            (StatusCode::UNAUTHORIZED, "send the configured token as `Authorization: Bearer TOKEN`")
+        }
+        _ => return Ok(next.run(request).await),
+    };
+    Err(Problem::new(status, detail))
+}
+
+fn bearer(headers: &HeaderMap) -> Option<&[u8]> {
+    let (scheme, token) = headers.get(header::AUTHORIZATION)?.as_bytes().split_at_checked("Bearer ".len())?;
+    scheme.eq_ignore_ascii_case(b"Bearer ").then_some(token)
 }
 
 /// A page in the operator's browser can reach loopback too, directly or by rebinding its own name to it.

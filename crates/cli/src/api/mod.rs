@@ -4,6 +4,7 @@ mod access;
 mod problem;
 mod repairs;
 mod replies;
+mod room;
 mod sagas;
 
 use std::sync::Arc;
@@ -15,11 +16,12 @@ use axum::{
     middleware,
     routing::{get, post},
 };
+use estorno_core::config::Config;
 use estorno_engine::Engine;
 
 use self::problem::Problem;
 
-pub fn router(engine: Arc<Engine>, token: Option<String>) -> Router {
+pub fn router(engine: Arc<Engine>, config: &Config) -> Router {
     let wrong_method =
         async || Problem::new(StatusCode::METHOD_NOT_ALLOWED, "this path does not take that method");
     Router::new()
@@ -34,7 +36,8 @@ pub fn router(engine: Arc<Engine>, token: Option<String>) -> Router {
         .route("/v1/replies/{key}", post(replies::by_key))
         .fallback(async || Problem::new(StatusCode::NOT_FOUND, "there is nothing at this path"))
         .method_not_allowed_fallback(wrong_method)
-        .layer(middleware::from_fn_with_state(token.map(Arc::from), access::check))
+        .layer(middleware::from_fn(room::take))
+        .layer(middleware::from_fn_with_state(config.into(), access::check))
         .route("/healthz", get(async || "ok\n").fallback(wrong_method))
         .route("/readyz", get(ready).fallback(wrong_method))
         .with_state(engine)

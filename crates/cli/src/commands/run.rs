@@ -35,6 +35,7 @@ pub async fn run(options: &Options) -> Outcome {
         .with_env_filter(EnvFilter::try_from_env("ESTORNO_LOG").unwrap_or_else(|_| "off,estorno=info".into()))
         .init();
 
+    estorno_transport::make_room_for_connections();
     let stop = stop_on_signal()?;
     let engine = Arc::new(
         Engine::new(project, environment, stop.clone()).map_err(|error| Failure::usage(error.to_string()))?,
@@ -43,7 +44,7 @@ pub async fn run(options: &Options) -> Outcome {
         .await
         .doing(format_args!("listen on {} (the key `listen`)", config.listen))?;
     tracing::info!("listening on http://{}", listener.local_addr().doing("read the address")?);
-    let service = TowerToHyperService::new(api::router(engine.clone(), config.token.clone()));
+    let service = TowerToHyperService::new(api::router(engine.clone(), &config));
     let server = tokio::spawn(estorno_transport::serve(listener, service, stop.clone()));
 
     let ended = engine.run().await;

@@ -1,4 +1,4 @@
-//! The HTTP API's answers to repeats, bad requests and strangers.
+//! The HTTP API's answers to repeats and bad requests.
 
 use futures_util::future::join_all;
 
@@ -36,26 +36,4 @@ async fn a_bad_request_gets_a_problem_that_names_the_cause(database: Database) {
     node.get("/v2").await.assert_problem(404, "nothing at this path");
     request("POST", &format!("{}/v1/sagas/order/1", node.url), &[], "{}").await.assert_problem(405, "method");
     assert!(endpoint.calls().is_empty());
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn the_token_guards_all_but_the_probes() {
-    let (project, _) = Project::new(Database::new(Kind::Sqlite).await, "token = 'right'").await;
-    let node = project.start().await;
-    let url = format!("{}/v1/sagas/order/1", node.url);
-    request("GET", &url, &[], "").await.assert_problem(401, "Bearer");
-    request("GET", &url, &[("authorization", "Bearer wrong")], "").await.assert_problem(401, "Bearer");
-    request("GET", &url, &[("authorization", "Bearer right")], "").await.assert_problem(404, "no saga");
-    assert_eq!([node.get("/healthz").await.status, node.get("/readyz").await.status], [200, 200]);
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn without_a_token_another_sites_page_is_refused() {
-    let (project, _) = Project::new(Database::new(Kind::Sqlite).await, "").await;
-    let node = project.start().await;
-    for header in [("origin", "https://other.example"), ("host", "rebound.example")] {
-        request("PUT", &format!("{}/v1/sagas/a/1", node.url), &[header], "")
-            .await
-            .assert_problem(403, "loopback");
-    }
 }

@@ -8,7 +8,7 @@
 //! | `text` | Each line must be in the output of the last command or of the node. `…` is any text |
 //! | `shell` | It builds or installs Estorno, which has been done |
 //!
-//! The grants run in `guards`, Rust in the library's own docs, and other languages in `shop`.
+//! The grants run in `guards` and `hosting`, Rust in the library's own docs, and other languages in `shop`.
 
 use std::{
     fs,
@@ -183,8 +183,8 @@ async fn every_example_in_the_reference_runs() {
             .environment
             .extend(["STOCK", "PAYMENTS", "SHIPPING"].map(|name| (name, endpoint.url.clone())));
         project.environment.extend(
-            ["ESTORNO_TOKEN", "BILLING_SECRET", "PAYMENTS_KEY", "KAFKA_PASSWORD"]
-                .map(|name| (name, "secret".into())),
+            ["ESTORNO_READ_TOKEN", "ESTORNO_TOKEN", "BILLING_SECRET", "PAYMENTS_KEY", "KAFKA_PASSWORD"]
+                .map(|name| (name, name.to_lowercase())),
         );
         project.environment.push(("AMQP_URL", "amqp://127.0.0.1".into()));
         Reader::new(project).follow(page).await;

@@ -3,6 +3,7 @@
 #[macro_use]
 mod support;
 
+mod access;
 mod api;
 mod bad_rows;
 mod branches;
@@ -17,9 +18,12 @@ mod docs;
 mod embedded;
 mod examples;
 mod guards;
+mod hosting;
 mod layer;
 mod library;
 mod messages;
+mod nodes;
+mod overload;
 mod proxy;
 mod reading;
 mod repair;

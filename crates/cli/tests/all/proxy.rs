@@ -24,7 +24,7 @@ async fn proxied(database: Database, upstream: &str, settings: &str) -> (Project
         .await
 }
 
-fn address(node: &Node) -> String {
+pub fn address(node: &Node) -> String {
     node.log().split("proxy 1 is at http://").nth(1).unwrap().lines().next().unwrap().to_owned()
 }
 

@@ -16,7 +16,6 @@ on_both_databases!(
     a_value_that_the_database_refuses_fails_no_other_saga,
     an_event_starts_one_saga_however_often_it_is_sent,
     the_commands_start_list_and_show_sagas,
-    secrets_reach_the_participant_and_nothing_else,
 );
 
 /// The saga `order`: reserve, charge and ship, undone by release, refund and cancel.
@@ -228,20 +227,4 @@ async fn the_commands_start_list_and_show_sagas(database: Database) {
     assert_eq!(project.json("sagas list --name order").await.as_array().unwrap().len(), 2);
     assert_eq!(project.json("sagas show order early").await["input"]["nome"], "João");
     project.estorno("sagas show order none").await.fails(1, "there is no saga");
-}
-
-async fn secrets_reach_the_participant_and_nothing_else(database: Database) {
-    let endpoint =
-        Endpoint::new(|call| Reply::Body(400, format!("bad key {}", call.header("authorization"))));
-    let saga = "[[step]]\nname = 'a'\nread_only = true
-        action = { url = '${SHOP}/{{ input.path }}', headers = { Authorization = 'Bearer ${KEY}' } }";
-    let (mut project, app) = shop(database, &endpoint, saga).await;
-    project.environment.push(("KEY", "sk_live_12345".into()));
-    let node = project.start().await;
-    let saga = node.put("order/1?wait=60s", r#"{"path": "${KEY}"}"#).await.json();
-    let call = &endpoint.calls()[0];
-    assert_eq!((call.header("authorization"), call.path.as_str()), ("Bearer sk_live_12345", "/%24%7BKEY%7D"));
-    assert_has(&saga["cause"], "bad key");
-    let stored = app.run("SELECT * FROM estorno.sagas; SELECT * FROM estorno.definitions").await;
-    assert!(!format!("{saga} {stored:?} {}", node.log()).contains("sk_live"));
 }

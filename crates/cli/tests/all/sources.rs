@@ -306,12 +306,3 @@ async fn a_number_that_was_skipped_at_the_start_is_sent_when_it_is_used_again() 
         ["second", "new"]
     );
 }
-
-#[tokio::test(flavor = "multi_thread")]
-async fn a_source_whose_progress_is_from_another_cluster_stops() {
-    let (project, app, _) = with_tables(Database::new(Kind::Postgres).await, BARE_TABLE, BARE).await;
-    apply_printed_ddl(&project, &app).await;
-    project.estorno("migrate").await.ok();
-    app.run("UPDATE estorno.sources SET done = '4000000000:4000000000:'").await;
-    project.estorno("run").await.fails(1, "as after a restore");
-}

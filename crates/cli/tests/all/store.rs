@@ -5,12 +5,13 @@ use std::{sync::Arc, time::Duration};
 use estorno_core::{
     config::{Config, Retention, Route},
     environment::Environment,
+    leases::{Offer, Token},
     relay::{Checkpoint, Origin, Room},
     saga::{Progress, Run},
     source::Source,
 };
 use estorno_store::{
-    Claim, Error, KeyChange, KeyFilter, KeyWrite, RouteSession, SagaWrite, Store, StoredSaga, Token,
+    Claim, Error, KeyChange, KeyFilter, KeyWrite, RouteSession, SagaWrite, Store, StoredSaga,
 };
 use jiff::Timestamp;
 
@@ -43,7 +44,7 @@ fn route(name: &str, settings: &str) -> Route {
 }
 
 async fn lease(store: &Store, node: &str) -> Token {
-    store.join(node, HOUR).await.unwrap();
+    store.join(node, &Offer::default(), HOUR).await.unwrap();
     store.acquire("work", node).await.unwrap().unwrap()
 }
 
@@ -128,7 +129,8 @@ async fn a_takeover_waits_for_a_fenced_write_that_has_begun() {
     eventually("the write is past its fence", async || observer.number(waiting).await == 1).await;
     store.leave("first").await.unwrap();
     let takeover = tokio::spawn(async move {
-        lease(&store, "second").await;
+        store.join("second", &Offer::default(), HOUR).await.unwrap();
+        while store.acquire("work", "second").await.unwrap().is_none() {}
         store.saga(&saga("a", 0, None).saga.key()).await.unwrap().unwrap().version
     });
     eventually("the takeover waits or ends", async || {

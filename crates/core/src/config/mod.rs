@@ -27,6 +27,7 @@ use toml::Spanned;
 
 use crate::{
     environment::{Environment, Unresolved},
+    limits,
     source::{Problem, Source, parse_duration},
 };
 
@@ -41,6 +42,7 @@ struct File {
     service: Option<Text>,
     listen: Option<Text>,
     token: Option<Text>,
+    read_token: Option<Text>,
     sagas: Option<Text>,
     lease: Option<Text>,
     #[serde(default)]
@@ -99,6 +101,7 @@ pub struct Config {
     pub service: String,
     pub listen: SocketAddr,
     pub token: Option<String>,
+    pub read_token: Option<String>,
     pub lease: Duration,
     pub retention: Retention,
     pub capture: Capture,
@@ -180,7 +183,11 @@ impl Config {
         let Basics { database, sagas, retention, capture, .. } = Basics::read(&file, reader, folder)?;
         capture.wal_database.as_ref().map_err(Problem::clone)?;
 
-        let token = reader.optional(&file.token, not_empty)?;
+        let token = reader.optional(&file.token, parse_token)?;
+        let read_token = reader.optional(&file.read_token, |text| match &token {
+            Some(token) if *token != text => parse_token(text),
+            _ => Err("`read_token` needs a `token` that differs from it".to_owned()),
+        })?;
         let listen = reader.optional(&file.listen, |text| match parse_address(&text)? {
             address if address.ip().is_loopback() || token.is_some() => Ok(address),
             _ => Err("listening beyond loopback needs a `token`".to_owned()),
@@ -190,6 +197,10 @@ impl Config {
             _ => Err("`lease` must be at least 1s".to_owned()),
         })?;
 
+        if let Some(route) = file.route.get(limits::ROUTES) {
+            return Err(source
+                .problem_at(route.name.span(), format!("there may be at most {} routes", limits::ROUTES)));
+        }
         let mut names = HashSet::new();
         if let Some(route) = file.route.iter().find(|route| !names.insert(route.name.get_ref())) {
             return Err(source.problem_at(route.name.span(), "two routes have this name"));
@@ -210,7 +221,16 @@ impl Config {
             database,
             sagas,
             token,
+            read_token,
         })
+    }
+}
+
+/// One that ends in a line break, as a mounted secret may, could never be sent.
+fn parse_token(text: String) -> Result<String, String> {
+    match not_empty(text)? {
+        text if text.bytes().all(|byte| byte.is_ascii_graphic()) => Ok(text),
+        _ => Err("a token has only visible ASCII characters: no space and no line break".to_owned()),
     }
 }
 
@@ -228,12 +248,13 @@ impl Retention {
                 Some(blamed) if kept < outbox => Err(reader.source.problem_at(
                     blamed.span(),
                     format!(
-"`retention.{key}` ({}) is shorter than `outbox.retention` ({}), so a replayed event could \
+                        "`retention.{key}` ({}) is shorter than `outbox.retention` ({}), so a replayed event could \
                          take effect twice; raise `{key}` under [retention]",
-value.as_ref().map_or("30d", |text| text.get_ref()),
-file.outbox.retention.as_ref().map_or("7d", |text| text.get_ref()),
-),)),
-_ => Ok(kept),
+                        value.as_ref().map_or("30d", |text| text.get_ref()),
+                        file.outbox.retention.as_ref().map_or("7d", |text| text.get_ref()),
+                    ),
+                )),
+                _ => Ok(kept),
             }
         };
         Ok(Self {

@@ -10,7 +10,7 @@ use super::{
     machine::Saga,
     progress::{Phase, Place, parse_json},
 };
-use crate::{expression::Expression, limits};
+use crate::{environment::Environment, expression::Expression, limits};
 
 #[derive(Debug, Default)]
 pub struct Response {
@@ -47,6 +47,23 @@ pub(super) enum Verdict {
     NotSent(String),
     /// `done_when` or `refused_when` failed, so only a person can tell.
     Unreadable(String),
+}
+
+impl Verdict {
+    /// An output is stored and shown, and its participant may have echoed the call.
+    pub(super) fn without_secrets<'a>(
+        self,
+        environment: &Environment,
+        names: impl Iterator<Item = &'a str>,
+    ) -> Self {
+        let Self::Done { output: Some(output), .. } = &self else { return self };
+        let scrubbed = environment.scrub_data(output.get(), names);
+        if scrubbed == output.get() {
+            return self;
+        }
+        let note = "the answer quoted a variable of the call, so its output has the variable's name instead";
+        Self::Done { output: parse_json(scrubbed.as_bytes()).ok(), note: Some(note.to_owned()) }
+    }
 }
 
 impl Response {

@@ -60,6 +60,7 @@ impl Saga {
         environment: &Environment,
         now: Timestamp,
     ) {
+        let verdict = verdict.without_secrets(environment, self.endpoint(place, phase).variables());
         let (what, error) = match &verdict {
             Verdict::Done { note, .. } => (Happening::Done, note.as_ref()),
             Verdict::Refused(error) => (Happening::Refused, Some(error)),

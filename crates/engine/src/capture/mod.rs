@@ -9,7 +9,8 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 use estorno_core::{
     config::{Capture, Config},
     environment::Environment,
-    text::one_line,
+    leases::Offer,
+    text::{one_line, stable_hash},
 };
 use estorno_store::{Capturer, Chores, Error, Result, Store};
 use tokio::{
@@ -20,7 +21,7 @@ use tokio::{
 pub(crate) use self::tail::SharedTail;
 use crate::{Context, DATABASE_PAUSE, throttle::Throttle};
 
-pub(crate) const LEASE: &str = "capture";
+const LEASE: &str = "capture";
 /// How long `migrate` may keep a node from capturing, if it is killed.
 const SETUP_LEASE: Duration = Duration::from_secs(20);
 const BUSY_POLL: Duration = Duration::from_millis(5);
@@ -30,6 +31,13 @@ const REST_PER_WORK: u32 = 5;
 /// How long the tables are polled between tries at the WAL.
 const RETRY_GAP: Duration = Duration::from_secs(1);
 const MARK_GAP: Duration = Duration::from_millis(200);
+
+/// In a rollout, it goes to a node that knows the newest sources.
+pub(crate) fn offer(config: &Capture) -> Option<(String, u64)> {
+    let sources = config.sources.iter().map(|source| (&source.table, source.deleted_by_application));
+    let settings = serde_json::json!([config.reads_wal, Vec::from_iter(sources)]).to_string();
+    config.is_active().then(|| (LEASE.to_owned(), stable_hash(settings.as_bytes())))
+}
 
 /// Registers the sources and makes the slot, unless a running node has that job. Returns a warning, if there is one.
 pub async fn set_up(
@@ -42,7 +50,7 @@ pub async fn set_up(
     }
     let (mut capturer, node) = (Capturer::new(store, config, environment)?, uuid::Uuid::new_v4().to_string());
     store.check_tables(config).await?;
-    store.join(&node, SETUP_LEASE).await?;
+    store.join(&node, &Offer::default(), SETUP_LEASE).await?;
     let prepared = async {
         if store.acquire(LEASE, &node).await?.is_some() {
             prepare(&mut capturer, config).await
@@ -58,7 +66,7 @@ pub async fn set_up(
 pub(crate) async fn start(context: &Context, config: &Capture) -> Result<()> {
     let mut capturer = Capturer::new(&context.store, config, &context.environment)?;
     context.store.check_tables(config).await?;
-    if context.leases.get(LEASE).is_none() {
+    if context.leases.token(LEASE).is_none() {
         return Ok(());
     }
     let is_first_time = !context.store.capture_status().await?.has_had_a_slot();
@@ -108,22 +116,22 @@ pub(crate) async fn run(context: Context, config: Arc<Config>) {
             return tidy(&context.store, &capturer, &throttle).await;
         }
         loop {
-            let (token, chores) = (context.leases.acquired(LEASE).await, watch::Sender::new(None));
+            let (hold, chores) = (context.leases.hold(LEASE).await, watch::Sender::new(None));
             tokio::select! {
                 never = own(&context, &mut capturer, &config.capture, &chores, &throttle) => match never {},
                 never = do_chores(chores.subscribe(), &throttle) => match never {},
-                () = context.leases.lost(LEASE, token) => {}
+                () = hold.closing.cancelled() => {}
             }
         }
     };
     context.stop.run_until_cancelled(work).await;
 }
 
-/// For a node that only polls: drops a slot that is left, once no other node captures.
+/// For a node that only polls: drops a slot that is left, once no other node would capture.
 async fn tidy(store: &Store, capturer: &Capturer<'_>, throttle: &Throttle) {
     loop {
         let tidied = async {
-            let is_free = store.holders().await?.iter().all(|holder| holder.lease != LEASE);
+            let is_free = store.roster().await?.nodes.values().all(|offer| !offer.leases.contains_key(LEASE));
             if is_free {
                 leave_wal(capturer).await?;
                 capturer.note(None).await?;

@@ -4,10 +4,10 @@ use std::{panic::AssertUnwindSafe, sync::Arc};
 
 use estorno_core::{
     config::origin_of,
+    leases::{Token, shard_lease},
     limits,
     saga::{Call, Invocation, Outcome, Saga},
 };
-use estorno_store::{Token, shard_lease};
 use futures_util::{FutureExt, future::Either};
 use jiff::Timestamp;
 use tokio::time::{sleep, timeout};

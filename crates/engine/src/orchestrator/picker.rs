@@ -5,8 +5,8 @@ use std::{
     time::Duration,
 };
 
-use estorno_core::saga::asks_for;
-use estorno_store::{Owned, Result, shard_lease};
+use estorno_core::{leases::shard_lease, saga::asks_for};
+use estorno_store::{Owned, Result};
 use jiff::Timestamp;
 
 use super::{Orchestrator, task::Task};
@@ -34,7 +34,7 @@ impl Orchestrator {
 
     async fn pick_up(self: &Arc<Self>) -> Result<()> {
         let (store, mut shards) = (&self.context.store, self.catalog.shards());
-        shards.retain(|&shard| self.context.leases.get(&shard_lease(shard)).is_some());
+        shards.retain(|&shard| self.context.leases.try_hold(&shard_lease(shard)).is_some());
         let limit = self.live.capacity() + 1;
         let agenda = store.agenda(&shards, Timestamp::now(), limit).await?;
         self.live.set_backlog(agenda.due.len() == limit || agenda.with_mail.len() == limit);
@@ -56,11 +56,10 @@ impl Orchestrator {
         if reason == Reason::Mail && self.live.tell_of_mail(&key) {
             return;
         }
-        if let Some(token) = self.context.leases.get(&shard_lease(shard))
-            && !self.context.stop.is_cancelled()
+        if let Some(hold) = self.context.leases.try_hold(&shard_lease(shard))
             && let Some(slot) = self.live.admit(key)
         {
-            self.tasks.spawn(Task::resume(self.clone(), slot, token, reason));
+            self.tasks.spawn(Task::resume(self.clone(), slot, hold, reason));
         }
     }
 

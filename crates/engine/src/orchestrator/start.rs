@@ -3,11 +3,12 @@
 use std::sync::{Arc, atomic::Ordering};
 
 use estorno_core::{
+    leases::shard_lease,
     limits,
     saga::{Definition, Run, Saga, check_id},
     text,
 };
-use estorno_store::{Error, SHARDS, SagaKey, SagaWrite, Store, StoredSaga, shard_lease};
+use estorno_store::{Error, SHARDS, SagaKey, SagaWrite, Store, StoredSaga};
 use jiff::Timestamp;
 use tokio::sync::oneshot;
 
@@ -45,7 +46,7 @@ impl StartError {
 impl Orchestrator {
     /// Makes a saga durable, or finds it there already.
     pub async fn start(self: &Arc<Self>, new: NewSaga<'_>) -> Result<Arc<StoredSaga>, StartError> {
-        let crate::Context { store, leases, stop, .. } = &self.context;
+        let crate::Context { store, leases, .. } = &self.context;
         if !leases.has_started() {
             return Err(Error::Unavailable("this node has not reached it yet".into()).into());
         }
@@ -62,15 +63,15 @@ impl Orchestrator {
         let first = stored.shard;
         let mut shards =
             (0..SHARDS).map(|offset| if first < SHARDS { (first + offset) % SHARDS } else { first });
-        let owned = shards.find_map(|shard| Some((shard, leases.get(&shard_lease(shard))?)));
-        if let Some((shard, token)) = owned.filter(|_| !stop.is_cancelled())
+        let owned = shards.find_map(|shard| Some((shard, leases.try_hold(&shard_lease(shard))?)));
+        if let Some((shard, hold)) = owned
             && let Some(slot) = self.live.admit_new(stored.key())
         {
             // The insert carries the first intent, which saves a commit. It runs in the saga's own task, so
             // a caller that hangs up cannot leave an intent with no call.
             stored.shard = shard;
             let (report, inserted) = oneshot::channel();
-            self.tasks.spawn(Task::begin(self.clone(), slot, token, (stored.clone(), definition), report));
+            self.tasks.spawn(Task::begin(self.clone(), slot, hold, (stored.clone(), definition), report));
             if let Some(saga) = inserted.await.unwrap_or(Ok(None))? {
                 return Ok(saga);
             }

@@ -3,17 +3,18 @@
 use std::{mem::take, sync::Arc, time::Duration};
 
 use estorno_core::{
+    leases::shard_lease,
     retry::until,
-    saga::{Definition, Outcome, Outgoing, Place, Saga},
+    saga::{Definition, Outcome, Outgoing, Place, Saga, missing_variables},
 };
-use estorno_store::{Error, Result, SagaWrite, StoredSaga, Token};
+use estorno_store::{Error, Result, SHARDS, SagaWrite, StoredSaga};
 use jiff::Timestamp;
 use tokio::{sync::oneshot, task::JoinSet, time::sleep};
 
 use super::{
     Orchestrator, catalog::home_shard, live::Slot, participants::Seat, picker::Reason, start::now_in_millis,
 };
-use crate::DATABASE_PAUSE;
+use crate::{Context, DATABASE_PAUSE, leases::Hold};
 
 /// A saga that must wait longer gives up its place in memory.
 const LONGEST_LIVE_WAIT: Duration = Duration::from_secs(1);
@@ -25,7 +26,7 @@ const HISTORY_IN_ROW: usize = 32;
 pub(super) struct Task<'a> {
     orchestrator: &'a Arc<Orchestrator>,
     slot: &'a Slot,
-    token: Token,
+    hold: &'a Hold,
     saga: Saga,
     stored: Arc<StoredSaga>,
     next_version: i64,
@@ -54,7 +55,7 @@ impl<'a> Task<'a> {
     fn new(
         orchestrator: &'a Arc<Orchestrator>,
         slot: &'a Slot,
-        token: Token,
+        hold: &'a Hold,
         stored: StoredSaga,
         definition: Arc<Definition>,
     ) -> Self {
@@ -70,7 +71,7 @@ impl<'a> Task<'a> {
             taken_mail: Vec::new(),
             orchestrator,
             slot,
-            token,
+            hold,
         }
     }
 
@@ -78,11 +79,11 @@ impl<'a> Task<'a> {
     pub async fn begin(
         orchestrator: Arc<Orchestrator>,
         slot: Slot,
-        token: Token,
+        hold: Hold,
         (new, definition): (StoredSaga, Arc<Definition>),
         report: oneshot::Sender<Result<Option<Arc<StoredSaga>>>>,
     ) {
-        let mut task = Task { next_version: 0, ..Task::new(&orchestrator, &slot, token, new, definition) };
+        let mut task = Task { next_version: 0, ..Task::new(&orchestrator, &slot, &hold, new, definition) };
         match task.advance().await {
             Ok(then) => {
                 let _ = report.send(Ok(Some(task.stored.clone())));
@@ -93,7 +94,7 @@ impl<'a> Task<'a> {
         }
     }
 
-    pub async fn resume(orchestrator: Arc<Orchestrator>, slot: Slot, token: Token, reason: Reason) {
+    pub async fn resume(orchestrator: Arc<Orchestrator>, slot: Slot, hold: Hold, reason: Reason) {
         let resumed = async {
             let (context, catalog) = (&orchestrator.context, &orchestrator.catalog);
             let Some((mut stored, has_mail)) = context.store.saga_with_mail(&slot.key).await? else {
@@ -102,7 +103,7 @@ impl<'a> Task<'a> {
             // The poll that found it may be older than its last task's last commit.
             let has_turn = reason == Reason::Turn && stored.waits_for.is_some();
             let is_due = stored.wake_at.is_some_and(|wake_at| wake_at <= Timestamp::now());
-            let is_ours = context.leases.get(&estorno_store::shard_lease(stored.shard)) == Some(token);
+            let is_ours = context.leases.token(&shard_lease(stored.shard)) == Some(hold.token);
             if !(is_ours && (is_due || has_mail || has_turn)) {
                 return Ok(());
             }
@@ -112,23 +113,19 @@ impl<'a> Task<'a> {
                 && let Some(definition) = catalog.named(&stored.run.name).await?
             {
                 stored.definition.clone_from(&definition.hash);
-                if let Some(shard) = home_shard(&stored.run.name, &definition) {
-                    let moved = StoredSaga {
-                        shard,
-                        version: stored.version + 1,
-                        wake_at: Some(now_in_millis()),
-                        ..stored
-                    };
-                    return orchestrator
-                        .committer
-                        .write(SagaWrite::new(moved.into(), Some(token)))
-                        .await
-                        .map(drop);
-                }
             }
             let definition = catalog.pinned(&stored.definition).await?;
+            if let Some(shard) = better_shard(context, &stored, &definition) {
+                let (version, wake_at) = (stored.version + 1, Some(now_in_millis()));
+                let moved = StoredSaga { shard, version, wake_at, waits_for: None, ..stored };
+                return orchestrator
+                    .committer
+                    .write(SagaWrite::new(moved.into(), Some(hold.token)))
+                    .await
+                    .map(drop);
+            }
             let mut task =
-                Task { has_queued: has_turn, ..Task::new(&orchestrator, &slot, token, stored, definition) };
+                Task { has_queued: has_turn, ..Task::new(&orchestrator, &slot, &hold, stored, definition) };
             task.saga.resume(&context.environment, Timestamp::now());
             if has_mail {
                 task.read_mail().await?;
@@ -140,7 +137,7 @@ impl<'a> Task<'a> {
     }
 
     async fn drive(mut self, mut then: Then) -> Result<()> {
-        let (stop, slot) = (&self.orchestrator.context.stop, self.slot);
+        let (stop, slot) = (&self.hold.closing, self.slot);
         while let Then::Stay(wake_at) = then {
             let timer = async { sleep(until(wake_at.unwrap_or(NEVER), Timestamp::now())).await };
             tokio::select! {
@@ -192,7 +189,7 @@ impl<'a> Task<'a> {
     /// Decides what comes next, makes that durable, and starts its calls.
     async fn advance(&mut self) -> Result<Then> {
         let (orchestrator, now) = (self.orchestrator, now_in_millis());
-        let is_stopping = orchestrator.context.stop.is_cancelled();
+        let is_stopping = self.hold.closing.is_cancelled();
         let (mut spare, mut seats, mut full) = (take(&mut self.seats), Vec::new(), Vec::new());
         let next = self.saga.next(Timestamp::now(), |call| {
             let participant = orchestrator.participant(&self.slot.key.name, call);
@@ -234,7 +231,7 @@ impl<'a> Task<'a> {
         self.commit((!has_ended).then_some(wake_at), waits_for, next.commands).await?;
 
         for (call, seat) in next.calls.into_iter().zip(seats) {
-            let outcome = orchestrator.call(&self.saga, &call, self.stored.shard, self.token);
+            let outcome = orchestrator.call(&self.saga, &call, self.stored.shard, self.hold.token);
             self.calls_in_flight += 1;
             self.jobs.spawn(async move {
                 let _seat = seat;
@@ -268,7 +265,8 @@ impl<'a> Task<'a> {
             version,
         });
         let taken_mail = take(&mut self.taken_mail);
-        let write = SagaWrite { saga: stored.clone(), fence: Some(self.token), events, taken_mail, history };
+        let write =
+            SagaWrite { saga: stored.clone(), fence: Some(self.hold.token), events, taken_mail, history };
         if !orchestrator.committer.write(write).await? {
             return Err(Error::Stale);
         }
@@ -278,6 +276,20 @@ impl<'a> Task<'a> {
         (self.stored, self.next_version) = (stored, version + 1);
         Ok(())
     }
+}
+
+/// A saga defined in Rust belongs with its code. In a rollout, one whose file or variables this node lacks goes to a
+/// newer node, rather than use up its attempts here.
+fn better_shard(context: &Context, saga: &StoredSaga, definition: &Definition) -> Option<i64> {
+    let is_unfit =
+        || saga.definition.is_empty() || missing_variables(definition, "", &context.environment).is_err();
+    let newer = || {
+        let mut shards = (0..SHARDS).map(|offset| (saga.shard + offset) % SHARDS);
+        is_unfit().then(|| shards.find(|&shard| context.leases.is_with_a_newer_node(&shard_lease(shard))))?
+    };
+    home_shard(&saga.run.name, definition)
+        .or_else(newer)
+        .filter(|&shard| shard != saga.shard && saga.ended_at.is_none())
 }
 
 async fn finish(orchestrator: &Orchestrator, slot: &Slot, result: Result<()>) {

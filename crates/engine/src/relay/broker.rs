@@ -5,16 +5,17 @@ use std::{sync::Arc, time::Duration};
 use estorno_core::{
     config::{Intake, Route},
     environment::Environment,
+    leases::{Token, route_lease},
     limits,
     relay::{Checkpoint, Load, Loaded, Origin, Room},
 };
-use estorno_store::{Cursor, Error, Page, Result, RouteSession, Token};
+use estorno_store::{Cursor, Error, Page, Result, RouteSession};
 use estorno_transport::{Interest, Subscription, subscriber};
 use jiff::Timestamp;
 use tokio::{sync::Notify, time::Instant};
 
-use super::{REFRESH_GAP, feed::Feed, fit_to_show, lease_name};
-use crate::{Context, node::Leases, throttle::Throttle};
+use super::{REFRESH_GAP, feed::Feed, fit_to_show};
+use crate::{Context, leases::Leases, throttle::Throttle};
 
 /// How many of a broker's messages a few failing keys may have set aside, in search of another key.
 const SEARCH_DEPTH: usize = 50_000;
@@ -51,7 +52,7 @@ impl<'a> BrokerFeed<'a> {
             intake,
             environment: &context.environment,
             throttle,
-            lease: (&context.leases, lease_name(&route.name), token),
+            lease: (&context.leases, route_lease(&route.name), token),
             next_seq: session.first_free_seq().await?,
             subscription: subscribe(interest, arrived),
             session,

@@ -12,20 +12,17 @@ use std::{sync::Arc, time::Duration};
 use estorno_core::{
     config::{Config, Route},
     environment::Environment,
+    leases::route_lease,
     text::one_line,
 };
-use estorno_store::{Error, Result, Token};
+use estorno_store::{Error, Result};
 use tokio::sync::Notify;
 
 use self::{broker::BrokerFeed, courier::Courier, outbox::OutboxFeed, pump::Pump};
-use crate::{Context, DATABASE_PAUSE, Handler, orchestrator::Orchestrator, throttle::Throttle};
+use crate::{Context, DATABASE_PAUSE, Handler, leases::Hold, orchestrator::Orchestrator, throttle::Throttle};
 
 /// How soon a route that is not polling notices an operator's command.
 const REFRESH_GAP: Duration = Duration::from_millis(250);
-
-pub(crate) fn lease_name(route: &str) -> String {
-    format!("route:{route}")
-}
 
 /// Makes a cause fit to store and to log.
 fn fit_to_show(cause: &str, route: &Route, environment: &Environment) -> String {
@@ -42,12 +39,13 @@ pub(crate) async fn run(
 ) {
     let route = &config.routes[index];
     let courier = Courier::new(&context, route, &config.service, orchestrator, handler);
-    let (lease, throttle) = (lease_name(&route.name), Throttle::default());
-    while let Some(token) = context.stop.run_until_cancelled(context.leases.acquired(&lease)).await {
+    let (lease, throttle) = (route_lease(&route.name), Throttle::default());
+    while let Some(hold) = context.stop.run_until_cancelled(context.leases.hold(&lease)).await {
         let ended = tokio::select! {
-            ended = own(&context, route, token, &courier, &throttle) => ended,
-            () = context.leases.lost(&lease, token) => Ok(()),
+            ended = own(&context, route, &hold, &courier, &throttle) => ended,
+            () = context.leases.lost(&lease, hold.token) => Ok(()),
         };
+        drop(hold);
         if let Err(error) = ended {
             let hint = if matches!(error, Error::Stale) {
                 " (a takeover, a failover, a rename or a forget)"
@@ -60,17 +58,18 @@ pub(crate) async fn run(
     }
 }
 
-/// Returns when the node stops, or an operator has changed the route.
+/// Returns when the lease closes, or an operator has changed the route.
 async fn own(
     context: &Context,
     route: &Route,
-    token: Token,
+    hold: &Hold,
     courier: &Courier<'_>,
     throttle: &Throttle,
 ) -> Result<()> {
+    let (token, stop) = (hold.token, &hold.closing);
     let mut session = context.store.open_route(route, token).await?;
     if !session.paused {
-        let (arrived, stop) = (Arc::new(Notify::new()), &context.stop);
+        let arrived = Arc::new(Notify::new());
         let Some(intake) = &route.from else {
             context.tail.subscribe(&arrived);
             let feed = OutboxFeed::new(context, route, (session, token));
@@ -80,9 +79,7 @@ async fn own(
             BrokerFeed::open(context, (route, intake), (session, token), throttle, arrived.clone()).await?;
         return Pump::new(route, &feed, throttle).await?.run(feed, &arrived, courier, stop).await;
     }
-    while !session.outdated
-        && context.stop.run_until_cancelled(tokio::time::sleep(REFRESH_GAP)).await.is_some()
-    {
+    while !session.outdated && stop.run_until_cancelled(tokio::time::sleep(REFRESH_GAP)).await.is_some() {
         session.refresh().await?;
     }
     Ok(())

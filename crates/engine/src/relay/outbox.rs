@@ -4,13 +4,14 @@ use std::{sync::Arc, time::Duration};
 
 use estorno_core::{
     config::Route,
+    leases::{Token, route_lease},
     relay::{Checkpoint, Load, Loaded, Room},
     wal::{Next, Snapshot},
 };
-use estorno_store::{Cursor, Error, Page, Result, RouteSession, Token};
+use estorno_store::{Cursor, Error, Page, Result, RouteSession};
 use tokio::time::Instant;
 
-use super::{REFRESH_GAP, feed::Feed, lease_name};
+use super::{REFRESH_GAP, feed::Feed};
 use crate::Context;
 
 /// A silent WAL may be far behind, or cut off, so the table is still asked this often.
@@ -29,7 +30,7 @@ pub(super) struct OutboxFeed<'a> {
 
 impl<'a> OutboxFeed<'a> {
     pub fn new(context: &'a Context, route: &'a Route, (session, token): (RouteSession, Token)) -> Self {
-        let (lease, now) = ((lease_name(&route.name), token), Instant::now());
+        let (lease, now) = ((route_lease(&route.name), token), Instant::now());
         Self { context, route, lease, session, read: None, heard: now, refreshed: now }
     }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::{catalog::Kind, source::Source};
 use crate::{
     Result, Store,
+    postgres::IS_NO_COPY,
     sql::{millis, sql},
 };
 
@@ -75,7 +76,8 @@ impl Chores {
             let prune = sql!(
                 "WITH old AS MATERIALIZED (
                      SELECT t.tableoid, t.ctid FROM {name} t
-                     WHERE t.{time} < estorno.clock($2) AND NOT {owed} AND EXISTS (SELECT FROM estorno.sources WHERE id = $1)
+                     WHERE t.{time} < estorno.clock($2) AND NOT {owed} AND {IS_NO_COPY}
+                         AND EXISTS (SELECT FROM estorno.sources WHERE id = $1)
                      LIMIT {BATCH}
                  )
                  DELETE FROM {name} t WHERE t.ctid = ANY (ARRAY(SELECT ctid FROM old)) AND (t.tableoid, t.ctid) IN (TABLE old)

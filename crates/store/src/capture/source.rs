@@ -41,7 +41,7 @@ impl Source {
         let find = || {
             sql!(
                 "SELECT id, version, salt, start_at, done::text, stamped, lsn, membership, gap, deleted_by_application,
-                     table_oid, pg_snapshot_xmax(done) > pg_snapshot_xmax(pg_current_snapshot())
+                     table_oid, is_from_a_copy
                  FROM estorno.sources WHERE name = $1",
                 table.name.as_str()
             )
@@ -72,11 +72,12 @@ impl Source {
             is_draining: false,
             table,
         };
-        let (deleted, table_oid, is_ahead): (bool, u32, bool) = (row.take()?, row.take()?, row.take()?);
-        if is_ahead && !source.table.mapping.marks_rows() {
-            return Err(Error::Setup(format!(
-                "the progress of the source {0} is from another cluster, as after a restore. Take it out of the \
-                 configuration, run `estorno sources forget '{0}'`, and put it back with a `start` before the dump",
+        let (deleted, table_oid, is_from_a_copy): (bool, u32, bool) = (row.take()?, row.take()?, row.take()?);
+        // Reading such a table again would repeat its whole history, which no inbox remembers.
+        if is_from_a_copy && !source.table.mapping.marks_rows() && !deleted {
+            return Err(Error::Waiting(format!(
+                "the source {0} cannot tell which rows it has read, since the database is a copy. Take it out of the \
+                 configuration, run `estorno sources forget '{0}'`, and put it back with a `start` before the copy",
                 source.table.name
             )));
         }
@@ -86,9 +87,10 @@ impl Source {
         if table_oid != source.table.id {
             source.gap = Some("its table was replaced or restored".to_owned());
         }
-        if (deleted, table_oid) != (deletes, source.table.id) {
+        if is_from_a_copy || (deleted, table_oid) != (deletes, source.table.id) {
             let change = sql!(
-                "UPDATE estorno.sources SET deleted_by_application = $2, table_oid = $3, gap = $4 WHERE id = $1",
+                "UPDATE estorno.sources SET deleted_by_application = $2, table_oid = $3, gap = $4, is_from_a_copy = false
+                 WHERE id = $1",
                 source.id,
                 deletes,
                 i64::from(source.table.id),

@@ -201,8 +201,40 @@ REVOKE ALL ON FUNCTION estorno.saga_start FROM PUBLIC;
 
 -- Estorno's own tables. They are not an interface: use the commands.
 
+-- Two rows that each hold their own xmin. A physical copy and pg_upgrade keep it. A dump or logical replication
+-- writes both in one transaction, so at least one no longer does.
+CREATE TABLE estorno.origin (
+    id     uuid PRIMARY KEY DEFAULT gen_random_uuid(),
+    writer xid
+);
+
+CREATE FUNCTION estorno.mark_origin() RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    FOR mark IN 1..2 LOOP
+        BEGIN
+            INSERT INTO estorno.origin DEFAULT VALUES;
+            UPDATE estorno.origin SET writer = xmin WHERE writer IS NULL;
+        -- A handler gives the block a transaction id of its own.
+        EXCEPTION WHEN unique_violation THEN
+            RAISE;
+        END;
+    END LOOP;
+    RETURN true;
+END $$;
+DO $$ BEGIN PERFORM estorno.mark_origin(); END $$;
+
+-- In a copy, the stored snapshots would hide events.
+CREATE FUNCTION estorno.check_origin() RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF EXISTS (SELECT FROM estorno.origin WHERE writer <> xmin) THEN
+        RAISE 'this database is a copy: run estorno migrate' USING ERRCODE = 'ES001';
+    END IF;
+    RETURN true;
+END $$;
+
 CREATE TABLE estorno.nodes (
     id         text PRIMARY KEY,
+    offer      text NOT NULL,
     expires_at timestamptz NOT NULL
 );
 
@@ -232,7 +264,10 @@ CREATE TABLE estorno.routes (
     -- The cursor has passed all that done_snapshot sees, and up to last_seq all that open_snapshot sees.
     done_snapshot pg_snapshot NOT NULL DEFAULT '1:1:',
     open_snapshot pg_snapshot NOT NULL DEFAULT '1:1:',
-    last_seq      bigint NOT NULL DEFAULT 0
+    last_seq      bigint NOT NULL DEFAULT 0,
+    -- In a copy of the database, these tell the rows that the cursor has met from those written since.
+    seq_at_commit  bigint,
+    time_at_commit timestamptz
 );
 
 CREATE TABLE estorno.held (
@@ -298,7 +333,8 @@ CREATE TABLE estorno.sources (
     -- The WAL has all the rest, while the slot is not past lsn and the table keeps this place in the publication.
     lsn                    bigint,
     membership             bigint,
-    gap                    text
+    gap                    text,
+    is_from_a_copy         boolean NOT NULL DEFAULT false
 );
 
 -- A source's row that must not be copied again: it waits to be marked as sent or, with no event, is from before the start.
@@ -385,6 +421,7 @@ $$;
 -- Returns the tokens that still hold a lease, and keeps a takeover waiting until this transaction ends.
 CREATE FUNCTION estorno.fence(tokens bigint[]) RETURNS bigint[] LANGUAGE plpgsql AS $$
 BEGIN
+    PERFORM estorno.check_origin();
     IF current_setting('synchronous_commit') = 'off' THEN
         PERFORM set_config('synchronous_commit', 'on', true);
     END IF;

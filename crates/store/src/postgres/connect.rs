@@ -57,7 +57,9 @@ pub(crate) fn address(url: &str, environment: &Environment) -> Result<Address> {
     if let (None, Ok(password)) = (config.get_password(), environment.get("PGPASSWORD")) {
         config.password(password);
     }
-    let timeout = config.get_connect_timeout().copied().unwrap_or(CONNECT_TIMEOUT);
+    // A host that is gone must leave time for the next.
+    let for_each_host = config.get_connect_timeout().copied().unwrap_or(CONNECT_TIMEOUT);
+    let timeout = for_each_host * config.connect_timeout(for_each_host).get_hosts().len().max(1) as u32;
     Ok(Address { config, tls: tls_config(verifies, setting("sslrootcert"))?, timeout })
 }
 

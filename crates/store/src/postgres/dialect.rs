@@ -3,10 +3,16 @@
 use super::{Postgres, relay::snapshots};
 use crate::{Cursor, backend::Dialect, sql::Statement};
 
+pub(super) const CURSOR_SEES: &str = "(pg_visible_in_snapshot(o.txid, r.done_snapshot)
+    OR (o.seq <= r.last_seq AND pg_visible_in_snapshot(o.txid, r.open_snapshot)))";
+/// SQL: true, or else the statement fails as [`crate::Error::Copied`].
+pub(crate) const IS_NO_COPY: &str = "(SELECT estorno.check_origin())";
+/// The values of a route's `seq_at_commit` and `time_at_commit`.
+pub(super) const AT_COMMIT: &str = "(SELECT max(seq) FROM estorno.outbox), clock_timestamp()";
+
 impl Dialect for Postgres {
-    fn passed(&self) -> &'static str {
-        "(pg_visible_in_snapshot(o.txid, r.done_snapshot)
-          OR (o.seq <= r.last_seq AND pg_visible_in_snapshot(o.txid, r.open_snapshot)))"
+    fn passed(&self) -> String {
+        format!("({IS_NO_COPY} AND {CURSOR_SEES})")
     }
 
     fn ahead(&self) -> String {
@@ -17,10 +23,10 @@ impl Dialect for Postgres {
         "done_snapshot::text, open_snapshot::text, last_seq"
     }
 
-    fn cursor_at_end(&self) -> (&'static str, &'static str) {
+    fn cursor_at_end(&self) -> (&'static str, String) {
         (
-            "done_snapshot, open_snapshot, start_mark",
-            "pg_current_snapshot(), pg_current_snapshot(), pg_current_snapshot()",
+            "done_snapshot, open_snapshot, start_mark, seq_at_commit, time_at_commit",
+            format!("pg_current_snapshot(), pg_current_snapshot(), pg_current_snapshot(), {AT_COMMIT}"),
         )
     }
 
@@ -52,6 +58,10 @@ impl Dialect for Postgres {
 
     fn fence(&self, token: &str) -> String {
         format!("(SELECT {token} = ANY (estorno.fence(ARRAY[{token}])))")
+    }
+
+    fn limit_lock_wait(&self) -> &'static str {
+        "(SELECT set_config('lock_timeout', '200ms', true) IS NOT NULL)"
     }
 
     fn start_of(&self, column: &str, length: usize) -> String {

@@ -6,6 +6,7 @@
 mod connect;
 mod dialect;
 mod keys;
+mod origin;
 mod relay;
 mod sagas;
 mod wire;
@@ -16,8 +17,11 @@ use async_trait::async_trait;
 use deadpool_postgres::Pool;
 use estorno_core::{environment::Environment, relay::Checkpoint};
 
-pub(crate) use self::connect::{Address, address};
 use self::{connect::Connection, wire::query};
+pub(crate) use self::{
+    connect::{Address, address},
+    dialect::IS_NO_COPY,
+};
 use crate::{
     Cursor, Error, KeyWrite, Result, SagaWrite,
     backend::{Backend, Owner, Polled},
@@ -75,6 +79,14 @@ impl Backend for Postgres {
         Ok(found)
     }
 
+    async fn check_origin(&self) -> Result<()> {
+        self.read(sql!("{IS_NO_COPY}")).await.map(drop)
+    }
+
+    async fn adopt_copy(&self) -> Result<bool> {
+        origin::adopt_copy(self).await
+    }
+
     async fn read(&self, statement: Statement) -> Result<Vec<Row>> {
         self.write(statement).await
     }
@@ -100,21 +112,22 @@ impl Backend for Postgres {
         Ok(results)
     }
 
-    async fn join(&self, node: &str, lease: Duration) -> Result<()> {
+    async fn join(&self, node: &str, offer: &str, term: Duration) -> Result<()> {
         let join = sql!(
             "WITH expired AS (DELETE FROM estorno.nodes WHERE expires_at <= estorno.clock(0))
-             INSERT INTO estorno.nodes (id, expires_at) VALUES ($1, estorno.clock($2))",
+             INSERT INTO estorno.nodes (id, offer, expires_at) VALUES ($1, $2, estorno.clock($3))",
             node,
-            millis(lease)
+            offer,
+            millis(term)
         );
         self.write(join).await.map(drop)
     }
 
-    async fn renew(&self, node: &str, lease: Duration) -> Result<bool> {
+    async fn renew(&self, node: &str, term: Duration) -> Result<bool> {
         let renew = sql!(
             "UPDATE estorno.nodes SET expires_at = estorno.clock($2) WHERE id = $1 AND expires_at > clock_timestamp() RETURNING 1",
             node,
-            millis(lease)
+            millis(term)
         );
         Ok(!self.write(renew).await?.is_empty())
     }

@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use estorno_core::relay::Checkpoint;
 
-use super::Postgres;
+use super::{
+    Postgres,
+    dialect::{AT_COMMIT, IS_NO_COPY},
+};
 use crate::{
     Cursor, Error, Result,
     backend::{Backend, Dialect, HELD_COLUMNS, HELD_UPSERT, Owner, Polled},
@@ -19,17 +22,6 @@ pub(super) fn snapshots(cursor: &Cursor) -> &Snapshots {
 
 pub(super) async fn reopen(postgres: &Postgres, cursor: &Cursor) -> Result<Window> {
     let Snapshots { done, open } = snapshots(cursor);
-    let is_ahead = sql!(
-        "SELECT pg_snapshot_xmax($1::pg_snapshot) > pg_snapshot_xmax(pg_current_snapshot())",
-        open.as_str()
-    );
-    if postgres.read(is_ahead).await?.one()?.take()? {
-        return Err(Error::Setup(
-            "the route's cursor names transactions that this cluster has not reached, as after a dump and \
-             restore; it stops rather than skip events"
-                .into(),
-        ));
-    }
     let blocks = sql!(
         "SELECT * FROM estorno.window_blocks($1::pg_snapshot, $2::pg_snapshot)",
         done.as_str(),
@@ -57,7 +49,7 @@ pub(super) async fn poll(postgres: &Postgres, owner: Owner, cursor: &Cursor) -> 
          SELECT first_seq, last_seq, NULL, NULL FROM blocks
          UNION ALL
          SELECT NULL, (SELECT version FROM barrier), revision, pg_current_snapshot()::text
-         FROM estorno.routes WHERE id = $1 AND version = $2",
+         FROM estorno.routes WHERE id = $1 AND version = $2 AND {IS_NO_COPY}",
         owner.route,
         owner.version,
         owner.token.0,
@@ -86,7 +78,7 @@ pub(super) fn checkpoint(owner: Owner, checkpoint: Checkpoint<Cursor>, error: Op
         "WITH owned AS (
              UPDATE estorno.routes SET version = version + 1, error = $4, last_seq = coalesce($7, last_seq),
                  done_snapshot = coalesce($5::pg_snapshot, done_snapshot),
-                 open_snapshot = coalesce($6::pg_snapshot, open_snapshot)
+                 open_snapshot = coalesce($6::pg_snapshot, open_snapshot), (seq_at_commit, time_at_commit) = ({AT_COMMIT})
              WHERE id = $1 AND version = $2 AND (SELECT $3 = ANY (estorno.fence(ARRAY[$3])))
              RETURNING id, revision
          ), set_aside AS (

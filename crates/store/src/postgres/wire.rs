@@ -85,6 +85,7 @@ impl From<tokio_postgres::Error> for Error {
                 "Postgres: {message}; connect as the role that installed the tables, or grant that role to this one"
             )),
             ("28000" | "28P01" | "3D000" | "42501", _) => Self::Setup(format!("Postgres: {message}")),
+            ("ES001", _) => Self::Copied,
             ("55P03", _) => Self::Waiting(message),
             (code, Some(Severity::Error)) if !["08", "53", "57", "58", "25"].contains(&&code[..2]) => {
                 Self::Rejected(message)

@@ -125,6 +125,7 @@ END;
 
 CREATE TABLE estorno_nodes (
     id         TEXT NOT NULL PRIMARY KEY,
+    offer      TEXT NOT NULL,
     expires_at TEXT NOT NULL
 );
 

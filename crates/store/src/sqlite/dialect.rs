@@ -4,8 +4,8 @@ use super::Sqlite;
 use crate::{Cursor, backend::Dialect, sql::Statement};
 
 impl Dialect for Sqlite {
-    fn passed(&self) -> &'static str {
-        "(o.seq <= r.last_seq)"
+    fn passed(&self) -> String {
+        "(o.seq <= r.last_seq)".into()
     }
 
     fn ahead(&self) -> String {
@@ -16,10 +16,10 @@ impl Dialect for Sqlite {
         "NULL, NULL, last_seq"
     }
 
-    fn cursor_at_end(&self) -> (&'static str, &'static str) {
+    fn cursor_at_end(&self) -> (&'static str, String) {
         (
             "last_seq, start_mark",
-            "(SELECT coalesce(max(seq), 0) FROM estorno.outbox), (SELECT coalesce(max(seq), 0) FROM estorno.outbox)",
+            "(SELECT coalesce(max(seq), 0) FROM estorno.outbox), (SELECT coalesce(max(seq), 0) FROM estorno.outbox)".into(),
         )
     }
 
@@ -52,6 +52,10 @@ impl Dialect for Sqlite {
     }
 
     /// As a blob, because text functions stop at a NUL.
+    fn limit_lock_wait(&self) -> &'static str {
+        "1"
+    }
+
     fn start_of(&self, column: &str, length: usize) -> String {
         format!(
             "iif(octet_length({column}) > {length}, substr(CAST({column} AS BLOB), 1, {length}), {column})"

@@ -101,7 +101,7 @@ impl Backend for Sqlite {
             .await
     }
 
-    async fn join(&self, node: &str, _: Duration) -> Result<()> {
+    async fn join(&self, node: &str, offer: &str, _: Duration) -> Result<()> {
         let path = self.path.display();
         for _ in 0..LOCK_TRIES {
             if self
@@ -109,8 +109,9 @@ impl Backend for Sqlite {
                 .map_err(|error| Error::Setup(format!("cannot lock {path}: {error}")))?
             {
                 let join = sql!(
-                    "INSERT INTO estorno.nodes (id, expires_at) VALUES ($1, '9999-01-01T00:00:00.000Z')",
-                    node
+                    "INSERT INTO estorno.nodes (id, offer, expires_at) VALUES ($1, $2, '9999-01-01T00:00:00.000Z')",
+                    node,
+                    offer
                 );
                 return self.transact(vec![sql!("DELETE FROM estorno.nodes"), join]).await.map(drop);
             }

@@ -1,9 +1,12 @@
 //! A Postgres of one test's own, which it may crash.
 
-use std::{os::unix::fs::MetadataExt, process::Command};
+use std::{
+    os::unix::{fs::MetadataExt, process::CommandExt},
+    process::Command,
+};
 
 use tempfile::TempDir;
-use tokio::{net::TcpSocket, task::block_in_place};
+use tokio::{net::TcpSocket, process::Child, task::block_in_place};
 
 use super::{Database, reserve_port};
 
@@ -31,30 +34,55 @@ impl Cluster {
             let programs = std::env::var("ESTORNO_TEST_NEWEST_POSTGRES");
             path = format!("{}:{path}", programs.expect("scripts/test sets it, with micromamba"));
         }
-        let folder = TempDir::with_prefix_in("estorno-cluster-", "/tmp").unwrap();
-        let is_root = folder.path().metadata().unwrap().uid() == 0;
-        if is_root {
-            assert!(Command::new("chown").arg("nobody").arg(folder.path()).status().unwrap().success());
-        }
-        let cluster = Self { folder, is_root, path, port: reserve_port() };
+        let cluster = Self::empty(path);
         assert!(cluster.run("initdb -D data -U postgres -A trust -E UTF8 --no-locale --no-sync"));
         assert!(cluster.run("echo wal_level = logical >> data/postgresql.conf"));
         cluster.start();
         cluster
     }
 
-    /// Postgres refuses to run as root.
-    pub fn run(&self, line: &str) -> bool {
-        let mut command = Command::new(if self.is_root { "runuser" } else { "sh" });
-        command.args(self.is_root.then_some(["-u", "nobody", "--", "sh"]).into_iter().flatten());
-        command
-            .args(["-c", &format!("PATH=$PROGRAMS; {line}")])
-            .env("PROGRAMS", &self.path)
-            .current_dir(self.folder.path());
-        block_in_place(|| command.output().unwrap().status.success())
+    pub fn standby(&self) -> Self {
+        let standby = Self::empty(self.path.clone());
+        assert!(standby.run(&format!(
+            "pg_basebackup -D data -h 127.0.0.1 -p {} -U postgres -R -N -c fast",
+            self.port()
+        )));
+        standby.start();
+        standby
     }
 
-    fn port(&self) -> u16 {
+    fn empty(path: String) -> Self {
+        let folder = TempDir::with_prefix_in("estorno-cluster-", "/tmp").unwrap();
+        let is_root = folder.path().metadata().unwrap().uid() == 0;
+        if is_root {
+            assert!(Command::new("chown").arg("nobody").arg(folder.path()).status().unwrap().success());
+        }
+        Self { folder, is_root, path, port: reserve_port() }
+    }
+
+    /// Postgres refuses to run as root.
+    fn command(&self, line: &str) -> Command {
+        let (mut command, owner) = (Command::new("sh"), self.folder.path().metadata().unwrap());
+        if self.is_root {
+            command.uid(owner.uid()).gid(owner.gid());
+        }
+        command.args(["-c", line]).env("PATH", &self.path).current_dir(self.folder.path());
+        command
+    }
+
+    pub fn run(&self, line: &str) -> bool {
+        block_in_place(|| self.command(line).output().unwrap().status.success())
+    }
+
+    /// Starts a server beside this one. It is killed when dropped.
+    pub fn serve(&self, line: &str) -> Child {
+        tokio::process::Command::from(self.command(&format!("exec {line} 2> served.log")))
+            .kill_on_drop(true)
+            .spawn()
+            .unwrap()
+    }
+
+    pub fn port(&self) -> u16 {
         self.port.local_addr().unwrap().port()
     }
 

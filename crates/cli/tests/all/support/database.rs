@@ -58,6 +58,11 @@ impl Database {
         Self { reads_wal: true, cluster: Some(cluster), ..database }
     }
 
+    /// On Postgres.
+    pub fn name(&self) -> String {
+        self.url.rsplit('/').next().unwrap().to_owned()
+    }
+
     pub fn cluster(&self) -> &Cluster {
         self.cluster.as_ref().unwrap()
     }

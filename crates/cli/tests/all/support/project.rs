@@ -14,6 +14,7 @@ use super::{Database, PATIENCE, Session, assert_no_password, endpoint::Answer, e
 pub struct Project {
     pub database: Database,
     pub environment: Vec<(&'static str, String)>,
+    pub lease: &'static str,
 }
 
 #[derive(Debug)]
@@ -50,7 +51,7 @@ impl Output {
 
 impl Project {
     pub fn empty(database: Database) -> Self {
-        Self { database, environment: Vec::new() }
+        Self { database, environment: Vec::new(), lease: "2s" }
     }
 
     /// With its tables installed, and an application's connection to them.
@@ -77,10 +78,10 @@ impl Project {
             (true, false) => format!("outbox.capture = 'wal'\n{config}"),
             (false, _) => config.to_owned(),
         };
-        let url = &self.database.url;
+        let (url, lease) = (&self.database.url, self.lease);
         self.write(
             "estorno.toml",
-            format!("database = '{url}'\nlisten = '127.0.0.1:0'\nlease = '2s'\n{config}"),
+            format!("database = '{url}'\nlisten = '127.0.0.1:0'\nlease = '{lease}'\n{config}"),
         );
     }
 
@@ -160,10 +161,15 @@ impl Project {
 
     /// Starts `estorno run`, and waits until it listens.
     pub async fn launch(&self) -> Node {
+        self.launch_after("").await
+    }
+
+    /// The same, from a shell that has run this script.
+    pub async fn launch_after(&self, script: &str) -> Node {
         let log = self.folder().join(format!("{}.log", uuid::Uuid::new_v4()));
-        let mut command = self.command("estorno");
+        let mut command = self.command("sh");
         command
-            .arg("run")
+            .args(["-c", &format!("{script}\nexec estorno run")])
             .stdout(File::create(log.with_extension("out")).unwrap())
             .stderr(File::create(&log).unwrap());
         let mut node = Node { process: command.spawn().unwrap(), log, url: String::new() };
@@ -222,6 +228,14 @@ impl Node {
 
     pub async fn exits_cleanly(mut self) {
         assert!(tokio::time::timeout(PATIENCE, self.process.wait()).await.unwrap().unwrap().success());
+    }
+
+    pub async fn fails(mut self, cause: &str) {
+        assert_eq!(
+            tokio::time::timeout(PATIENCE, self.process.wait()).await.unwrap().unwrap().code(),
+            Some(1)
+        );
+        super::assert_has(self.log(), cause);
     }
 
     pub async fn get(&self, path: &str) -> Answer {

@@ -1,0 +1,64 @@
+//! Which node works on what.
+//!
+//! Nodes never talk to each other. Each reads the same [`Roster`] from the database, works out the same shares, takes
+//! the free leases of its own share and gives up the rest. A lease proves nothing, because its node may have been
+//! frozen since it looked: only a write that is fenced by the lease's [`Token`] is safe from a takeover.
+
+mod member;
+mod share;
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+pub use member::{Member, Move};
+use serde::{Deserialize, Serialize};
+
+const SHARD_PREFIX: &str = "sagas:";
+
+pub fn shard_lease(shard: i64) -> String {
+    format!("{SHARD_PREFIX}{shard}")
+}
+
+pub fn route_lease(route: &str) -> String {
+    format!("route:{route}")
+}
+
+/// Random rather than a counter, since a counter rewinds when the database is restored.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Token(pub i64);
+
+/// What a node tells the others. These field names are a storage format.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Offer {
+    /// Of its process, so the highest has the newest configuration.
+    pub started_at: Timestamp,
+    /// The leases that it can work on, each with a hash of the settings that nodes must not take turns with.
+    pub leases: BTreeMap<String, u64>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Holder {
+    pub node: String,
+    pub token: Token,
+}
+
+/// The nodes that are alive, by id, and the leases that they hold, by name.
+#[derive(Debug, Clone, Default)]
+pub struct Roster {
+    pub nodes: BTreeMap<String, Offer>,
+    pub holders: BTreeMap<String, Holder>,
+}
+
+impl Roster {
+    /// The leases that are held by the nodes which started after this time, and are not stopping.
+    pub fn leases_of_nodes_after(&self, started_at: Timestamp) -> impl Iterator<Item = &String> {
+        let is_newer = move |offer: &Offer| offer.started_at > started_at && !offer.leases.is_empty();
+        let held = self.holders.iter();
+        held.filter(move |(_, holder)| self.nodes.get(&holder.node).is_some_and(is_newer))
+            .map(|(name, _)| name)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,41 @@
+//! Notices that the tables have changed under a node: upgraded by a newer version, or copied to another cluster.
+
+use std::time::Duration;
+
+use estorno_store::{Error, Result, Store};
+
+use crate::{Context, throttle::Throttle};
+
+const CHECK_GAP: Duration = Duration::from_secs(2);
+
+/// Fails unless the tables are the ones that this version expects. It carries on in a copy of them.
+pub(crate) async fn check(store: &Store) -> Result<()> {
+    match store.check_schema().await {
+        Err(Error::Copied) => {
+            tracing::warn!(
+                "this database is a copy: finding each route's place in it. Some events may repeat"
+            );
+            store.adopt_copy().await.map(drop)
+        }
+        checked => checked,
+    }
+}
+
+/// Stops the node, and says why, if the tables become newer than it knows.
+pub(crate) async fn watch(context: &Context) -> Result<()> {
+    let throttle = Throttle::default();
+    let checks = async {
+        loop {
+            tokio::time::sleep(CHECK_GAP).await;
+            match check(&context.store).await {
+                Err(error @ Error::Newer(_)) => return error,
+                // The lease's renewal reports that.
+                Ok(()) | Err(Error::Unavailable(_)) => {}
+                Err(error) => throttle.warn(format_args!("cannot check the tables: {error}")),
+            }
+        }
+    };
+    let refusal = context.stop.run_until_cancelled(checks).await;
+    context.stop.cancel();
+    refusal.map_or(Ok(()), Err)
+}
