@@ -1,0 +1,144 @@
+"""Holds the promises against both databases and the customers' journal. Usage: check.py FOLDER URL_A URL_B
+
+It shares no code with Estorno or the run. Of Estorno's own state it reads only each saga's verdict.
+"""
+
+import json
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psycopg
+
+OPENING_CENTS = 2 * 60 * 1_000_000
+STEPS = ["debit", "credit", "confirm"]
+
+
+class Evidence:
+    def __init__(self, folder: Path, url_a: str, url_b: str) -> None:
+        def rows(url: str, query: bytes) -> list[Any]:
+            with psycopg.connect(url) as database:
+                return database.execute(query).fetchall()
+
+        def of_both(query: bytes) -> list[Any]:
+            return rows(url_a, query) + rows(url_b, query)
+
+        self.cents = sum(cents for (cents,) in of_both(b"SELECT cents FROM accounts"))
+        # For each transfer, in the order of their time. Both servers have the same clock.
+        self.effects: defaultdict[str, list[str]] = defaultdict(list)
+        for _, transfer, effect in sorted(of_both(b"SELECT at, transfer, effect FROM ledger")):
+            self.effects[transfer].append(effect)
+        self.events = dict(rows(url_a, b"SELECT id, topic FROM estorno.outbox"))
+        self.sagas = dict(rows(url_a, b"SELECT id, state FROM estorno.sagas"))
+        self.trespasses = rows(url_a, b"SELECT * FROM trespasses")
+        self.arrivals = rows(url_b, b"SELECT event, key, number FROM arrivals ORDER BY seq")
+        self.journal = [json.loads(line) for line in (folder / "journal.jsonl").read_text().splitlines()]
+        self.logs = {log.name: log.read_text() for log in folder.glob("node-*.log")}
+
+    def told(self, wanted: str) -> list[tuple[str, str]]:
+        return [(name, answer) for what, name, answer in self.journal if what == wanted]
+
+
+def money_is_conserved(seen: Evidence) -> Iterator[str]:
+    if seen.cents != OPENING_CENTS:
+        yield f"the banks hold {seen.cents - OPENING_CENTS:+} cents"
+
+
+def an_event_arrives_if_and_only_if_it_committed(seen: Evidence) -> Iterator[str]:
+    arrived = {event for event, _, _ in seen.arrivals} | seen.sagas.keys()
+    committed = {name for name, _ in seen.told("committed")} | seen.events.keys()
+    yield from (f"{event} never arrived" for event in committed - arrived)
+    yield from (f"{event} was rolled back" for event, _ in seen.told("rolled back") if event in arrived)
+    yield from (f"{event} was never written" for event, _, _ in seen.arrivals if event not in seen.events)
+
+
+def events_of_a_key_first_arrive_in_order(seen: Evidence) -> Iterator[str]:
+    highest = Counter[str]()
+    for event, key, number in seen.arrivals:
+        if number > highest[key] + 1:
+            yield f"{event} is number {number} of the key {key}, and came after {highest[key]}"
+        highest[key] = max(highest[key], number)
+
+
+def nothing_takes_effect_twice(seen: Evidence) -> Iterator[str]:
+    yield from (
+        f"{name}: {effects}" for name, effects in seen.effects.items() if len(set(effects)) < len(effects)
+    )
+
+
+def a_key_has_one_answer_and_its_effect(seen: Evidence) -> Iterator[str]:
+    first: dict[str, str] = {}
+    for key, answer in seen.told("paid"):
+        if first.setdefault(key, answer) != answer or "pay" not in seen.effects[key]:
+            yield f"{key} was answered {first[key]} and {answer}, with {seen.effects[key]}"
+
+
+def an_accepted_saga_ends_as_its_caller_was_told(seen: Evidence) -> Iterator[str]:
+    for name, told in seen.told("accepted"):
+        if name not in seen.sagas or told not in ("", seen.sagas[name]):
+            yield f"{name} was accepted as `{told}`, and is {seen.sagas.get(name)}"
+
+
+def a_saga_is_all_done_or_all_undone_in_reverse(seen: Evidence) -> Iterator[str]:
+    undone = [STEPS[:count] + [f"undo {step}" for step in reversed(STEPS[:count])] for count in range(4)]
+    for name, state in seen.sagas.items():
+        if seen.effects[name] not in {"completed": [STEPS], "compensated": undone}.get(state, []):
+            yield f"{name} is {state}, with {seen.effects[name]}"
+    orphans = (
+        name for name, effects in seen.effects.items() if "debit" in effects and name not in seen.sagas
+    )
+    yield from (f"{name} has effects and no saga" for name in orphans)
+
+
+def only_a_leases_holder_commits(seen: Evidence) -> Iterator[str]:
+    yield from (f"{node} committed without {lease}" for node, lease in seen.trespasses)
+
+
+def no_node_panics(seen: Evidence) -> Iterator[str]:
+    yield from (f"see {name}" for name, log in seen.logs.items() if "panicked" in log)
+
+
+def tally(seen: Evidence) -> dict[str, int]:
+    sagas, topics = Counter(seen.sagas.values()), Counter(seen.events.values())
+    return {
+        "sagas completed": sagas["completed"],
+        "sagas compensated": sagas["compensated"],
+        **{f"events {way}": topics[way] for way in ["by-http", "by-nats", "by-redis"]},
+        "repeated events": len(seen.arrivals) - len({event for event, _, _ in seen.arrivals}),
+        "keys paid": len(dict(seen.told("paid"))),
+        "keys replayed": len(seen.told("paid")) - len(dict(seen.told("paid"))),
+        "leases lost": sum(log.count("lease ran out") for log in seen.logs.values()),
+    }
+
+
+def the_run_tried_everything(seen: Evidence) -> Iterator[str]:
+    yield from (f"there were no {what}" for what, count in tally(seen).items() if count == 0)
+
+
+PROMISES = [
+    money_is_conserved,
+    an_event_arrives_if_and_only_if_it_committed,
+    events_of_a_key_first_arrive_in_order,
+    nothing_takes_effect_twice,
+    a_key_has_one_answer_and_its_effect,
+    an_accepted_saga_ends_as_its_caller_was_told,
+    a_saga_is_all_done_or_all_undone_in_reverse,
+    only_a_leases_holder_commits,
+    no_node_panics,
+    the_run_tried_everything,
+]
+
+
+def main() -> int:
+    seen, broken = Evidence(Path(sys.argv[1]), sys.argv[2], sys.argv[3]), 0
+    print(tally(seen))
+    for promise in PROMISES:
+        words, found = promise.__name__.replace("_", " "), list(promise(seen))
+        print(f"VIOLATION: {words} ({len(found)}): {'; '.join(found[:3])}" if found else f"Held: {words}")
+        broken += len(found)
+    return 1 if broken else 0
+
+
+sys.exit(main())

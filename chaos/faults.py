@@ -1,0 +1,108 @@
+"""What goes wrong. Faults overlap, but each server and each link suffers one at a time."""
+
+import random
+import signal
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from .link import Link
+from .server import Server
+from .system import System
+
+
+def kill(server: Server, seconds: float) -> None:
+    server.crash()
+    time.sleep(seconds / 2)
+    server.start()
+
+
+def terminate(server: Server, seconds: float) -> None:
+    server.stop(signal.SIGTERM)
+    time.sleep(seconds / 2)
+    server.start()
+
+
+def freeze(server: Server, seconds: float) -> None:
+    server.process.send_signal(signal.SIGSTOP)
+    time.sleep(seconds)
+    server.process.send_signal(signal.SIGCONT)
+
+
+def cut(link: Link, seconds: float) -> None:
+    for _ in range(5):
+        link.cut()
+        time.sleep(seconds / 5)
+
+
+def delay_requests(link: Link, seconds: float) -> None:
+    """They arrive late, even those whose sender has given up."""
+    link.requests_flow.clear()
+    time.sleep(seconds)
+    link.mend()
+
+
+def lose_answers(link: Link, seconds: float) -> None:
+    """Commits and calls take effect, and their sender never learns it."""
+    link.answers_flow.clear()
+    time.sleep(seconds)
+    link.cut()
+    link.mend()
+
+
+class Faults:
+    def __init__(self, system: System, dice: random.Random) -> None:
+        self.system, self.dice = system, dice
+        to_database = [links["DATABASE"] for links in system.links]
+        to_others = [link for links in system.links for link in links.values() if link not in to_database]
+        self.kinds: dict[str, tuple[Callable[[Any, float], None], Sequence[object]]] = {
+            "kill -9 of a node": (kill, system.nodes),
+            "SIGTERM of a node": (terminate, system.nodes),
+            "SIGSTOP of a node": (freeze, system.nodes),
+            "kill -9 of a bank": (kill, system.banks),
+            "SIGSTOP of a bank": (freeze, system.banks),
+            "kill -9 of a broker": (kill, system.brokers),
+            "crash of Postgres": (kill, system.databases),
+            "full disk": (self.fill_disk, [system.disk]),
+            "cut connections": (cut, to_database * 4 + to_others),
+            "late statements": (delay_requests, to_database),
+            "lost answers of Postgres": (lose_answers, to_database),
+            "late requests": (delay_requests, to_others),
+            "lost answers": (lose_answers, to_others),
+        }
+
+    def fill_disk(self, _: object, seconds: float) -> None:
+        with self.system.disk.full(self.system.databases):
+            time.sleep(seconds)
+        for database in self.system.databases:
+            # One that is giving up on its recovery may not have ended yet.
+            if database.ends_within(1):
+                database.start()
+
+    def run(self, seconds: float, gap: float) -> Counter[str]:
+        """Returns once every fault has been mended. Each kind comes once before any comes again."""
+        system, end, counts = self.system, time.monotonic() + seconds, Counter[str]()
+        latest: dict[object, Future[None]] = {}
+        deck: list[str] = []
+        with ThreadPoolExecutor(32) as pool:
+            while time.monotonic() < end:
+                time.sleep(gap)
+                deck = deck or self.dice.sample(list(self.kinds), len(self.kinds))
+                kind = deck.pop()
+                harm, targets = self.kinds[kind]
+                target = self.dice.choice(targets)
+                touched = system.databases if target is system.disk else [target]
+                for earlier in filter(None, map(latest.get, touched)):
+                    earlier.result()
+                print(
+                    f"{time.strftime('%T', time.gmtime())} {kind}: {getattr(target, 'name', '')}",
+                    file=system.story,
+                )
+                fault = pool.submit(harm, target, self.dice.uniform(1, 6))
+                latest |= dict.fromkeys(touched, fault)
+                counts[kind] += 1
+        for fault in latest.values():
+            fault.result()
+        return counts

@@ -1,0 +1,100 @@
+"""The banks' customers. The journal holds what they were told, for the checker."""
+
+import json
+import random
+import threading
+import uuid
+from contextlib import closing, suppress
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+from typing import Any
+
+import psycopg
+
+from .system import System
+
+CUSTOMERS = 12
+ACCOUNTS = range(1, 61)
+STEPS = ["debit", "credit", "confirm"]
+Transfer = dict[str, Any]
+
+
+def call(port: int, method: str, path: str, key: str, transfer: Transfer) -> tuple[int, str]:
+    """The status is 0 where there was no answer."""
+    try:
+        with closing(HTTPConnection("127.0.0.1", port, timeout=8)) as node:
+            node.request(method, path, json.dumps(transfer), {"Idempotency-Key": key})
+            answer = node.getresponse()
+            return answer.status, answer.read().decode()
+    except (OSError, HTTPException):
+        return 0, ""
+
+
+class Load:
+    def __init__(self, system: System, journal: Path, rate: float) -> None:
+        self.system, self.gap = system, CUSTOMERS / rate
+        self.journal, self.writing, self.stop = journal.open("w"), threading.Lock(), threading.Event()
+        self.local = threading.local()
+        self.customers = [threading.Thread(target=self.keep_going) for _ in range(CUSTOMERS)]
+
+    def __enter__(self) -> None:
+        for customer in self.customers:
+            customer.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.stop.set()
+        for customer in self.customers:
+            customer.join()
+        self.journal.close()
+
+    def note(self, what: str, name: str, answer: str = "") -> None:
+        with self.writing:
+            print(json.dumps([what, name, answer]), file=self.journal)
+
+    def keep_going(self) -> None:
+        while not self.stop.wait(random.expovariate(1 / self.gap)):
+            payer, payee = random.sample(ACCOUNTS, 2)
+            transfer = {"payer": payer, "payee": payee, "cents": random.randint(1, 500)}
+            troubles = {
+                "refused_at": random.choice(STEPS) if random.random() < 0.2 else None,
+                "mute_at": random.choice(STEPS) if random.random() < 0.05 else None,
+            }
+            way = random.choice([self.by_saga, self.by_key, self.by_event, self.by_event, self.by_event])
+            way(uuid.uuid4().hex, transfer | troubles)
+
+    def by_saga(self, name: str, transfer: Transfer) -> None:
+        for _ in range(2):
+            api, _ = random.choice(self.system.doors)
+            wait = random.choice(["0s", "0s", "1s"])
+            status, body = call(api, "PUT", f"/v1/sagas/transfer/{name}?wait={wait}", name, transfer)
+            if status in (200, 202):
+                return self.note("accepted", name, json.loads(body)["state"] if status == 200 else "")
+
+    def by_key(self, name: str, transfer: Transfer) -> None:
+        for _, proxy in random.sample(self.system.doors, 2):
+            status, body = call(proxy, "POST", "/pay", name, transfer)
+            if status == 200:
+                self.note("paid", name, body)
+
+    def by_event(self, name: str, transfer: Transfer) -> None:
+        with suppress(psycopg.Error):
+            if not hasattr(self.local, "database") or self.local.database.closed:
+                self.local.database = psycopg.connect(self.system.urls[0], autocommit=True, connect_timeout=5)
+            rolls_back = random.random() < 0.1
+            with self.local.database.transaction(force_rollback=rolls_back):
+                emit(self.local.database, name, transfer)
+                # So that later events commit first.
+                self.stop.wait(random.choices([0, 0.05, 1.5], [80, 19, 1])[0])
+            self.note("rolled back" if rolls_back else "committed", name)
+
+
+def emit(database: psycopg.Connection[Any], name: str, transfer: Transfer) -> None:
+    """Starts a saga, or takes money for the other bank. One payer's events all go the same way."""
+    payer, cents, topic = transfer["payer"], transfer["cents"], "sagas"
+    if random.random() < 0.75:
+        topic = ["by-http", "by-nats", "by-redis"][payer % 3]
+        take = "UPDATE accounts SET cents = cents - %s, events = events + 1 WHERE id = %s RETURNING events"
+        [(transfer["number"],)] = database.execute(take, [cents, payer])
+        database.execute("INSERT INTO ledger VALUES (%s, 'send', %s, %s)", [name, payer, -cents])
+    insert = "INSERT INTO estorno.outbox (id, topic, key, payload) VALUES (%s, %s, %s, %s)"
+    database.execute(insert, [name, topic, str(payer), json.dumps(transfer)])

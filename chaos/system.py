@@ -1,0 +1,116 @@
+"""Two banks with a Postgres each, two brokers, and three nodes beside the first bank's database."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import psycopg
+
+from .disk import Disk
+from .link import Link
+from .server import POSTGRES_USER, Server, reserve_port, retry
+
+HERE = Path(__file__).parent
+
+
+class System:
+    def __init__(self, folder: Path, estorno: Path, capture: str, cleanup: ExitStack) -> None:
+        self.folder, self.cleanup = folder, cleanup
+        self.story = cleanup.enter_context((folder / "faults.log").open("w", buffering=1))
+        self.disk = Disk(folder / "disk", cleanup)
+        self.ports = {
+            name: reserve_port() for name in ["DATABASE", "DATABASE_B", "BANK_A", "BANK_B", "NATS", "REDIS"]
+        }
+        self.urls = [
+            f"postgres://postgres@127.0.0.1:{self.ports[name]}/postgres"
+            for name in ["DATABASE", "DATABASE_B"]
+        ]
+        self.databases = [self.keep(self.postgres(name)) for name in ["DATABASE", "DATABASE_B"]]
+        self.banks = [
+            self.keep(self.bank(name, url, estorno)) for name, url in zip(["BANK_A", "BANK_B"], self.urls)
+        ]
+        self.brokers = [self.keep(self.nats()), self.keep(self.redis())]
+        # For each node: its links by the name of their server, and the ports of its API and its proxy.
+        self.links = [
+            {name: Link(port) for name, port in self.ports.items() if name != "DATABASE_B"} for _ in range(3)
+        ]
+        self.doors = [(reserve_port(), reserve_port()) for _ in range(3)]
+        self.nodes = [self.keep(self.node(number, estorno, capture)) for number in range(3)]
+
+    def keep(self, server: Server) -> Server:
+        self.cleanup.callback(server.crash)
+        return server
+
+    def postgres(self, name: str) -> Server:
+        data = str(self.disk.path / name)
+        # Small segments make the WAL meet a full disk too.
+        create = [
+            "initdb",
+            "-D",
+            data,
+            "-U",
+            "postgres",
+            "-A",
+            "trust",
+            "-E",
+            "UTF8",
+            "--no-locale",
+            "--wal-segsize=1",
+        ]
+        subprocess.run(create, user=POSTGRES_USER, cwd=self.folder, check=True, stdout=subprocess.DEVNULL)
+        settings = ["wal_level=logical", "max_connections=400", "unix_socket_directories="]
+        command = ["postgres", "-D", data, "-h", "127.0.0.1", "-p", str(self.ports[name])]
+        command += [f"--{setting}" for setting in settings]
+        # It ends every process at once with no checkpoint, so the next start is a crash recovery.
+        return Server(name, command, self.folder, user=POSTGRES_USER, crash_signal=signal.SIGQUIT)
+
+    def bank(self, name: str, url: str, estorno: Path) -> Server:
+        config = self.folder / f"{name}.toml"
+        config.write_text(f"database = '{url}'")
+        with retry(lambda: psycopg.connect(url), psycopg.OperationalError) as database:
+            subprocess.run([estorno, "migrate", "-c", config], check=True, stdout=subprocess.DEVNULL)
+            database.execute((HERE / "bank.sql").read_bytes())
+        return Server(
+            name, [sys.executable, "-B", str(HERE / "bank.py"), url, str(self.ports[name])], self.folder
+        )
+
+    def nats(self) -> Server:
+        command = ["nats-server", "-js", "-sd", "nats", "-a", "127.0.0.1", "-p", str(self.ports["NATS"])]
+        server = Server("NATS", command, self.folder)
+        stream = json.dumps({"name": "bank", "subjects": ["by-nats"], "storage": "file"})
+        with retry(
+            lambda: socket.create_connection(("127.0.0.1", self.ports["NATS"]), 30), OSError
+        ) as client:
+            create = f"PUB $JS.API.STREAM.CREATE.bank answer {len(stream)}\r\n{stream}\r\n"
+            client.sendall(f"CONNECT {{}}\r\nSUB answer 1\r\n{create}".encode())
+            next(line for line in client.makefile() if line.startswith("MSG"))
+        return server
+
+    def redis(self) -> Server:
+        command = ["redis-server", "--bind", "127.0.0.1", "--port", str(self.ports["REDIS"]), "--save", ""]
+        return Server("REDIS", [*command, "--appendonly", "yes", "--appendfsync", "always"], self.folder)
+
+    def node(self, number: int, estorno: Path, capture: str) -> Server:
+        name, (api, proxy) = f"node-{number}", self.doors[number]
+        variables = {server: f"127.0.0.1:{link.port}" for server, link in self.links[number].items()}
+        variables |= {"NODE": name, "API": str(api), "PROXY": str(proxy), "CAPTURE": capture}
+        return Server(
+            name, [str(estorno), "run", "-c", str(HERE / "estorno.toml")], self.folder, variables=variables
+        )
+
+    def is_settled(self) -> bool:
+        """Whether it is worth checking yet. The checker trusts none of this."""
+        left = """SELECT (SELECT count(*) FROM estorno.outbox WHERE topic <> 'sagas'),
+            EXISTS (SELECT FROM estorno.sagas WHERE ended_at IS NULL)
+            OR EXISTS (SELECT id FROM estorno.outbox WHERE topic = 'sagas' EXCEPT SELECT id FROM estorno.sagas)"""
+        try:
+            with psycopg.connect(self.urls[0]) as a, psycopg.connect(self.urls[1]) as b:
+                [(sent, has_sagas)] = a.execute(left)
+                [(arrived,)] = b.execute("SELECT count(DISTINCT event) FROM arrivals")
+        except psycopg.OperationalError:
+            return False
+        return bool(arrived >= sent and not has_sagas)

@@ -1,0 +1,88 @@
+//! Runs the real decisions of `estorno_core` on several nodes, over a simulated store, clock and network.
+//!
+//! `estorno-sim COUNT` runs that many seeds. `estorno-sim --seed SEED` replays one, and prints what happens.
+
+mod checker;
+mod executor;
+mod network;
+mod node;
+mod plan;
+mod relay;
+mod sagas;
+mod scenario;
+mod services;
+mod store;
+mod world;
+
+use std::{collections::BTreeMap, process::ExitCode, thread};
+
+/// How often each kind of thing happened.
+type Tally = BTreeMap<&'static str, u64>;
+
+/// Stops at a violation, and names its seed.
+fn run_seeds(count: u64) -> Result<Tally, String> {
+    let threads = thread::available_parallelism().map_or(1, usize::from);
+    let run_share = |first| {
+        let seeds = (first as u64..count).step_by(threads);
+        seeds
+            .map(|seed| scenario::run(seed, false).map_err(|broken| format!("seed {seed}: {broken}")))
+            .try_fold(Tally::new(), add)
+    };
+    thread::scope(|scope| {
+        let shares = Vec::from_iter((0..threads).map(|first| scope.spawn(move || run_share(first))));
+        shares
+            .into_iter()
+            .map(|share| share.join().expect("a run reports its own panic"))
+            .try_fold(Tally::new(), add)
+    })
+}
+
+fn add(mut sum: Tally, more: Result<Tally, String>) -> Result<Tally, String> {
+    more?.into_iter().for_each(|(what, count)| *sum.entry(what).or_default() += count);
+    Ok(sum)
+}
+
+fn main() -> ExitCode {
+    let arguments = Vec::from_iter(std::env::args().skip(1));
+    let result = match (&arguments[..], arguments.last().map(|number| number.parse())) {
+        ([_], Some(Ok(count))) => run_seeds(count),
+        ([flag, _], Some(Ok(seed))) if flag == "--seed" => scenario::run(seed, true),
+        _ => {
+            eprintln!("Usage: estorno-sim COUNT, or estorno-sim --seed SEED");
+            return ExitCode::from(2);
+        }
+    };
+    match &result {
+        Ok(tally) => println!("No violation. {tally:#?}"),
+        Err(broken) => println!("VIOLATION: {broken}"),
+    }
+    u8::from(result.is_err()).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_seed_breaks_a_promise() {
+        let tally = run_seeds(2000).unwrap();
+        let tried = [
+            "crashed",
+            "froze",
+            "expired",
+            "fenced off",
+            "released",
+            "late",
+            "held",
+            "repeated event",
+            "compensated",
+        ];
+        assert!(tried.iter().all(|what| tally.get(what) > Some(&100)), "{tally:#?}");
+    }
+
+    #[test]
+    fn a_seed_replays_its_run() {
+        let run = |seed| scenario::run(seed, false).unwrap();
+        assert!((0..20).all(|seed| run(seed) == run(seed)) && run(1) != run(2));
+    }
+}

@@ -1,0 +1,157 @@
+//! One run: work and faults for a while, and then calm until all is done.
+
+use std::{
+    cell::RefCell,
+    panic::{AssertUnwindSafe, catch_unwind},
+    rc::Rc,
+    time::Duration,
+};
+
+use crate::{
+    Tally,
+    node::Node,
+    world::{ROUTES, SHARDS, World},
+};
+
+const STORM: Duration = Duration::from_secs(8);
+/// Longer than any freeze, and than any message is late.
+const LAST_STRAGGLER: Duration = Duration::from_secs(4);
+const PATIENCE: Duration = Duration::from_secs(120);
+const SAGAS: usize = 8;
+
+#[derive(Clone)]
+struct Scenario {
+    world: Rc<World>,
+    nodes: Rc<RefCell<Vec<Rc<Node>>>>,
+}
+
+pub fn run(seed: u64, is_told: bool) -> Result<Tally, String> {
+    let world = World::new(seed, is_told);
+    world.executor.spawn(&world.outside, Scenario { world: world.clone(), nodes: Rc::default() }.play());
+    catch_unwind(AssertUnwindSafe(|| world.executor.run(&world.outside))).map_err(|_| "a panic")?;
+    world.checker.take().broken.map_or(Ok(world.tally.take()), Err)
+}
+
+impl Scenario {
+    async fn play(self) {
+        let world = &self.world;
+        // In some runs nodes only come and go.
+        let has_faults = world.chance(0.85);
+        world.checker.borrow_mut().is_strict = !has_faults;
+        world.trouble.set(if has_faults { [0.0, 0.01, 0.03, 0.1][world.roll(0..4) as usize] } else { 0.0 });
+        (0..world.roll(1..4)).for_each(|_| self.add_node());
+        world.executor.spawn(&world.outside, self.clone().write_events());
+        (0..SAGAS).for_each(|saga| world.executor.spawn(&world.outside, self.clone().order(saga)));
+        while world.now() < STORM {
+            world.pause(100..1500).await;
+            self.disturb(has_faults).await;
+        }
+        world.trouble.set(0.0);
+        self.add_node();
+        world.executor.sleep(LAST_STRAGGLER).await;
+        while !(self.is_done() && self.is_shared_evenly()) && world.now() < PATIENCE {
+            world.pause(300..600).await;
+        }
+        self.judge();
+        world.outside.is_dead.set(true);
+    }
+
+    fn running(&self) -> Vec<Rc<Node>> {
+        let is_running = |node: &&Rc<Node>| !node.process.is_dead.get() && !node.is_stopping.get();
+        self.nodes.borrow().iter().filter(is_running).cloned().collect()
+    }
+
+    fn any_node(&self) -> Option<Rc<Node>> {
+        let running = self.running();
+        running.get(self.world.roll(0..running.len().max(1) as u64) as usize).cloned()
+    }
+
+    fn add_node(&self) {
+        if self.running().len() < 3 {
+            let name = format!("node {}", self.nodes.borrow().len());
+            self.nodes.borrow_mut().push(Node::start(&self.world, name));
+        }
+    }
+
+    async fn disturb(&self, has_faults: bool) {
+        let world = &self.world;
+        let Some(node) = self.any_node() else { return self.add_node() };
+        let what = match world.roll(0..if has_faults { 8 } else { 3 }) {
+            0 | 1 => return self.add_node(),
+            2 => {
+                node.is_stopping.set(true);
+                "stopped"
+            }
+            3 | 4 => {
+                node.process.is_dead.set(true);
+                self.add_node();
+                "crashed"
+            }
+            5 | 6 => {
+                node.process.thaws_at.set(world.now() + world.millis(100..4000));
+                "froze"
+            }
+            _ => {
+                world.note("outage", format_args!("of the store"));
+                world.store_is_down.set(true);
+                world.pause(100..2500).await;
+                return world.store_is_down.set(false);
+            }
+        };
+        world.note(what, format_args!("{}", node.name));
+    }
+
+    async fn write_events(self) {
+        let (world, keys) = (&self.world, self.world.roll(1..8));
+        while world.now() < STORM {
+            for _ in 0..world.roll(1..8) {
+                let key = world.roll(0..keys);
+                world.store.borrow_mut().outbox.push(key);
+                world.checker.borrow_mut().written(key);
+            }
+            world.pause(50..2000).await;
+        }
+    }
+
+    /// A client that asks one node after another until its saga exists. Some then abort it.
+    async fn order(self, saga: usize) {
+        let world = &self.world;
+        world.pause(0..STORM.as_millis() as u64).await;
+        while !world.store.borrow().sagas.contains_key(&saga) {
+            self.any_node().inspect(|node| node.spawn(Rc::clone(node).start_saga(saga)));
+            world.pause(20..400).await;
+        }
+        world.store.borrow_mut().aborts.extend(world.chance(0.1).then_some(saga));
+    }
+
+    fn is_done(&self) -> bool {
+        let sagas = &self.world.store.borrow().sagas;
+        let ended = sagas.values().filter(|row| row.progress.state.has_ended()).count();
+        ended == SAGAS && self.world.checker.borrow().has_every_event()
+    }
+
+    fn is_shared_evenly(&self) -> bool {
+        let roster = self.world.store.borrow().roster(&self.world);
+        let is_even = |kind: &str| {
+            let share = |node: &String| {
+                roster
+                    .holders
+                    .iter()
+                    .filter(|(lease, holder)| lease.starts_with(kind) && holder.node == *node)
+                    .count()
+            };
+            let shares = Vec::from_iter(roster.nodes.keys().map(share));
+            shares.iter().all(|one| shares.iter().all(|other| one.abs_diff(*other) <= 1))
+        };
+        roster.holders.len() == ROUTES + SHARDS as usize && ["route", "sagas"].into_iter().all(is_even)
+    }
+
+    fn judge(&self) {
+        let (world, is_even) = (&self.world, self.is_shared_evenly());
+        let (store, mut checker) = (world.store.borrow(), world.checker.borrow_mut());
+        let state = |saga| store.sagas.get(&saga).map(|row| row.progress.state).unwrap_or_default();
+        (0..SAGAS).for_each(|saga| world.note(state(saga).as_str(), format_args!("saga {saga}")));
+        checker.rests((0..SAGAS).map(|saga| (saga, state(saga))), world.plan);
+        checker.require(is_even, || "the leases never came to be shared evenly".to_owned());
+    }
+}

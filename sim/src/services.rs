@@ -1,0 +1,58 @@
+//! A consumer behind an inbox, and participants behind a step guard.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use estorno_core::{event::Event, relay::Fault, saga::Phase};
+
+use crate::world::World;
+
+#[derive(Default)]
+pub struct Services {
+    inbox: BTreeSet<(usize, i64)>,
+    /// By saga and step: the answer that a repeated action gets.
+    guards: BTreeMap<(usize, usize), u16>,
+}
+
+impl World {
+    pub fn consume(&self, route: usize, event: &Event) -> Result<(), Fault> {
+        if self.goes_wrong() {
+            return Err([Fault::Rejected, Fault::Failed, Fault::Throttled][self.roll(0..3) as usize]);
+        }
+        let is_first_time = self.services.borrow_mut().inbox.insert((route, event.seq));
+        self.note(
+            if is_first_time { "event" } else { "repeated event" },
+            format_args!("{} on route {route}", event.seq),
+        );
+        self.checker.borrow_mut().arrived(route, event.seq as usize, is_first_time);
+        Ok(())
+    }
+
+    /// Returns the status of its answer.
+    pub fn participate(&self, saga: usize, step: usize, phase: Phase) -> u16 {
+        if self.goes_wrong() {
+            return 503;
+        }
+        let (mut checker, guards, planned) =
+            (self.checker.borrow_mut(), &mut self.services.borrow_mut().guards, &self.plan.steps[step]);
+        checker.called(saga, step, phase);
+        let status = match (phase, guards.get(&(saga, step))) {
+            (Phase::Compensate, _) => {
+                guards.insert((saga, step), 422);
+                checker.undone(saga, step, self.plan);
+                200
+            }
+            (Phase::Action, Some(&status)) => status,
+            (Phase::Action, None) if planned.may_refuse && self.chance(0.1) => {
+                guards.extend(planned.remembers_refusals.then_some(((saga, step), 422)));
+                422
+            }
+            (Phase::Action, None) => {
+                guards.insert((saga, step), 200);
+                checker.done(saga, step, self.plan);
+                200
+            }
+        };
+        self.note("call", format_args!("saga {saga} step {step} {phase:?} gets {status}"));
+        status
+    }
+}
