@@ -51,11 +51,11 @@ impl Dialect for Sqlite {
         format!("EXISTS (SELECT 1 FROM estorno.leases WHERE token = {token})")
     }
 
-    /// As a blob, because text functions stop at a NUL.
     fn limit_lock_wait(&self) -> &'static str {
         "1"
     }
 
+    /// As a blob, because text functions stop at a NUL.
     fn start_of(&self, column: &str, length: usize) -> String {
         format!(
             "iif(octet_length({column}) > {length}, substr(CAST({column} AS BLOB), 1, {length}), {column})"
