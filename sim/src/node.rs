@@ -83,7 +83,11 @@ impl Node {
     async fn keep_leases(self: Rc<Self>) {
         let names =
             (0..ROUTES).map(|route| route_lease(&route.to_string())).chain((0..SHARDS).map(shard_lease));
-        let mut offer = Offer { started_at: self.clock(), leases: names.map(|name| (name, 0)).collect() };
+        let mut offer = Offer {
+            started_at: self.clock(),
+            leases: names.map(|name| (name, 0)).collect(),
+            ..Offer::default()
+        };
         while !(offer.leases.is_empty() && self.leases.borrow().is_empty()) {
             let has_moved = self.review(&mut offer).await == Some(true);
             let rest = if has_moved { Duration::ZERO } else { self.member.borrow().rest() };

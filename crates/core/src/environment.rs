@@ -27,52 +27,62 @@ impl Environment {
 
     /// Puts `${NAME}` back wherever `message` quotes the value of one of `names`.
     pub fn scrub<'a>(&self, message: &str, names: impl IntoIterator<Item = &'a str>) -> String {
-        self.replace(message, names, |value| {
-            // A server that echoes a request quotes only the URL's path or query.
-            let path = Url::parse(value).map(|url| url.path().to_owned());
-            let parts =
-                [value.to_owned()].into_iter().chain(credentials(value).unwrap_or_default()).chain(path);
-            // Shorter values are ports and flags, and replacing them would garble the message.
-            parts.filter(|part| part.len() >= 6).collect()
-        })
-    }
-
-    /// The same for data that later steps compute with, so it spares addresses, numbers and short words.
-    pub fn scrub_data<'a>(&self, json: &str, names: impl IntoIterator<Item = &'a str>) -> String {
-        self.replace(json, names, |value| {
-            let parts = credentials(value).unwrap_or_else(|| vec![value.to_owned()]).into_iter();
-            parts.filter(|part| part.len() >= 8 && part.parse::<f64>().is_err()).collect()
-        })
-    }
-
-    fn replace<'a>(
-        &self,
-        text: &str,
-        names: impl IntoIterator<Item = &'a str>,
-        secrets_in: impl Fn(&str) -> Vec<String>,
-    ) -> String {
-        let mut text = text.to_owned();
+        let mut message = message.to_owned();
         for (name, value) in names.into_iter().filter_map(|name| self.0.get_key_value(name)) {
-            for secret in secrets_in(value) {
-                let json = escape_json(&secret);
-                for spelling in [escape_form(&secret), json.replace('/', r"\/"), json, secret] {
-                    text = text.replace(&spelling, &format!("${{{name}}}"));
-                }
+            // A server that echoes a request quotes only the URL's path or query.
+            let url = Url::parse(value).ok();
+            let of_url =
+                url.iter().flat_map(|url| [Some(url.path()), url.query()]).flatten().map(str::to_owned);
+            let parts = [value.clone()].into_iter().chain(of_url).chain(credentials_in(value, true));
+            for spelling in parts.filter(|part| part.len() >= SHORTEST_SECRET).flat_map(spellings) {
+                message = message.replace(&spelling, &format!("${{{name}}}"));
             }
         }
-        text
+        message
+    }
+
+    /// Each way in which an answer may quote a credential of these variables. With each comes the header that it fills.
+    ///
+    /// Later steps compute with an answer, so here a variable counts only if its name or its header's says so.
+    pub fn credentials<'a>(
+        &self,
+        variables: impl IntoIterator<Item = (&'a str, Option<&'a str>)>,
+    ) -> Vec<String> {
+        let of_each = variables.into_iter().filter_map(|(name, header)| {
+            Some(credentials_in(self.0.get(name)?, is_sensitive(name) || header.is_some_and(is_sensitive)))
+        });
+        of_each.flatten().filter(|part| part.len() >= SHORTEST_SECRET).flat_map(spellings).collect()
     }
 }
 
-/// What may be secret in a URL, in the forms in which a call carries it. `None` for any other text.
-fn credentials(value: &str) -> Option<Vec<String>> {
-    let url = Url::parse(value).ok().filter(|url| url.has_host())?;
+/// Shorter values are ports and flags, which any text may hold by chance.
+const SHORTEST_SECRET: usize = 6;
+
+fn is_sensitive(name: &str) -> bool {
+    let name = name.to_lowercase();
+    ["key", "token", "secret", "pass", "auth", "credential", "cookie", "sig"]
+        .iter()
+        .any(|word| name.contains(word))
+}
+
+fn spellings(secret: String) -> [String; 4] {
+    let json = escape_json(&secret);
+    [escape_form(&secret), json.replace('/', r"\/"), json, secret]
+}
+
+/// In the forms in which a call carries them. A URL is an address, even where it is named like a secret.
+fn credentials_in(value: &str, is_secret: bool) -> Vec<String> {
+    let Some(url) = Url::parse(value).ok().filter(Url::has_host) else {
+        let after_scheme = value.split_once(' ').map(|(_, rest)| rest);
+        return [value].into_iter().chain(after_scheme).filter(|_| is_secret).map(str::to_owned).collect();
+    };
     let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
     let (user, password) = (decode(url.username()), decode(url.password().unwrap_or_default()));
-    let basic = (url.authority().contains('@')).then(|| BASE64_STANDARD.encode(format!("{user}:{password}")));
-    let written = [url.query(), url.password()].into_iter().flatten().map(str::to_owned);
-    let arguments = url.query_pairs().map(|(_, value)| value.into_owned());
-    Some(basic.into_iter().chain(written).chain([password]).chain(arguments).collect())
+    let basic = url.authority().contains('@').then(|| BASE64_STANDARD.encode(format!("{user}:{password}")));
+    let arguments =
+        url.query_pairs().filter(|(name, _)| is_sensitive(name)).map(|(_, value)| value.into_owned());
+    let key = if password.is_empty() { user } else { password };
+    basic.into_iter().chain(url.password().map(str::to_owned)).chain([key]).chain(arguments).collect()
 }
 
 pub(crate) fn escape_json(value: &str) -> String {
@@ -175,19 +185,20 @@ mod tests {
     }
 
     #[test]
-    fn data_loses_its_credentials_and_keeps_its_addresses_and_numbers() {
+    fn only_what_is_named_or_placed_like_a_credential_is_one() {
         let values = [
-            ("URL", "https://me:p%40ss-word@pay.example/api/v2?key=k-123456"),
-            ("KEY", "sk/live-1"),
-            ("CAP", "10000000"),
+            ("PAY", "https://me:p%40ss-word@pay.example/api/v2?key=k-123456&region=europe"),
+            ("STRIPE", "https://sk_live_1:@pay.example"),
+            ("API_KEY", "sk/live-2"),
+            ("CALLER", "Bearer sk_live_3"),
+            ("MERCHANT", "acme-shop"),
         ];
-        let scrub = |json| Environment::from_iter(values).scrub_data(json, ["URL", "KEY", "CAP"]);
-        assert_eq!(
-            scrub(r#"["Basic bWU6cEBzcy13b3Jk", "p@ss-word", "k-123456", "sk\/live-1", "sk%2Flive-1"]"#),
-            r#"["Basic ${URL}", "${URL}", "${URL}", "${KEY}", "${KEY}"]"#
-        );
-        let harmless = r#"["https://pay.example/api/v2/charges/1", 10000000]"#;
-        assert_eq!(scrub(harmless), harmless);
+        let uses = values.map(|(name, _)| (name, (name == "CALLER").then_some("Authorization")));
+        let found = Environment::from_iter(values).credentials(uses);
+        let is_found = |text: &str| found.iter().any(|secret| text.contains(secret));
+        let secrets = ["bWU6cEBzcy13b3Jk", "p@ss-word", "k-123456", "sk_live_1", "sk%2Flive-2", "sk_live_3"];
+        assert!(secrets.into_iter().all(is_found), "{found:?}");
+        assert!(!is_found("https://pay.example/api/v2/acme-shop-ch_1?region=europe"));
     }
 
     #[test]

@@ -26,7 +26,7 @@ pub const PROXY_BODY_BYTES: usize = 64 << 20;
 pub const PROXY_BYTES: usize = 256 << 20;
 pub const PROXY_REQUEST_BYTES: usize = 256 << 10;
 
-/// To the API and the proxies together.
+/// To the API, and again to all the proxies.
 pub const CONNECTIONS: u64 = 10_000;
 pub const REQUEST_HEAD_BYTES: usize = 64 << 10;
 /// The bodies of the API's requests in flight.

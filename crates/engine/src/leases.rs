@@ -5,7 +5,7 @@ use std::{
     time::Instant,
 };
 
-use estorno_core::leases::{Member, Token};
+use estorno_core::leases::{Member, Roster, Token};
 use tokio::sync::watch;
 use tokio_util::{
     sync::CancellationToken,
@@ -18,7 +18,8 @@ pub(crate) struct Leases(watch::Sender<Held>);
 #[derive(Default)]
 struct Held {
     leases: HashMap<String, Lease>,
-    of_newer_nodes: HashSet<String>,
+    /// Without this node.
+    others: Roster,
     node: Option<String>,
     /// No other node can have taken over before this. `None` until the node has started.
     trusted_until: Option<Instant>,
@@ -63,8 +64,14 @@ impl Leases {
         self.0.borrow().token(name)
     }
 
-    pub fn is_with_a_newer_node(&self, name: &str) -> bool {
-        self.0.borrow().of_newer_nodes.contains(name)
+    /// The leases of the working nodes that have all these abilities. `None` if there is no such node.
+    pub fn of_other_nodes_with(&self, abilities: &[String]) -> Option<HashSet<String>> {
+        let roster = &self.0.borrow().others;
+        let able = roster.nodes.iter().filter(|(_, offer)| {
+            !offer.leases.is_empty() && abilities.iter().all(|ability| offer.abilities.contains(ability))
+        });
+        let leases: Vec<_> = able.map(|(node, _)| roster.leases_of(node).cloned()).collect();
+        (!leases.is_empty()).then(|| leases.into_iter().flatten().collect())
     }
 
     pub fn try_hold(&self, name: &str) -> Option<Hold> {
@@ -103,13 +110,7 @@ impl Leases {
     }
 
     /// Makes the loops follow what `member` has decided. Its clock began at `epoch`.
-    pub fn publish(
-        &self,
-        member: &Member,
-        of_newer_nodes: HashSet<String>,
-        epoch: Instant,
-        stop: &CancellationToken,
-    ) {
+    pub fn publish(&self, member: &Member, mut roster: Roster, epoch: Instant, stop: &CancellationToken) {
         self.0.send_modify(|held| {
             let mut earlier = std::mem::take(&mut held.leases);
             for (name, token, is_open) in member.held() {
@@ -125,7 +126,8 @@ impl Leases {
                 held.leases.insert(name.clone(), lease);
             }
             earlier.values().for_each(|lost| lost.closing.cancel());
-            held.of_newer_nodes = of_newer_nodes;
+            roster.nodes.retain(|id, _| Some(id.as_str()) != member.id());
+            held.others = roster;
             held.node = member.id().and_then(|id| id.split('/').next()).map(str::to_owned);
             held.trusted_until = Some(epoch + member.trusted_until());
         });

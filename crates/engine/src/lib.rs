@@ -158,7 +158,7 @@ impl Engine {
         let others =
             self.orchestrator.catalog.shards().into_iter().map(shard_lease).chain([janitor::LEASE.into()]);
         let offered = routes.chain(others.map(|name| (name, 0))).chain(capture::offer(&config.capture));
-        let mut node = Node::new(context.clone(), offered.collect(), config.lease);
+        let mut node = Node::new(context.clone(), self.orchestrator.clone(), offered.collect(), config.lease);
         // Requests with no key need no database, so the proxies do not wait for it.
         let proxies = proxy::listen(context, &config.proxies).await?;
         let mut started = context.stop.run_until_cancelled(self.start(&mut node)).await;

@@ -1,20 +1,22 @@
 //! Keeps this node a member, and makes the moves that bring it to its share of the leases.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::BTreeMap,
     convert::Infallible,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use estorno_core::leases::{Member, Move, Offer};
+use estorno_core::leases::{Member, Move, Offer, Roster};
 use estorno_store::{Error, Result};
 use jiff::Timestamp;
 use tokio::time::{sleep, timeout};
 
-use crate::{Context, DATABASE_PAUSE, throttle::Throttle};
+use crate::{Context, DATABASE_PAUSE, orchestrator::Orchestrator, throttle::Throttle};
 
 pub(crate) struct Node {
     context: Context,
+    orchestrator: Arc<Orchestrator>,
     member: Member,
     offer: Offer,
     lease: Duration,
@@ -26,14 +28,21 @@ pub(crate) struct Node {
 }
 
 impl Node {
-    pub fn new(context: Context, leases: BTreeMap<String, u64>, lease: Duration) -> Self {
+    pub fn new(
+        context: Context,
+        orchestrator: Arc<Orchestrator>,
+        leases: BTreeMap<String, u64>,
+        lease: Duration,
+    ) -> Self {
+        let name = format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), std::process::id());
         Self {
             reported: (1, leases.len()),
-            offer: Offer { started_at: Timestamp::now(), leases },
+            offer: Offer { name, started_at: Timestamp::now(), leases, abilities: orchestrator.abilities() },
             member: Member::new(lease),
             process: uuid::Uuid::new_v4().to_string(),
             epoch: Instant::now(),
             context,
+            orchestrator,
             lease,
         }
     }
@@ -48,7 +57,7 @@ impl Node {
                 if expired.is_some() {
                     tracing::warn!("this node's lease ran out; it drops its work and joins again");
                     self.member.expired();
-                    self.publish(HashSet::new());
+                    self.publish(Roster::default());
                 }
                 let id = format!("{}/{}", self.process, uuid::Uuid::new_v4());
                 store.join(&id, &self.offer, term).await.map(|()| id)?
@@ -58,8 +67,8 @@ impl Node {
         Ok(id)
     }
 
-    fn publish(&self, of_newer_nodes: HashSet<String>) {
-        self.context.leases.publish(&self.member, of_newer_nodes, self.epoch, &self.context.stop);
+    fn publish(&self, roster: Roster) {
+        self.context.leases.publish(&self.member, roster, self.epoch, &self.context.stop);
     }
 
     /// Makes the moves that are due, and then looks at what came of them.
@@ -78,20 +87,22 @@ impl Node {
     async fn review(&mut self) -> Result<Vec<Move>> {
         let id = self.join().await?;
         let Context { store, leases, stop, .. } = &self.context;
-        if stop.is_cancelled() && !self.offer.leases.is_empty() {
-            let nothing = Offer { leases: BTreeMap::new(), ..self.offer };
-            store.change_offer(&id, &nothing).await?;
-            self.offer = nothing;
+        let (abilities, must_withdraw) =
+            (self.orchestrator.abilities(), stop.is_cancelled() && !self.offer.leases.is_empty());
+        if must_withdraw || abilities != self.offer.abilities {
+            let mut offer = Offer { abilities, ..self.offer.clone() };
+            offer.leases.retain(|_, _| !must_withdraw);
+            store.change_offer(&id, &offer).await?;
+            self.offer = offer;
         }
         let roster = store.roster().await?;
         let moves = self.member.review(&roster, self.epoch.elapsed(), |name| leases.is_idle(name));
-        self.publish(roster.leases_of_nodes_after(self.offer.started_at).cloned().collect());
         let share = (roster.nodes.len(), self.member.held().count());
+        self.publish(roster);
         let is_settled =
             moves.is_empty() && self.member.held().all(|(.., is_open)| is_open) && !stop.is_cancelled();
         if is_settled && std::mem::replace(&mut self.reported, share) != share {
-            tracing::info!(
-                nodes = share.0,
+            tracing::info!( node = %self.offer.name, nodes = share.0,
                 "this node holds {} of {} leases",
                 share.1,
                 self.offer.leases.len()

@@ -33,8 +33,10 @@ pub(crate) trait Dialect {
     fn ahead(&self) -> String;
     /// The columns of a route's cursor, in the order of [`Cursor`]'s fields.
     fn cursor_columns(&self) -> &'static str;
-    /// The event had committed when the route started "now".
-    fn before_start(&self) -> &'static str;
+    /// The event had committed when this column of the route, `start_mark` or `former_mark`, was set.
+    fn is_before(&self, mark: &str) -> String;
+    /// A value for such a column: the part of the cursor that has passed all before it.
+    fn settled_mark(&self) -> &'static str;
     /// Columns of a cursor and of the start, and values that put them after every committed event.
     fn cursor_at_end(&self) -> (&'static str, String);
     /// The event belongs to the window that `cursor` is in.

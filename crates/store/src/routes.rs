@@ -2,6 +2,7 @@
 
 use estorno_core::{
     config::{Route, Start},
+    leases::route_lease,
     text,
 };
 use jiff::Timestamp;
@@ -53,7 +54,7 @@ impl Store {
             return Err(Error::Refused(format!(
                 "the route `{new}` is new and `{gone}` has left the configuration, which looks like a rename. \
                  If it is one, run `estorno routes rename {gone} {new}`. If not, give `{new}` a `start`, or run \
-                 `estorno routes forget {gone}`"
+                 `estorno routes forget {gone}`. If other nodes run `{gone}`, this configuration may be out of date"
             )));
         }
         let reading_brokers = sql!("SELECT name FROM estorno.routes WHERE broker_group IS NOT NULL");
@@ -169,7 +170,10 @@ impl Store {
 
     /// SQL: the event `o` is not from before the start of the route `r`.
     pub(crate) fn since_start(&self) -> String {
-        format!("(r.start_at IS NULL OR o.created_at >= r.start_at) AND NOT {}", self.0.before_start())
+        format!(
+            "(r.start_at IS NULL OR o.created_at >= r.start_at) AND NOT {}",
+            self.0.is_before("start_mark")
+        )
     }
 
     /// SQL: some route's topics match the event `o`.
@@ -201,6 +205,11 @@ impl Store {
     /// Drops a route's cursor and held rows. Its events stay in the outbox until retention takes them.
     pub async fn forget_route(&self, name: &str) -> Result<()> {
         self.check_route_exists(name).await?;
+        if self.live_nodes().await? > 0 && self.roster().await?.is_offered(&route_lease(name)) {
+            return Err(Error::Refused(format!(
+                "a running node still has the route `{name}` in its configuration"
+            )));
+        }
         self.0.write(sql!("DELETE FROM estorno.routes WHERE name = $1", name)).await.map(drop)
     }
 }

@@ -92,21 +92,26 @@ impl Store {
         })
     }
 
-    /// Retained events that only the new topics match are owed too, though the cursor has passed them.
+    /// Retained events that only the new topics match are owed too, though the cursor has passed them. Topics that
+    /// come back, as when an old node restarts in a rollout, owe only what was written since they left.
     async fn change_topics(&self, owner: Owner, route: &Route) -> Result<()> {
         let backend = &*self.0;
         let patterns = Param::texts(self.patterns(route));
         let (passed, fence, since_start) = (backend.passed(), backend.fence("$4"), self.since_start());
         let (new, old) = (backend.topic_matches("$2"), backend.topic_matches("r.patterns"));
+        let (former, before_leaving) =
+            (backend.topic_matches("r.former_patterns"), backend.is_before("former_mark"));
+        let mark = backend.settled_mark();
         let owe = sql!(
             "INSERT INTO estorno.replays (route, seq) SELECT r.id, o.seq FROM estorno.routes r, estorno.outbox o
-             WHERE r.id = $1 AND {passed} AND {new} AND NOT {old} AND {since_start}
+             WHERE r.id = $1 AND {passed} AND {new} AND NOT {old} AND NOT ({former} AND {before_leaving}) AND {since_start}
              ON CONFLICT DO NOTHING",
             owner.route,
             patterns.clone()
         );
         let change = sql!(
-            "UPDATE estorno.routes SET patterns = $2, topics = $3 WHERE id = $1 AND {fence} RETURNING id",
+            "UPDATE estorno.routes SET patterns = $2, topics = $3, former_patterns = patterns, former_mark = {mark}
+             WHERE id = $1 AND {fence} RETURNING id",
             owner.route,
             patterns,
             topics_json(route),

@@ -16,7 +16,7 @@ pub use broker::{Interest, Subscribe, Subscription, publisher, subscriber};
 pub use client::HttpClient;
 pub use envelope::Envelope;
 use estorno_core::relay::Failure;
-pub use server::{make_room_for_connections, serve};
+pub use server::{Listener, make_room_for_connections, serve};
 pub use stdout::Stdout;
 pub use upstream::{Streamed, Undelivered, Upstream, whole};
 pub use webhook::Webhook;

@@ -27,13 +27,19 @@ const HEADER_TIMEOUT: Duration = Duration::from_secs(75);
 const LINGER: Duration = Duration::from_secs(2);
 const REFUSAL_LINGER: Duration = Duration::from_millis(100);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-/// A proxied connection takes two files, and clients must not leave the database and the calls with none.
-const FILES_PER_CONNECTION: u64 = 4;
+/// One for the API and two for a proxy are half of this. The rest are for the database and the calls.
+const FILES_PER_CONNECTION: u64 = 6;
 
-/// For all the listeners of the process.
-static CONNECTIONS: LazyLock<Semaphore> = LazyLock::new(|| {
+/// Each kind has its own connections, so that a crowded proxy does not fail the probes.
+#[derive(Clone, Copy)]
+pub enum Listener {
+    Api,
+    Proxy,
+}
+
+static CONNECTIONS: LazyLock<[Semaphore; 2]> = LazyLock::new(|| {
     let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    Semaphore::new((files / FILES_PER_CONNECTION).min(limits::CONNECTIONS) as usize)
+    [(); 2].map(|()| Semaphore::new((files / FILES_PER_CONNECTION).min(limits::CONNECTIONS) as usize))
 });
 static REFUSALS: Semaphore = Semaphore::const_new(32);
 
@@ -45,7 +51,7 @@ pub fn make_room_for_connections() {
 }
 
 /// Serves until `stop`, and then until the requests in flight are answered.
-pub async fn serve<S>(listener: TcpListener, service: S, stop: CancellationToken)
+pub async fn serve<S>(kind: Listener, listener: TcpListener, service: S, stop: CancellationToken)
 where
     S: HttpService<Incoming, Future: Send> + Clone + Send + Unpin + 'static,
     S::ResBody: Body<Data: Send, Error: Into<Box<dyn Error + Send + Sync>>> + Send + 'static,
@@ -57,7 +63,7 @@ where
             tokio::time::sleep(ACCEPT_PAUSE).await;
             continue;
         };
-        let Ok(place) = CONNECTIONS.try_acquire() else {
+        let Ok(place) = CONNECTIONS[kind as usize].try_acquire() else {
             let turn = REFUSALS.acquire().await;
             connections.spawn(async { drop((timeout(REFUSAL_LINGER, refuse(stream)).await, turn)) });
             continue;

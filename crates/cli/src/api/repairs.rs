@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::{
     Json,
+    body::Bytes,
     extract::{FromRequest, FromRequestParts, Path, Query, Request, State, rejection::QueryRejection},
     http::StatusCode,
     response::{IntoResponse, Response},
@@ -66,8 +67,7 @@ impl<S: Send + Sync> FromRequest<S> for Asked {
         let Path(Kind { repair, signal }) =
             Path::from_request_parts(&mut parts, state).await.map_err(Problem::bad_request)?;
         let Query(Note { note }) = Query::try_from_uri(&parts.uri).map_err(Problem::bad_request)?;
-        let body =
-            estorno_protocol::body::read_request(body, limits::SAGA_INPUT_BYTES).await.map_err(Problem)?;
+        let body = Bytes::from_request(Request::new(body), state).await.map_err(Problem::bad_request)?;
         let details = match signal.is_some() || body.is_empty() {
             true => Details::default(),
             false => serde_json::from_slice(&body)

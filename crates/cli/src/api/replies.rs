@@ -3,13 +3,11 @@
 use std::sync::Arc;
 
 use axum::{
-    body::Body,
+    body::Bytes,
     extract::{Path, State, rejection::PathRejection},
     http::{HeaderMap, StatusCode},
 };
-use estorno_core::limits;
 use estorno_engine::{Engine, orchestrator::Replied};
-use estorno_protocol::body::read_request;
 
 use super::problem::Problem;
 
@@ -17,7 +15,7 @@ pub async fn by_key(
     State(engine): State<Arc<Engine>>,
     key: Result<Path<String>, PathRejection>,
     headers: HeaderMap,
-    body: Body,
+    body: Bytes,
 ) -> Result<StatusCode, Problem> {
     match take(&engine, Some(&key.map_err(Problem::bad_request)?), &headers, body).await? {
         true => Ok(StatusCode::ACCEPTED),
@@ -32,7 +30,7 @@ pub async fn by_key(
 pub async fn as_event(
     State(engine): State<Arc<Engine>>,
     headers: HeaderMap,
-    body: Body,
+    body: Bytes,
 ) -> Result<StatusCode, Problem> {
     if !headers.contains_key("ce-id") {
         return Err(Problem::bad_request(
@@ -42,14 +40,14 @@ pub async fn as_event(
     take(&engine, None, &headers, body).await.map(|_| StatusCode::ACCEPTED)
 }
 
-async fn take(engine: &Engine, key: Option<&str>, headers: &HeaderMap, body: Body) -> Result<bool, Problem> {
+async fn take(engine: &Engine, key: Option<&str>, headers: &HeaderMap, body: Bytes) -> Result<bool, Problem> {
     let header = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
     let reply = Replied {
         to: key.or(header("ce-causationid")),
         event_id: header("ce-id"),
         status: header("saga-status"),
         kind: header("ce-type"),
-        body: &read_request(body, limits::RESPONSE_BYTES).await.map_err(Problem)?,
+        body: &body,
     };
     Ok(engine.orchestrator().reply(reply).await?)
 }

@@ -4,13 +4,13 @@ use std::{sync::Arc, time::Duration};
 
 use axum::{
     Json,
-    body::Body,
+    body::Bytes,
     extract::{FromRequestParts, Path, Query, State},
     http::{HeaderMap, StatusCode, request::Parts},
     response::{IntoResponse, Response},
 };
 
-use estorno_core::{limits, saga::check_id, source::parse_duration, text::check_name};
+use estorno_core::{saga::check_id, source::parse_duration, text::check_name};
 use estorno_engine::{
     Engine,
     orchestrator::{NewSaga, PostError, SagaView},
@@ -80,10 +80,8 @@ pub async fn put(
     State(engine): State<Arc<Engine>>,
     Target { key, wait }: Target,
     headers: HeaderMap,
-    body: Body,
+    input: Bytes,
 ) -> Result<Response, Problem> {
-    let input =
-        estorno_protocol::body::read_request(body, limits::SAGA_INPUT_BYTES).await.map_err(Problem)?;
     let correlation_id = headers.get("correlation-id").map(|value| String::from_utf8_lossy(value.as_bytes()));
     let new =
         NewSaga { name: &key.name, id: &key.id, input: &input, correlation_id: correlation_id.as_deref() };

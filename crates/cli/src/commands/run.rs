@@ -45,7 +45,12 @@ pub async fn run(options: &Options) -> Outcome {
         .doing(format_args!("listen on {} (the key `listen`)", config.listen))?;
     tracing::info!("listening on http://{}", listener.local_addr().doing("read the address")?);
     let service = TowerToHyperService::new(api::router(engine.clone(), &config));
-    let server = tokio::spawn(estorno_transport::serve(listener, service, stop.clone()));
+    let server = tokio::spawn(estorno_transport::serve(
+        estorno_transport::Listener::Api,
+        listener,
+        service,
+        stop.clone(),
+    ));
 
     let ended = engine.run().await;
     stop.cancel();

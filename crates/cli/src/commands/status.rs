@@ -2,9 +2,12 @@
 
 use std::time::Duration;
 
-use estorno_core::retry::until;
+use estorno_core::{
+    leases::{Offer, Roster, is_shard},
+    retry::until,
+};
 use estorno_engine::files;
-use estorno_store::SagaCounts;
+use estorno_store::{SagaCounts, Store};
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -15,7 +18,7 @@ use super::{
 use crate::{
     Options,
     failure::{Failure, Outcome},
-    output::count,
+    output::{age, count, table},
 };
 
 const LONG_HELD: Duration = Duration::from_secs(60);
@@ -23,7 +26,8 @@ const RECENT: Duration = Duration::from_secs(3600);
 
 #[derive(Serialize)]
 struct Status {
-    nodes: u64,
+    nodes: usize,
+    members: Vec<Member>,
     routes: Vec<RouteReport>,
     /// On Postgres.
     capture: Option<CaptureReport>,
@@ -35,15 +39,37 @@ struct Status {
     warnings: Vec<&'static str>,
 }
 
+#[derive(Serialize)]
+struct Member {
+    name: String,
+    started_at: Timestamp,
+    shards: usize,
+    /// Its other leases, such as `route:NAME`.
+    work: Vec<String>,
+}
+
+fn members(roster: &Roster) -> Vec<Member> {
+    let member = |(id, offer): (&String, &Offer)| {
+        let (shards, work): (Vec<_>, _) = roster.leases_of(id).cloned().partition(|lease| is_shard(lease));
+        Member { name: offer.name.clone(), started_at: offer.started_at, shards: shards.len(), work }
+    };
+    let mut members: Vec<_> = roster.nodes.iter().map(member).collect();
+    members.sort_by_key(|member| member.started_at);
+    members
+}
+
 pub async fn run(options: &Options) -> Outcome {
     let (store, basics) = super::connect(options).await?;
     let routes = routes::list(&store, &basics).await?;
     let is_new = |name: &&String| routes.iter().all(|route| route.status.name != **name);
     let new_routes: Vec<_> = basics.route_names.iter().filter(is_new).collect();
-    let (nodes, unrouted, sagas) =
-        (store.live_nodes().await?, store.count_unrouted().await?, store.count_sagas().await?);
+    let members = members(&routes::roster(&store).await?);
+    let (nodes, unrouted, sagas) = (members.len(), store.count_unrouted().await?, store.count_sagas().await?);
 
     let mut problems: Vec<_> = routes.iter().flat_map(route_problems).collect();
+    if nodes == 0 && has_waited_long(&store, &routes).await? {
+        problems.push("Work has waited for over a minute, and no node is running.".to_owned());
+    }
     let capture = CaptureReport::read(&store, &basics).await?;
     problems.extend(capture.iter().flat_map(CaptureReport::problems));
     let mut warnings: Vec<_> = capture.iter().filter_map(|capture| capture.status.warning()).collect();
@@ -75,9 +101,16 @@ pub async fn run(options: &Options) -> Outcome {
         ));
     }
 
-    let status = Status { nodes, routes, capture, unrouted, sagas, unknown_keys, problems, warnings };
+    let status =
+        Status { nodes, members, routes, capture, unrouted, sagas, unknown_keys, problems, warnings };
     options.report(&status, || describe(&status, &new_routes))?;
     if status.problems.is_empty() { Ok(()) } else { Err(Failure::Found) }
+}
+
+async fn has_waited_long(store: &Store, routes: &[RouteReport]) -> Outcome<bool> {
+    let long_ago = Timestamp::now() - LONG_HELD;
+    let is_late = |route: &RouteReport| route.status.oldest_undelivered.is_some_and(|time| time < long_ago);
+    Ok(routes.iter().any(is_late) || store.count_backlog(long_ago, 1).await? > 0)
 }
 
 fn route_problems(RouteReport { status, configured, .. }: &RouteReport) -> impl Iterator<Item = String> {
@@ -108,6 +141,13 @@ fn describe(status: &Status, new_routes: &[&String]) -> String {
         0 => "No node is running: nothing moves until `estorno run` starts.".to_owned(),
         nodes => format!("{} running.", count(nodes, "node")),
     }];
+    let row = |node: &Member| {
+        [node.name.clone(), age(Some(node.started_at)), node.shards.to_string(), node.work.join(" ")]
+    };
+    parts.extend(
+        (status.nodes > 1)
+            .then(|| table(["NODE", "UP", "SAGA SHARDS", "OTHER WORK"], status.members.iter().map(row))),
+    );
     parts.extend((!status.routes.is_empty()).then(|| routes::describe(&status.routes)));
     parts.extend(
         new_routes

@@ -16,7 +16,7 @@ async fn the_token_guards_all_but_the_probes_and_the_read_token_changes_nothing(
     let (project, _) = shop(Database::new(Kind::Sqlite).await, &endpoint, &order("")).await;
     for (config, cause) in [
         ("read_token = 'a'", "needs a `token`"),
-        ("token = 'a'\nread_token = 'a'", "differs"),
+        ("token = 'a'\nread_token = 'a'", "must differ"),
         ("token = \"a\\n\"", "no line break"),
     ] {
         project.configure(config);
@@ -107,6 +107,7 @@ async fn no_secret_reaches_a_log_an_error_the_api_or_the_database(database: Data
             call.path,
             call.header("authorization"),
             call.header("x-key"),
+            "harmless",
             String::from_utf8_lossy(&call.body)
         ]);
         Reply::Body(if call.path.starts_with("/done") { 200 } else { 400 }, said.to_string())
@@ -157,7 +158,7 @@ async fn no_secret_reaches_a_log_an_error_the_api_or_the_database(database: Data
         let answer = request(method, &url, &[("authorization", &token), ("idempotency-key", "k")], "").await;
         said.push(String::from_utf8(answer.body.into()).unwrap());
     }
-    assert_has(&said[0], r#""output":["/done?key=${KEY}","Basic ${ECHO}","${KEY}""#);
+    assert_has(&said[0], r#""output":[null,null,null,"harmless",null]"#);
     for command in [
         "check",
         "status",
@@ -182,4 +183,24 @@ async fn no_secret_reaches_a_log_an_error_the_api_or_the_database(database: Data
             "{text}"
         );
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_output_keeps_a_plain_variable_and_never_passes_on_a_changed_value() {
+    let endpoint = Endpoint::new(|call| match (&*call.path, call.header("saga-id")) {
+        ("/charge", quoted) => {
+            Reply::Body(200, json!({"id": format!("{}-1", call.header(quoted))}).to_string())
+        }
+        (path, _) => Reply::Status(if path == "/ship" { 422 } else { 200 }),
+    });
+    let saga = "[[step]]\nname = 'charge'\ncompensate = '${SHOP}/refund/{{ steps.charge.id }}'
+        action = { url = '${SHOP}/charge', headers = { Merchant = '${WHO}', Authorization = '${PROOF}' } }
+        [[step]]\nname = 'ship'\npivot = true\naction = '${SHOP}/ship'";
+    let (mut project, _) = shop(Database::new(Kind::Sqlite).await, &endpoint, saga).await;
+    project.environment.extend([("WHO", "acme-shop".into()), ("PROOF", "sk_live_123".into())]);
+    let node = project.start().await;
+    assert_eq!(node.put("order/merchant?wait=60s", "").await.json()["state"], "compensated");
+    node.put("order/authorization", "").await;
+    assert_eq!(node.wait_for("authorization", "/stuck", true).await["steps"][0]["output"], json!({}));
+    assert_eq!(endpoint.paths(), ["/charge", "/ship", "/refund/acme-shop-1", "/charge", "/ship"]);
 }

@@ -253,3 +253,27 @@ async fn in_a_copy_a_source_that_marks_its_rows_goes_on_and_one_that_does_not_st
     let _node = project.start().await;
     assert_eq!(numbers(&endpoint.wait_for_calls(3).await), [1, 2]);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn rows_that_are_loaded_into_freshly_installed_tables_are_noticed_too() {
+    let (old, endpoint) = (Cluster::new(), Endpoint::accepting());
+    let (mut project, app) = Project::new(old.database().await, &route("main", &endpoint)).await;
+    use_up_transaction_ids(&app, 5000).await;
+    let node = project.start().await;
+    app.emit("before", "k").await;
+    endpoint.wait_for_event("before").await;
+    node.stop().await;
+
+    let new = Cluster::new();
+    let source = std::mem::replace(&mut project.database.url, new.database().await.url);
+    project.configure(&route("main", &endpoint));
+    let load = format!(
+        "pg_dump -a -t estorno.outbox* -t estorno.routes {source} | psql -q {}",
+        project.database.url
+    );
+    project.shell(&format!("estorno migrate && {load}")).await.ok();
+    project.database.session().await.emit("after", "k").await;
+    let _node = project.start().await;
+    endpoint.wait_for_event("after").await;
+    assert_eq!(endpoint.ids(), ["before", "after"]);
+}

@@ -152,6 +152,7 @@ async fn a_rollout_that_adds_a_route_a_topic_a_saga_and_its_variable_loses_and_r
     let (mut project, app) = Project::new(Database::new(Kind::Postgres).await, "").await;
     project.lease = "1h";
     project.configure(&route("main", "['orders']"));
+    project.shell("cp estorno.toml old.toml").await.ok();
     let old = [project.start().await, project.start().await];
     let emit = async |name: &str| {
         let rows = format!("('orders {name}', 'orders'), ('refunds {name}', 'refunds')");
@@ -161,7 +162,11 @@ async fn a_rollout_that_adds_a_route_a_topic_a_saga_and_its_variable_loses_and_r
     endpoint.wait_for_calls(1).await;
 
     project.environment.push(("SHOP", endpoint.url.clone()));
-    project.write("new/order.toml", order("retry.attempts = 1"));
+    // In the pause, the test moves each saga as a rebalancing would.
+    project.write(
+        "new/order.toml",
+        format!("[[step]]\nname = 'pause'\nsleep = '1500ms'\n{}", order("retry.attempts = 1")),
+    );
     project.configure(&format!(
         "sagas = 'new'\n{}{}",
         route("main", "['orders', 'refunds']"),
@@ -169,12 +174,24 @@ async fn a_rollout_that_adds_a_route_a_topic_a_saga_and_its_variable_loses_and_r
     ));
     let new = project.start().await;
     wait_for_shares(&app, "sagas:", &["5", "5", "6"]).await;
+    project.wait_until_drained().await;
+    let status = project.estorno("status -c old.toml").await.ok();
+    assert_has(&status, "route:audit route:main");
+    project.estorno("routes forget audit -c old.toml").await.fails(1, "a running node still has");
+
+    // An old node that restarts is now the newest, and takes the route back to its old topics.
+    let restarted = project.launch_after("unset SHOP; exec estorno run -c old.toml").await;
+    wait_for_shares(&app, "sagas:", &["4"; 4]).await;
     emit("during").await;
     app.run("SELECT estorno.saga_start('order', n::text, '{}') FROM generate_series(1, 30) n").await;
-    for id in 1..=30 {
+    for id in 31..=40 {
+        new.put(&format!("order/{id}"), "{}").await;
+    }
+    app.run("UPDATE estorno.sagas SET shard = id::int % 16, version = version + 1").await;
+    for id in 1..=40 {
         assert_eq!(old[0].ended(&id.to_string()).await["state"], "completed");
     }
-    for node in old {
+    for node in old.into_iter().chain([restarted]) {
         node.stop().await;
     }
     emit("after").await;
@@ -183,4 +200,18 @@ async fn a_rollout_that_adds_a_route_a_topic_a_saga_and_its_variable_loses_and_r
     let sent: Vec<_> = endpoint.calls().into_iter().filter(|call| !call.id().is_empty()).collect();
     let distinct: BTreeSet<_> = sent.iter().map(|call| (&call.path, call.id())).collect();
     assert_eq!((sent.len(), distinct.len()), (12, 12));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_saga_whose_variable_no_node_has_waits_and_says_so_and_status_notices_a_dead_cluster() {
+    let endpoint = Endpoint::accepting();
+    let (project, app) =
+        shop(Database::new(Kind::Postgres).await, &endpoint, &order("retry.attempts = 1")).await;
+    project.estorno("sagas start order 1").await.ok();
+    app.run("UPDATE estorno.sagas SET wake_at = now() - interval '2 minutes'").await;
+    project.estorno("status").await.fails(1, "no node is running");
+    let lacking = project.launch_after("unset SHOP; mv sagas kept").await;
+    assert_has(lacking.wait_for("1", "/stuck", true).await, "SHOP is not set");
+    lacking.stop().await;
+    assert_eq!(project.start().await.ended("1").await["state"], "completed");
 }

@@ -186,7 +186,8 @@ impl Config {
         let token = reader.optional(&file.token, parse_token)?;
         let read_token = reader.optional(&file.read_token, |text| match &token {
             Some(token) if *token != text => parse_token(text),
-            _ => Err("`read_token` needs a `token` that differs from it".to_owned()),
+            Some(_) => Err("`read_token` must differ from `token`".to_owned()),
+            None => Err("`read_token` needs a `token` too".to_owned()),
         })?;
         let listen = reader.optional(&file.listen, |text| match parse_address(&text)? {
             address if address.ip().is_loopback() || token.is_some() => Ok(address),

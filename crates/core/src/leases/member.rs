@@ -2,16 +2,16 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use super::{Roster, SHARD_PREFIX, Token};
+use super::{Roster, Token, is_shard};
 
 /// How often a node with company looks for leases that have come free.
 const LOOK_GAP: Duration = Duration::from_millis(250);
 const LONE_LOOK_GAP: Duration = Duration::from_secs(1);
 const DRAIN_LOOK_GAP: Duration = Duration::from_millis(25);
-/// A shard starts no call while it drains, and cutting a call short would put its step in doubt. So one with a long
-/// call goes back to work after this, and tries again after a rest.
-const SHARD_PATIENCE: Duration = Duration::from_secs(2);
-const SHARD_REST: Duration = Duration::from_secs(20);
+/// A shard starts no call while it drains, and cutting a call short would put its step in doubt. So one with a call
+/// longer than the default timeout goes back to work after this, and tries again after a rest.
+const SHARD_PATIENCE: Duration = Duration::from_secs(12);
+const SHARD_REST: Duration = Duration::from_secs(300);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Move {
@@ -106,7 +106,7 @@ impl Member {
                 Phase::Draining { .. } if is_ours => Phase::Open { stays_until: now },
                 Phase::Draining { .. } if is_idle(name) => Phase::Released,
                 Phase::Draining { since }
-                    if is_offered && name.starts_with(SHARD_PREFIX) && now >= since + SHARD_PATIENCE =>
+                    if is_offered && is_shard(name) && now >= since + SHARD_PATIENCE =>
                 {
                     Phase::Open { stays_until: now + SHARD_REST }
                 }

@@ -7,7 +7,7 @@
 mod member;
 mod share;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 pub use member::{Member, Move};
@@ -17,6 +17,10 @@ const SHARD_PREFIX: &str = "sagas:";
 
 pub fn shard_lease(shard: i64) -> String {
     format!("{SHARD_PREFIX}{shard}")
+}
+
+pub fn is_shard(lease: &str) -> bool {
+    lease.starts_with(SHARD_PREFIX)
 }
 
 pub fn route_lease(route: &str) -> String {
@@ -31,10 +35,14 @@ pub struct Token(pub i64);
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Offer {
+    /// Its host and process id, for people.
+    pub name: String,
     /// Of its process, so the highest has the newest configuration.
     pub started_at: Timestamp,
     /// The leases that it can work on, each with a hash of the settings that nodes must not take turns with.
     pub leases: BTreeMap<String, u64>,
+    /// The names of the sagas and the variables that it has.
+    pub abilities: BTreeSet<String>,
 }
 
 #[derive(Debug, Clone)]
@@ -51,12 +59,12 @@ pub struct Roster {
 }
 
 impl Roster {
-    /// The leases that are held by the nodes which started after this time, and are not stopping.
-    pub fn leases_of_nodes_after(&self, started_at: Timestamp) -> impl Iterator<Item = &String> {
-        let is_newer = move |offer: &Offer| offer.started_at > started_at && !offer.leases.is_empty();
-        let held = self.holders.iter();
-        held.filter(move |(_, holder)| self.nodes.get(&holder.node).is_some_and(is_newer))
-            .map(|(name, _)| name)
+    pub fn leases_of<'a>(&'a self, node: &'a str) -> impl Iterator<Item = &'a String> {
+        self.holders.iter().filter(move |(_, holder)| holder.node == node).map(|(name, _)| name)
+    }
+
+    pub fn is_offered(&self, lease: &str) -> bool {
+        self.nodes.values().any(|offer| offer.leases.contains_key(lease))
     }
 }
 

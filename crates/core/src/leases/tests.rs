@@ -19,7 +19,9 @@ impl Nodes {
         let routes = ["a", "b", "c"].map(|route| (route_lease(route), route_settings));
         let leases = (0..16).map(shard_lease).chain(["capture".into()]).map(|name| (name, 0)).chain(routes);
         let started_at = Timestamp::UNIX_EPOCH + self.now;
-        self.roster.nodes.insert(id.into(), Offer { started_at, leases: leases.collect() });
+        self.roster
+            .nodes
+            .insert(id.into(), Offer { started_at, leases: leases.collect(), ..Offer::default() });
         self.members.entry(id.into()).or_insert(Member::new(10 * SECOND)).renewed(id.into(), self.now);
         self.run(SECOND);
     }
@@ -83,10 +85,10 @@ fn a_shard_with_a_long_call_goes_back_to_work_and_moves_later() {
     let mut nodes = Nodes { busy: vec![shard_lease(0)], ..Nodes::default() };
     ["1", "2"].into_iter().for_each(|id| nodes.join(id, 0));
     assert_eq!(nodes.open("sagas"), [8, 7]);
-    nodes.run(2 * SECOND);
+    nodes.run(12 * SECOND);
     assert_eq!(nodes.open("sagas"), [9, 7]);
     nodes.busy.clear();
-    nodes.run(30 * SECOND);
+    nodes.run(310 * SECOND);
     assert_eq!(nodes.open("sagas"), [8, 8]);
 }
 

@@ -8,9 +8,9 @@ use serde_json::{Value as Json, json, value::RawValue};
 
 use super::{
     machine::Saga,
-    progress::{Phase, Place, parse_json},
+    progress::{Phase, Place, parse_json, to_raw, to_value},
 };
-use crate::{environment::Environment, expression::Expression, limits};
+use crate::{expression::Expression, limits};
 
 #[derive(Debug, Default)]
 pub struct Response {
@@ -50,20 +50,37 @@ pub(super) enum Verdict {
 }
 
 impl Verdict {
-    /// An output is stored and shown, and its participant may have echoed the call.
-    pub(super) fn without_secrets<'a>(
-        self,
-        environment: &Environment,
-        names: impl Iterator<Item = &'a str>,
-    ) -> Self {
+    /// An output is stored and shown, and its participant may have echoed the call. A field that does is left out
+    /// rather than changed, so that an expression which needs it fails and never sends a wrong value.
+    pub(super) fn without(self, credentials: &[String]) -> Self {
+        let has_one = |text: &str| credentials.iter().any(|secret| text.contains(secret));
         let Self::Done { output: Some(output), .. } = &self else { return self };
-        let scrubbed = environment.scrub_data(output.get(), names);
-        if scrubbed == output.get() {
+        if !has_one(output.get()) {
             return self;
         }
-        let note = "the answer quoted a variable of the call, so its output has the variable's name instead";
-        Self::Done { output: parse_json(scrubbed.as_bytes()).ok(), note: Some(note.to_owned()) }
+        let mut value = to_value(output);
+        let output = keep_harmless(&mut value, &has_one).then(|| to_raw(&value));
+        let note = "the answer quoted a credential of the call, and each field that did is not kept";
+        Self::Done { output, note: Some(note.to_owned()) }
     }
+}
+
+/// Says whether any of the value may stay. In a list, a null keeps the other items in their places.
+fn keep_harmless(value: &mut Json, is_harmful: &impl Fn(&str) -> bool) -> bool {
+    match value {
+        Json::Object(fields) => {
+            fields.retain(|name, field| !is_harmful(name) && keep_harmless(field, is_harmful))
+        }
+        Json::Array(items) => {
+            for item in items {
+                if !keep_harmless(item, is_harmful) {
+                    *item = Json::Null;
+                }
+            }
+        }
+        scalar => return !is_harmful(&scalar.to_string()),
+    }
+    true
 }
 
 impl Response {

@@ -3,6 +3,7 @@
 use std::{ops::Range, time::Duration};
 
 use super::{
+    call::Call,
     endpoint::{Endpoint, Target},
     file, lint,
     progress::Phase,
@@ -108,6 +109,17 @@ impl Definition {
 
     pub fn waits_for(&self, signal: &str) -> bool {
         self.steps.iter().filter_map(Step::signal).any(|known| known.name == signal)
+    }
+
+    pub fn variables(&self) -> impl Iterator<Item = &str> {
+        let secrets = self.steps.iter().filter_map(|step| step.secret.as_deref());
+        self.endpoints().flat_map(Endpoint::variables).chain(secrets)
+    }
+
+    /// Those that one call cannot be made without.
+    pub fn variables_of(&self, call: &Call) -> impl Iterator<Item = &str> {
+        let step = &self.steps[call.place.step];
+        step.endpoint(call.phase).into_iter().flat_map(Endpoint::variables).chain(step.secret.as_deref())
     }
 
     /// The Rust functions that it calls.

@@ -68,6 +68,15 @@ impl Endpoint {
         self.templates().flat_map(Template::variables).chain(in_body)
     }
 
+    /// Each variable, and again with each header that it fills.
+    pub fn variables_with_headers(&self) -> impl Iterator<Item = (&str, Option<&str>)> {
+        let in_headers = self
+            .headers
+            .iter()
+            .flat_map(|(header, value)| value.variables().map(|name| (name, Some(header.as_str()))));
+        self.variables().map(|name| (name, None)).chain(in_headers)
+    }
+
     pub fn callback(&self) -> Option<Duration> {
         if let Target::Http { callback, .. } = self.target { callback } else { None }
     }

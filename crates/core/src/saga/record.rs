@@ -60,7 +60,8 @@ impl Saga {
         environment: &Environment,
         now: Timestamp,
     ) {
-        let verdict = verdict.without_secrets(environment, self.endpoint(place, phase).variables());
+        let verdict =
+            verdict.without(&environment.credentials(self.endpoint(place, phase).variables_with_headers()));
         let (what, error) = match &verdict {
             Verdict::Done { note, .. } => (Happening::Done, note.as_ref()),
             Verdict::Refused(error) => (Happening::Refused, Some(error)),

@@ -131,7 +131,7 @@ pub(crate) async fn run(context: Context, config: Arc<Config>) {
 async fn tidy(store: &Store, capturer: &Capturer<'_>, throttle: &Throttle) {
     loop {
         let tidied = async {
-            let is_free = store.roster().await?.nodes.values().all(|offer| !offer.leases.contains_key(LEASE));
+            let is_free = !store.roster().await?.is_offered(LEASE);
             if is_free {
                 leave_wal(capturer).await?;
                 capturer.note(None).await?;

@@ -5,6 +5,7 @@ mod catalog;
 mod live;
 mod participants;
 mod picker;
+mod placement;
 mod post;
 mod repair;
 mod start;

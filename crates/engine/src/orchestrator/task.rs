@@ -4,20 +4,21 @@ use std::{mem::take, sync::Arc, time::Duration};
 
 use estorno_core::{
     leases::shard_lease,
-    retry::until,
-    saga::{Definition, Outcome, Outgoing, Place, Saga, missing_variables},
+    retry::{after, until},
+    saga::{Definition, Outcome, Outgoing, Place, Saga},
 };
 use estorno_store::{Error, Result, SHARDS, SagaWrite, StoredSaga};
 use jiff::Timestamp;
 use tokio::{sync::oneshot, task::JoinSet, time::sleep};
 
 use super::{
-    Orchestrator, catalog::home_shard, live::Slot, participants::Seat, picker::Reason, start::now_in_millis,
+    Orchestrator, live::Slot, participants::Seat, picker::Reason, placement::Elsewhere, start::now_in_millis,
 };
-use crate::{Context, DATABASE_PAUSE, leases::Hold};
+use crate::{DATABASE_PAUSE, leases::Hold};
 
 /// A saga that must wait longer gives up its place in memory.
 const LONGEST_LIVE_WAIT: Duration = Duration::from_secs(1);
+const VARIABLE_POLL: Duration = Duration::from_secs(5);
 /// The year 9000: a saga that has not ended, and has no timer, is never due.
 const NEVER: Timestamp = Timestamp::constant(221_845_392_000, 0);
 /// A longer timeline leaves the saga's row, which every transition rewrites.
@@ -115,7 +116,7 @@ impl<'a> Task<'a> {
                 stored.definition.clone_from(&definition.hash);
             }
             let definition = catalog.pinned(&stored.definition).await?;
-            if let Some(shard) = better_shard(context, &stored, &definition) {
+            if let Some(shard) = orchestrator.better_shard(&stored, &definition) {
                 let (version, wake_at) = (stored.version + 1, Some(now_in_millis()));
                 let moved = StoredSaga { shard, version, wake_at, waits_for: None, ..stored };
                 return orchestrator
@@ -191,7 +192,15 @@ impl<'a> Task<'a> {
         let (orchestrator, now) = (self.orchestrator, now_in_millis());
         let is_stopping = self.hold.closing.is_cancelled();
         let (mut spare, mut seats, mut full) = (take(&mut self.seats), Vec::new(), Vec::new());
+        let (definition, mut lacking) = (self.saga.definition.clone(), None);
         let next = self.saga.next(Timestamp::now(), |call| {
+            if let Some(cause) = definition
+                .variables_of(call)
+                .find_map(|name| orchestrator.context.environment.get(name).err())
+            {
+                lacking = Some((cause, Vec::from_iter(definition.variables_of(call).map(str::to_owned))));
+                return false;
+            }
             let participant = orchestrator.participant(&self.slot.key.name, call);
             let own = spare
                 .iter()
@@ -206,6 +215,9 @@ impl<'a> Task<'a> {
         let has_ended = self.saga.progress.state.has_ended();
         let is_calling = self.calls_in_flight + next.calls.len() > 0;
         let is_free = !has_ended && !is_calling && !is_stopping;
+        if let Some((cause, variables)) = lacking.filter(|_| !has_ended && !is_calling) {
+            return self.pass_on(cause, &variables, next.commands).await;
+        }
         // With no room, a saga that has a call in flight asks again when that ends.
         let (with_room, no_room): (Vec<_>, Vec<_>) = full
             .iter()
@@ -228,7 +240,7 @@ impl<'a> Task<'a> {
             true => self.stored.wake_at.map_or(now, |wake_at| wake_at.min(now)),
             false => next.wake_at.unwrap_or(NEVER),
         };
-        self.commit((!has_ended).then_some(wake_at), waits_for, next.commands).await?;
+        self.commit(self.stored.shard, (!has_ended).then_some(wake_at), waits_for, next.commands).await?;
 
         for (call, seat) in next.calls.into_iter().zip(seats) {
             let outcome = orchestrator.call(&self.saga, &call, self.stored.shard, self.hold.token);
@@ -241,8 +253,28 @@ impl<'a> Task<'a> {
         Ok(if stays { Then::Stay(next.wake_at) } else { Then::Leave })
     }
 
+    /// A variable that this node lacks says nothing of the participant, so it must not use up the step's attempts.
+    async fn pass_on(
+        &mut self,
+        cause: String,
+        variables: &[String],
+        commands: Vec<Outgoing>,
+    ) -> Result<Then> {
+        let (here, now) = (self.stored.shard, now_in_millis());
+        let (shard, wake_at) = match self.orchestrator.find_node(variables) {
+            Elsewhere::Shard(shard) if here < SHARDS => (shard, now),
+            Elsewhere::Shard(_) | Elsewhere::Soon => (here, after(now, LONGEST_LIVE_WAIT)),
+            Elsewhere::Nowhere => {
+                self.saga.progress.stuck.get_or_insert(format!("{cause}; it goes on once a node has it"));
+                (here, after(now, VARIABLE_POLL))
+            }
+        };
+        self.commit(shard, Some(wake_at), None, commands).await.map(|()| Then::Leave)
+    }
+
     async fn commit(
         &mut self,
+        shard: i64,
         wake_at: Option<Timestamp>,
         waits_for: Option<i64>,
         mut events: Vec<Outgoing>,
@@ -256,7 +288,7 @@ impl<'a> Task<'a> {
         let history = if is_long { take(&mut progress.history) } else { Vec::new() };
         let stored = Arc::new(StoredSaga {
             run: run.clone(),
-            shard: last.shard,
+            shard,
             definition: last.definition.clone(),
             progress: progress.clone(),
             ended_at: last.ended_at.or(wake_at.is_none().then(now_in_millis)),
@@ -276,20 +308,6 @@ impl<'a> Task<'a> {
         (self.stored, self.next_version) = (stored, version + 1);
         Ok(())
     }
-}
-
-/// A saga defined in Rust belongs with its code. In a rollout, one whose file or variables this node lacks goes to a
-/// newer node, rather than use up its attempts here.
-fn better_shard(context: &Context, saga: &StoredSaga, definition: &Definition) -> Option<i64> {
-    let is_unfit =
-        || saga.definition.is_empty() || missing_variables(definition, "", &context.environment).is_err();
-    let newer = || {
-        let mut shards = (0..SHARDS).map(|offset| (saga.shard + offset) % SHARDS);
-        is_unfit().then(|| shards.find(|&shard| context.leases.is_with_a_newer_node(&shard_lease(shard))))?
-    };
-    home_shard(&saga.run.name, definition)
-        .or_else(newer)
-        .filter(|&shard| shard != saga.shard && saga.ended_at.is_none())
 }
 
 async fn finish(orchestrator: &Orchestrator, slot: &Slot, result: Result<()>) {

@@ -7,7 +7,7 @@ use std::{convert::Infallible, sync::Arc};
 use estorno_core::{config, limits};
 use estorno_protocol::{Problem, body::read_request};
 use estorno_store::{Error, KeyWrite, Result};
-use estorno_transport::{Streamed, Undelivered, Upstream, serve, whole};
+use estorno_transport::{Listener, Streamed, Undelivered, Upstream, serve, whole};
 use http::{Request, Response, StatusCode};
 use hyper::{
     body::{Body, Incoming},
@@ -67,7 +67,7 @@ impl Proxy {
             sleep(GRACE).await;
         };
         tokio::select! {
-            () = serve(listener, service, stop.clone()) => {}
+            () = serve(Listener::Proxy, listener, service, stop.clone()) => {}
             () = overdue => {}
         }
         // Cutting one short would leave its key for an operator, so each gets its whole timeout.

@@ -21,7 +21,10 @@ impl Capturer<'_> {
     pub(super) fn fault(&self, status: &CaptureStatus, publication: Option<&Publication>) -> Option<String> {
         let (made_for, limit) = (status.publication?, self.config.max_retained_wal);
         Some(match &status.slot {
-            None => "the replication slot was dropped, or did not survive a failover".into(),
+            None => {
+                "the replication slot was dropped, or did not survive a failover, an upgrade or a restore"
+                    .into()
+            }
             Some(slot) if slot.wal_status.as_deref() == Some("lost") => {
                 "Postgres invalidated the replication slot".into()
             }

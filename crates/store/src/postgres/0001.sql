@@ -205,14 +205,18 @@ REVOKE ALL ON FUNCTION estorno.saga_start FROM PUBLIC;
 -- writes both in one transaction, so at least one no longer does.
 CREATE TABLE estorno.origin (
     id     uuid PRIMARY KEY DEFAULT gen_random_uuid(),
-    writer xid
+    writer xid,
+    -- New in each copy. Every cursor bears the one under which it was made.
+    era    text NOT NULL
 );
 
-CREATE FUNCTION estorno.mark_origin() RETURNS boolean LANGUAGE plpgsql AS $$
+CREATE FUNCTION estorno.era() RETURNS text LANGUAGE sql STABLE AS $$ SELECT min(era) FROM estorno.origin $$;
+
+CREATE FUNCTION estorno.mark_origin(new_era text) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     FOR mark IN 1..2 LOOP
         BEGIN
-            INSERT INTO estorno.origin DEFAULT VALUES;
+            INSERT INTO estorno.origin (era) VALUES (new_era);
             UPDATE estorno.origin SET writer = xmin WHERE writer IS NULL;
         -- A handler gives the block a transaction id of its own.
         EXCEPTION WHEN unique_violation THEN
@@ -221,7 +225,7 @@ BEGIN
     END LOOP;
     RETURN true;
 END $$;
-DO $$ BEGIN PERFORM estorno.mark_origin(); END $$;
+DO $$ BEGIN PERFORM estorno.mark_origin(gen_random_uuid()::text); END $$;
 
 -- In a copy, the stored snapshots would hide events.
 CREATE FUNCTION estorno.check_origin() RETURNS boolean LANGUAGE plpgsql STABLE AS $$
@@ -267,7 +271,11 @@ CREATE TABLE estorno.routes (
     last_seq      bigint NOT NULL DEFAULT 0,
     -- In a copy of the database, these tell the rows that the cursor has met from those written since.
     seq_at_commit  bigint,
-    time_at_commit timestamptz
+    time_at_commit timestamptz,
+    era            text DEFAULT estorno.era(),
+    -- The patterns before the last change of topics, and how far they had come.
+    former_patterns text[] NOT NULL DEFAULT '{}',
+    former_mark     pg_snapshot NOT NULL DEFAULT '1:1:'
 );
 
 CREATE TABLE estorno.held (
@@ -334,6 +342,7 @@ CREATE TABLE estorno.sources (
     lsn                    bigint,
     membership             bigint,
     gap                    text,
+    era                    text DEFAULT estorno.era(),
     is_from_a_copy         boolean NOT NULL DEFAULT false
 );
 

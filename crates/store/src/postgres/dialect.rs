@@ -30,8 +30,12 @@ impl Dialect for Postgres {
         )
     }
 
-    fn before_start(&self) -> &'static str {
-        "pg_visible_in_snapshot(o.txid, r.start_mark)"
+    fn settled_mark(&self) -> &'static str {
+        "done_snapshot"
+    }
+
+    fn is_before(&self, mark: &str) -> String {
+        format!("pg_visible_in_snapshot(o.txid, r.{mark})")
     }
 
     fn in_window(&self, cursor: &Cursor, statement: &mut Statement) -> String {

@@ -80,7 +80,7 @@ impl Backend for Postgres {
     }
 
     async fn check_origin(&self) -> Result<()> {
-        self.read(sql!("{IS_NO_COPY}")).await.map(drop)
+        origin::check(self).await
     }
 
     async fn adopt_copy(&self) -> Result<bool> {

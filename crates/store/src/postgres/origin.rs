@@ -7,37 +7,54 @@ use crate::{
     sql::{Rows, sql},
 };
 
+/// SQL. It finds more than `estorno.check_origin`, which every commit pays for: cursors that were copied without `origin`.
+const IS_A_COPY: &str = "((SELECT count(*) <> 2 OR bool_or(writer <> xmin) FROM estorno.origin)
+    OR EXISTS (SELECT FROM estorno.routes WHERE era IS DISTINCT FROM estorno.era())
+    OR EXISTS (SELECT FROM estorno.sources WHERE era IS DISTINCT FROM estorno.era()))";
+
+pub(super) async fn check(postgres: &Postgres) -> Result<()> {
+    if postgres.read(sql!("SELECT {IS_A_COPY}")).await?.one()?.take()? { Err(Error::Copied) } else { Ok(()) }
+}
+
 /// One statement, so that its snapshot is older than its own transaction id, as a poll's is.
 ///
 /// A stored cursor can still judge the rows that were there when it was stored. It goes back to just before the first
 /// row that it had not passed or never met. A row whose id this cluster has not ended gets the lowest there is.
 pub(super) async fn adopt_copy(postgres: &Postgres) -> Result<bool> {
-    let is_loaded = sql!(
-        "SELECT to_regclass('estorno.outbox_txid') IS NOT NULL AND to_regclass('estorno.routes_pkey') IS NOT NULL"
+    // A restore gives each table its primary key after its rows.
+    let unloaded = sql!(
+        "SELECT 1 FROM pg_class t WHERE relnamespace = 'estorno'::regnamespace AND relkind = 'r'
+             AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = t.oid AND indisprimary)"
     );
-    // A restore makes a table's indexes after its rows.
-    if !postgres.read(is_loaded).await?.one()?.take::<bool>()? {
-        return Err(Error::Unavailable("it is still being restored".into()));
+    if !postgres.read(unloaded).await?.is_empty() {
+        return Err(Error::Unavailable(
+            "it is still being restored: a table in the schema `estorno` has no primary key".into(),
+        ));
     }
     let adopt = sql!(
-        "WITH claimed AS (DELETE FROM estorno.origin WHERE EXISTS (SELECT FROM estorno.origin WHERE writer <> xmin) RETURNING 1),
+        "WITH claimed AS (
+             UPDATE estorno.capture SET flushes = flushes + 1
+             WHERE flushes = (SELECT min(flushes) FROM estorno.capture) AND {IS_A_COPY} RETURNING 1
+         ), unmarked AS (DELETE FROM estorno.origin WHERE EXISTS (TABLE claimed)),
          present AS (SELECT pg_current_snapshot() AS snapshot, coalesce(max(seq), 0) AS seq FROM estorno.outbox),
          events AS (
              UPDATE estorno.outbox SET txid = '1'
              WHERE EXISTS (TABLE claimed) AND NOT pg_visible_in_snapshot(txid, (SELECT snapshot FROM present))
          ), routes AS (
-             UPDATE estorno.routes r SET version = version + 1, start_mark = '1:1:', done_snapshot = '1:1:',
+             UPDATE estorno.routes r SET version = version + 1, era = $1, start_mark = '1:1:', former_mark = '1:1:',
+                 done_snapshot = '1:1:',
                  open_snapshot = present.snapshot, seq_at_commit = present.seq, time_at_commit = clock_timestamp(),
                  last_seq = coalesce((
                      SELECT min(o.seq) - 1 FROM estorno.outbox o
                      WHERE ({CURSOR_SEES} AND o.seq <= r.seq_at_commit AND o.created_at <= r.time_at_commit) IS NOT TRUE
                  ), present.seq)
-             FROM present WHERE EXISTS (TABLE claimed) AND r.broker_group IS NULL
+             FROM present WHERE EXISTS (TABLE claimed)
          ), sources AS (
-             UPDATE estorno.sources SET version = version + 1, done = '1:1:', stamped = false, is_from_a_copy = true
+             UPDATE estorno.sources SET version = version + 1, era = $1, done = '1:1:', stamped = false, is_from_a_copy = true
              WHERE EXISTS (TABLE claimed)
          )
-         SELECT estorno.mark_origin() WHERE (SELECT count(*) FROM claimed) > 0"
+         SELECT estorno.mark_origin($1) WHERE EXISTS (TABLE claimed)",
+ format!("{:032x}", rand::random::<u128>())
     );
     Ok(!postgres.write(adopt).await?.is_empty())
 }

@@ -21,6 +21,7 @@ pub(super) fn snapshots(cursor: &Cursor) -> &Snapshots {
 }
 
 pub(super) async fn reopen(postgres: &Postgres, cursor: &Cursor) -> Result<Window> {
+    super::origin::check(postgres).await?;
     let Snapshots { done, open } = snapshots(cursor);
     let blocks = sql!(
         "SELECT * FROM estorno.window_blocks($1::pg_snapshot, $2::pg_snapshot)",

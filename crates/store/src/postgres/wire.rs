@@ -81,9 +81,15 @@ impl From<tokio_postgres::Error> for Error {
             ("42501", _) if message.starts_with("permission denied for database") => Self::Setup(format!(
                 "Postgres: {message}; installing the tables needs `GRANT CREATE ON DATABASE`"
             )),
-            ("42501", _) if message == "permission denied for schema estorno" => Self::Setup(format!(
-                "Postgres: {message}; connect as the role that installed the tables, or grant that role to this one"
-            )),
+            ("42501", _)
+                if message == "permission denied for schema estorno"
+                    || message.ends_with("table migrations") =>
+            {
+                Self::Setup(format!(
+                    "Postgres: {message}; connect as the role that installed the tables, or give this one `USAGE ON SCHEMA estorno` \
+                 and `SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA estorno`"
+                ))
+            }
             ("28000" | "28P01" | "3D000" | "42501", _) => Self::Setup(format!("Postgres: {message}")),
             ("ES001", _) => Self::Copied,
             ("55P03", _) => Self::Waiting(message),

@@ -152,6 +152,9 @@ CREATE TABLE estorno_routes (
     revision INTEGER NOT NULL DEFAULT 0,
     -- Counts the owner's commits, so that it notices a database that lost one.
     version  INTEGER NOT NULL DEFAULT 0,
+    -- The patterns before the last change of topics, and how far they had come.
+    former_patterns TEXT NOT NULL DEFAULT '[]',
+    former_mark INTEGER NOT NULL DEFAULT 0,
     -- The cursor. With one writer at a time, events commit in the order of seq.
     last_seq INTEGER NOT NULL DEFAULT 0
 );

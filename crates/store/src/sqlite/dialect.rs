@@ -23,8 +23,12 @@ impl Dialect for Sqlite {
         )
     }
 
-    fn before_start(&self) -> &'static str {
-        "(o.seq <= r.start_mark)"
+    fn settled_mark(&self) -> &'static str {
+        "last_seq"
+    }
+
+    fn is_before(&self, mark: &str) -> String {
+        format!("(o.seq <= r.{mark})")
     }
 
     fn in_window(&self, _: &Cursor, _: &mut Statement) -> String {
