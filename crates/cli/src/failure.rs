@@ -49,6 +49,12 @@ impl From<estorno_store::Error> for Failure {
     }
 }
 
+impl From<estorno_engine::services::Unknown> for Failure {
+    fn from(unknown: estorno_engine::services::Unknown) -> Self {
+        Self::Failed(unknown.to_string())
+    }
+}
+
 /// Says what was being done when an error came.
 pub trait Doing<T> {
     fn doing(self, what: impl std::fmt::Display) -> Outcome<T>;

@@ -47,13 +47,13 @@ enum Command {
     Init(init::Args),
     /// Install or upgrade the tables, and set up the replication slot and the sources
     Migrate(migrate::Args),
-    /// Validate the configuration and the saga files, offline
+    /// Validate the configuration and the files of sagas and flows, offline
     Check,
-    /// Print the JSON Schema of the configuration or of a saga file, for an editor
+    /// Print the JSON Schema of the configuration, a saga or a flow, for an editor
     Schema(schema::Args),
     /// Run the relay, the orchestrator, the proxies and the API
     Run,
-    /// Show where routes and sagas stand
+    /// Show where routes, sagas and flows stand
     Status,
     /// Manage routes' stored progress
     #[command(subcommand)]
@@ -67,6 +67,15 @@ enum Command {
     /// Start, inspect and repair sagas
     #[command(subcommand)]
     Sagas(sagas::Command),
+    /// Inspect choreographies
+    #[command(subcommand)]
+    Flows(flows::Command),
+    /// Show one timeline of an event, an order or a saga, across services
+    Trace(trace::Args),
+    /// Check that every event was delivered and handled, and that no saga or flow is overdue
+    Audit(audit::Args),
+    /// Test your own services against repeats, races and compensations, with real calls
+    Rehearse(rehearse::Args),
     /// Inspect and repair idempotency keys
     #[command(subcommand)]
     Idempotency(idempotency::Command),
@@ -88,6 +97,10 @@ async fn dispatch(Cli { options, command }: Cli) -> Outcome {
         Command::Events(command) => events::run(&options, command).await,
         Command::Sagas(command) => sagas::run(&options, command).await,
         Command::Idempotency(command) => idempotency::run(&options, command).await,
+        Command::Flows(command) => flows::run(&options, command).await,
+        Command::Trace(args) => trace::run(&options, args).await,
+        Command::Audit(args) => audit::run(&options, args).await,
+        Command::Rehearse(args) => rehearse::run(&options, args).await,
         Command::Purge => purge::run(&options).await,
     }
 }

@@ -1,9 +1,14 @@
 //! Reports, for people or as JSON.
 
-use std::io::{ErrorKind, Write};
+use std::{
+    cell::Cell,
+    io::{ErrorKind, Write},
+    time::{Duration, Instant},
+};
 
 use comfy_table::{Table, presets};
 use estorno_core::{retry::until, text::one_line};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -20,6 +25,14 @@ pub fn print(text: &str) -> Outcome {
 }
 
 impl Options {
+    /// How a command that is suggested starts.
+    pub fn program(&self) -> String {
+        match self.config.to_string_lossy() {
+            path if path == "estorno.toml" => "estorno".to_owned(),
+            path => format!("estorno -c {}", quote(&path)),
+        }
+    }
+
     pub fn report(&self, value: &impl Serialize, for_people: impl FnOnce() -> String) -> Outcome {
         print(&if self.json {
             serde_json::to_string_pretty(value).doing("write JSON")?
@@ -49,8 +62,49 @@ pub fn fields<'a>(fields: impl IntoIterator<Item = (&'a str, Option<String>)>) -
 /// The time since then, in its two largest units.
 pub fn age(time: Option<Timestamp>) -> String {
     let Some(time) = time else { return String::new() };
-    let seconds = std::time::Duration::from_secs(until(Timestamp::now(), time).as_secs());
-    humantime::format_duration(seconds).to_string().split(' ').take(2).collect::<Vec<_>>().join(" ")
+    let seconds = Duration::from_secs(until(Timestamp::now(), time).as_secs());
+    duration(seconds)
+}
+
+/// In its two largest units, down to milliseconds.
+pub fn duration(duration: Duration) -> String {
+    let text = humantime::format_duration(Duration::from_millis(duration.as_millis() as u64)).to_string();
+    text.split(' ').take(2).collect::<Vec<_>>().join(" ")
+}
+
+/// As one word of a shell's command.
+pub fn quote(text: &str) -> String {
+    shlex::try_quote(&text.replace(char::is_control, "?")).unwrap_or_default().into_owned()
+}
+
+/// A bar on a terminal, and elsewhere a line now and then.
+pub struct Progress {
+    bar: ProgressBar,
+    done: &'static str,
+    last_line: Cell<Instant>,
+}
+
+impl Progress {
+    const LINE_GAP: Duration = Duration::from_secs(10);
+
+    pub fn new(done: &'static str) -> Self {
+        let style = ProgressStyle::with_template("{bar:40} {percent}% {msg}, {eta} left")
+            .expect("the template is valid");
+        let bar = ProgressBar::no_length()
+            .with_style(style)
+            .with_message(done)
+            .with_finish(ProgressFinish::AndClear);
+        Self { bar, done, last_line: Instant::now().into() }
+    }
+
+    pub fn show(&self, position: u64, total: u64) {
+        self.bar.set_length(total);
+        self.bar.set_position(position);
+        if self.bar.is_hidden() && self.last_line.get().elapsed() >= Self::LINE_GAP {
+            self.last_line.set(Instant::now());
+            eprintln!("{}% {}", position * 100 / total, self.done);
+        }
+    }
 }
 
 /// The name that JSON gives a state.

@@ -31,6 +31,20 @@ pub struct Event {
     pub defect: Option<String>,
 }
 
+/// What ties an event to others.
+#[derive(Debug, Clone, Default, serde::Serialize)]
+pub struct Mention {
+    pub id: String,
+    pub topic: String,
+    /// Its topic, if it has no type.
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub key: Option<String>,
+    pub correlation_id: String,
+    pub causation_id: Option<String>,
+    pub written_at: Timestamp,
+}
+
 /// An outbox row as the application wrote it. SQLite lets any bytes into any column.
 #[derive(Default)]
 pub struct OutboxRow {

@@ -2,14 +2,17 @@
 //!
 //! This crate is internal and its API changes between releases.
 
+pub mod audit;
 pub mod config;
 pub mod environment;
 pub mod event;
 pub mod expression;
+pub mod flow;
 pub mod idempotency;
 pub mod leases;
 pub mod limits;
 mod names;
+pub mod probe;
 pub mod received;
 pub mod relay;
 pub mod retry;

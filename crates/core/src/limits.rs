@@ -43,6 +43,18 @@ pub const ROUTE_TOPICS: usize = 256;
 /// Messages that a route has taken from a broker and not yet acknowledged.
 pub const UNACKNOWLEDGED: usize = 2048;
 
+/// Peers, and probes.
+pub const OTHERS: usize = 64;
+pub const FLOW_ARROWS: usize = 500;
+/// Of one flow, for an audit or a comparison.
+pub const OBSERVED_INSTANCES: usize = 20_000;
+pub const OBSERVED_EVENTS: usize = 200_000;
+/// The events and sagas in one trace.
+pub const TRACED: usize = 5000;
+/// The ids that an audit gives for one finding, other than missing events.
+pub const AUDIT_EXAMPLES: usize = 100;
+pub const PROBE_BYTES: usize = 1 << 20;
+
 /// The most rows that a list shows, and the most sagas of one repair.
 pub const LISTED: usize = 100_000;
 

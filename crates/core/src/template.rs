@@ -63,6 +63,12 @@ impl Template {
         Ok(template)
     }
 
+    /// What comes before its first expression.
+    pub fn start(&self) -> &Unresolved {
+        let Some(Part::Fixed(text)) = self.0.first() else { unreachable!("parsing starts with fixed text") };
+        text
+    }
+
     pub fn expressions(&self) -> impl Iterator<Item = &Expression> {
         self.0.iter().filter_map(|part| match part {
             Part::Computed(expression) => Some(expression),

@@ -47,6 +47,14 @@ pub fn matches_pattern(pattern: &str, text: &str) -> bool {
         .is_some()
 }
 
+/// Mermaid reads markup even inside quotes, and takes `#60;` for a character.
+pub(crate) fn escape_mermaid(text: &str) -> String {
+    let escape = |c: char| {
+        if c.is_alphanumeric() || " .,-".contains(c) { c.to_string() } else { format!("#{};", u32::from(c)) }
+    };
+    text.chars().map(escape).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

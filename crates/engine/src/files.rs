@@ -1,4 +1,4 @@
-//! Reading the configuration and the saga files from disk.
+//! Reading the configuration, and the files of sagas and flows, from disk.
 
 use std::{
     collections::BTreeMap,
@@ -9,8 +9,9 @@ use std::{
 };
 
 use estorno_core::{
-    config::{Basics, Config, Destination, Route, SagaFolder},
+    config::{Basics, Config, Destination, Folder, Others, Route},
     environment::Environment,
+    flow::Flow,
     limits,
     saga::{Definition, asks_for, missing_variables, news_topics},
     source::{Problem, Source},
@@ -20,10 +21,13 @@ use estorno_core::{
 /// Saga definitions by name.
 pub type Definitions = BTreeMap<String, Arc<Definition>>;
 
-/// A configuration and its sagas, checked against each other and the environment.
+pub type Flows = BTreeMap<String, Arc<Flow>>;
+
+/// A configuration, its sagas and its flows, checked against each other and the environment.
 pub struct Project {
     pub config: Arc<Config>,
     pub sagas: Definitions,
+    pub flows: Flows,
 }
 
 /// The variables of this process, less any that are not Unicode.
@@ -76,7 +80,7 @@ impl Project {
         for (name, definition) in &sagas {
             check_loops(&config, name, definition).map_err(|message| vec![problem(path, message)])?;
         }
-        Ok(Self { config: config.into(), sagas })
+        Ok(Self { flows: load_flows(&config.flows, &config.others)?, config: config.into(), sagas })
     }
 }
 
@@ -132,33 +136,43 @@ fn parse_config<T>(
 }
 
 /// With an `environment`, also refuses a saga that names a variable which it lacks.
-pub fn load_sagas(
-    folder: &SagaFolder,
-    environment: Option<&Environment>,
-) -> Result<Definitions, Vec<Problem>> {
-    let (mut sagas, mut problems) = (Definitions::new(), Vec::new());
-    for (name, parsed) in SagaFiles::read(folder).map_err(|problem| vec![problem])?.parse(environment) {
+pub fn load_sagas(folder: &Folder, environment: Option<&Environment>) -> Result<Definitions, Vec<Problem>> {
+    all_valid(Files::read(folder).map_err(|problem| vec![problem])?.sagas(environment))
+}
+
+pub fn load_flows(folder: &Folder, others: &Others) -> Result<Flows, Vec<Problem>> {
+    let peers = Vec::from_iter(others.peers.iter().map(|peer| peer.name.as_str()));
+    let files = Files::read(folder).map_err(|problem| vec![problem])?;
+    all_valid(files.parse("flow", |name, source| Flow::parse(name, source, &peers)))
+}
+
+/// Each file's name, with what it defines or its first problem.
+pub type Parsed<T> = Vec<(String, Result<T, Problem>)>;
+
+fn all_valid<T>(parsed: Parsed<T>) -> Result<BTreeMap<String, Arc<T>>, Vec<Problem>> {
+    let (mut valid, mut problems) = (BTreeMap::new(), Vec::new());
+    for (name, parsed) in parsed {
         match parsed {
-            Ok(definition) => _ = sagas.insert(name, definition.into()),
+            Ok(definition) => _ = valid.insert(name, definition.into()),
             Err(problem) => problems.push(problem),
         }
     }
-    if problems.is_empty() { Ok(sagas) } else { Err(problems) }
+    if problems.is_empty() { Ok(valid) } else { Err(problems) }
 }
 
-/// The text of each file in the folder of sagas.
+/// The text of each file in a folder of sagas or of flows.
 #[derive(Clone, PartialEq)]
-pub struct SagaFiles(BTreeMap<PathBuf, Result<String, Problem>>);
+pub struct Files(BTreeMap<PathBuf, Result<String, Problem>>);
 
-impl SagaFiles {
-    pub fn read(folder: &SagaFolder) -> Result<Self, Problem> {
+impl Files {
+    pub fn read(folder: &Folder) -> Result<Self, Problem> {
         let listed =
             fs::read_dir(&folder.path).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
         let mut paths: Vec<_> = match listed {
             Ok(paths) => paths,
             Err(error) if error.kind() == io::ErrorKind::NotFound && !folder.named => Vec::new(),
             Err(error) => {
-                return Err(problem(&folder.path, format!("cannot read the folder of sagas: {error}")));
+                return Err(problem(&folder.path, format!("cannot read this folder: {error}")));
             }
         };
         // Editors and macOS leave hidden files beside the real ones.
@@ -169,34 +183,30 @@ impl SagaFiles {
         Ok(Self(paths.into_iter().map(|path| (path.clone(), read(&path))).collect()))
     }
 
-    /// Each saga's name, with its definition or the first problem of its file.
-    pub fn parse(&self, environment: Option<&Environment>) -> Vec<(String, Result<Definition, Problem>)> {
+    fn parse<T>(&self, what: &str, parse: impl Fn(&str, Source) -> Result<T, Problem>) -> Parsed<T> {
         let parse = |(path, text): (&PathBuf, &Result<String, Problem>)| {
             let name = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
-            let definition = text.clone().and_then(|text| parse_saga(&name, path, &text, environment));
-            (name, definition)
+            let parsed = text.clone().and_then(|text| {
+                text::check_name(what, &name).map_err(|message| problem(path, message))?;
+                parse(&name, Source { path: &path.to_string_lossy(), text: &text })
+            });
+            (name, parsed)
         };
         self.0.iter().map(parse).collect()
     }
-}
 
-fn parse_saga(
-    name: &str,
-    path: &Path,
-    text: &str,
-    environment: Option<&Environment>,
-) -> Result<Definition, Problem> {
-    text::check_name("saga", name).map_err(|message| problem(path, message))?;
-    let shown = path.to_string_lossy();
-    let definition = Definition::parse(Source { path: &shown, text })?;
-    if definition.functions().next().is_some() {
-        return Err(problem(
-            path,
-            "`function` is for sagas defined in Rust; a file calls a `url` or a `topic`".into(),
-        ));
+    pub fn sagas(&self, environment: Option<&Environment>) -> Parsed<Definition> {
+        self.parse("saga", |_, source| {
+            let definition = Definition::parse(source)?;
+            if definition.functions().next().is_some() {
+                return Err(source
+                    .problem("`function` is for sagas defined in Rust; a file calls a `url` or a `topic`"));
+            }
+            environment
+                .map_or(Ok(()), |environment| missing_variables(&definition, source.path, environment))?;
+            Ok(definition)
+        })
     }
-    environment.map_or(Ok(()), |environment| missing_variables(&definition, &shown, environment))?;
-    Ok(definition)
 }
 
 fn read(path: &Path) -> Result<String, Problem> {

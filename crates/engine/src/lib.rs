@@ -2,17 +2,22 @@
 //!
 //! This crate is internal and its API changes between releases.
 
+pub mod audit;
 pub mod capture;
 mod committer;
 pub mod files;
+mod flows;
 mod janitor;
 mod leases;
 mod node;
 pub mod orchestrator;
 mod proxy;
+pub mod rehearse;
 mod relay;
+pub mod services;
 mod tables;
 mod throttle;
+pub mod trace;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -20,7 +25,7 @@ use estorno_core::{
     config::{Config, Database, Destination, Route},
     environment::Environment,
     event::Event,
-    leases::{route_lease, shard_lease},
+    leases::{flow_lease, route_lease, shard_lease},
     relay::Failure,
     saga::Definition,
     text::stable_hash,
@@ -33,10 +38,11 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     capture::SharedTail,
-    files::Project,
+    files::{Flows, Project},
     leases::Leases,
     node::Node,
     orchestrator::{Function, Orchestrator},
+    services::Services,
     throttle::Throttle,
 };
 
@@ -56,6 +62,8 @@ pub struct Engine {
     context: Context,
     orchestrator: Arc<Orchestrator>,
     handlers: HashMap<String, Handler>,
+    flows: Flows,
+    services: Arc<Services>,
 }
 
 /// What every loop of a node shares.
@@ -89,6 +97,14 @@ impl Engine {
         };
         Ok(Self {
             orchestrator: Orchestrator::new(context.clone(), project.config.clone(), project.sagas),
+            services: Services::new(
+                &project.config.service,
+                context.store.clone(),
+                &project.config.others.peers,
+                &context.environment,
+            )
+            .into(),
+            flows: project.flows,
             config: project.config,
             context,
             handlers: HashMap::new(),
@@ -157,7 +173,12 @@ impl Engine {
             .map(|route| (route_lease(&route.name), stable_hash(route.topics.join("\n").as_bytes())));
         let others =
             self.orchestrator.catalog.shards().into_iter().map(shard_lease).chain([janitor::LEASE.into()]);
-        let offered = routes.chain(others.map(|name| (name, 0))).chain(capture::offer(&config.capture));
+        let flows = self
+            .flows
+            .values()
+            .map(|flow| (flow_lease(&flow.name), stable_hash(format!("{flow:?}").as_bytes())));
+        let offered =
+            routes.chain(flows).chain(others.map(|name| (name, 0))).chain(capture::offer(&config.capture));
         let mut node = Node::new(context.clone(), self.orchestrator.clone(), offered.collect(), config.lease);
         // Requests with no key need no database, so the proxies do not wait for it.
         let proxies = proxy::listen(context, &config.proxies).await?;
@@ -191,6 +212,9 @@ impl Engine {
                 tables::check(store).await?;
                 node.join().await?;
                 store.register_routes(&self.config.routes).await?;
+                for flow in self.flows.values() {
+                    store.register_flow(flow).await?;
+                }
                 self.orchestrator.prepare().await?;
                 node.refresh().await
             };
@@ -225,6 +249,9 @@ impl Engine {
                 self.orchestrator.clone(),
                 handler,
             ));
+        }
+        for flow in self.flows.values() {
+            loops.spawn(flows::watcher::run(context.clone(), self.services.clone(), flow.clone()));
         }
         loops.spawn(self.orchestrator.clone().run());
         loops.spawn(janitor::run(context.clone(), config.retention));

@@ -46,6 +46,10 @@ pub(crate) trait Dialect {
     fn pattern(&self, topic: &str) -> String;
     fn topic_matches(&self, patterns: &str) -> String;
     fn is_in(&self, value: &str, list: &str) -> String;
+    /// The same, for a column of the outbox that has an index for finding what belongs together.
+    fn is_in_hashed(&self, column: &str, list: &str) -> String;
+    /// For a `FROM`: the rows `i` of the inbox that a consumer has for a list of ids, each found by its key.
+    fn inbox_rows(&self, consumer: &str, list: &str) -> String;
     /// True while `token` holds its lease, which it then does until the commit.
     fn fence(&self, token: &str) -> String;
     /// Always true. The statement then fails as [`crate::Error::Waiting`] rather than wait long for a lock.
@@ -72,6 +76,7 @@ pub(crate) trait Backend: Dialect + Send + Sync {
     }
 
     async fn read(&self, statement: Statement) -> Result<Vec<Row>>;
+    async fn probe(&self, query: &str) -> Result<Vec<Vec<String>>>;
     /// Runs the statements in one transaction, and returns the rows of each.
     async fn transact(&self, statements: Vec<Statement>) -> Result<Vec<Vec<Row>>>;
 

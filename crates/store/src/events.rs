@@ -25,6 +25,19 @@ pub enum DeliveryState {
     Unrouted,
 }
 
+impl DeliveryState {
+    /// Those that need attention first.
+    pub const ALL: [Self; 7] = [
+        Self::Parked,
+        Self::Held,
+        Self::Waiting,
+        Self::Unrouted,
+        Self::Pending,
+        Self::Discarded,
+        Self::Delivered,
+    ];
+}
+
 #[derive(Debug, Serialize)]
 pub struct Delivery {
     pub route: Option<String>,

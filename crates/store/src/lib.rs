@@ -4,14 +4,17 @@
 //! `postgres/` and `sqlite/`. This crate is internal and its API changes between releases.
 
 mod agenda;
+mod audit;
 mod backend;
 mod capture;
 mod copies;
 mod definitions;
 mod error;
 mod events;
+mod flows;
 mod keys;
 mod leases;
+mod lineage;
 mod mail;
 mod outbox;
 mod postgres;
@@ -25,12 +28,15 @@ mod sqlite;
 use std::sync::Arc;
 
 pub use agenda::{Agenda, Owned};
+pub use audit::{Owed, Stretch};
 use backend::Backend;
 pub use capture::{Barrier, CaptureStatus, Capturer, Change, Chores, SlotStatus, SourceStatus, Stream, size};
 pub use error::{Error, Result};
 use estorno_core::{config::Database, environment::Environment, leases::Token};
 pub use events::{Delivery, DeliveryState, EventFilter, EventSummary};
+pub use flows::{FlowFilter, FlowStatus};
 pub use keys::{Claim, KeyChange, KeyFilter, KeyState, KeySummary, KeyWrite};
+pub use lineage::{Handled, Link};
 pub use mail::{Letter, Stray};
 pub use outbox::Cursor;
 pub use routes::RouteStatus;
@@ -46,8 +52,21 @@ impl Store {
     pub fn open(database: &Database, environment: &Environment) -> Result<Self> {
         Ok(Self(match database {
             Database::Postgres { url } => Arc::new(postgres::Postgres::open(url, environment)?),
-            Database::Sqlite { path } => Arc::new(sqlite::Sqlite::open(path)),
+            Database::Sqlite { path } => Arc::new(sqlite::Sqlite::open(path, false)),
         }))
+    }
+
+    /// For another service's database. A SQLite file is neither created nor changed.
+    pub fn open_to_read(database: &Database, environment: &Environment) -> Result<Self> {
+        match database {
+            Database::Sqlite { path } => Ok(Self(Arc::new(sqlite::Sqlite::open(path, true)))),
+            Database::Postgres { .. } => Self::open(database, environment),
+        }
+    }
+
+    /// The rows of a user's own query, as text. It cannot write.
+    pub async fn probe(&self, query: &str) -> Result<Vec<Vec<String>>> {
+        self.0.probe(query).await
     }
 
     /// The SQL that installs the tables in an empty database.

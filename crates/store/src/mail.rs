@@ -29,11 +29,11 @@ impl Store {
     /// Returns numbers for [`Self::has_mail`].
     pub async fn post(&self, letters: &[Letter]) -> Result<Vec<i64>> {
         let mut insert = sql!("");
-        let rows = letters.iter().map(|Letter { to, mail }| {
-            let values = [to.name.clone(), to.id.clone(), to_json(mail)].map(|value| insert.bind(value));
-            format!("({})", values.join(", "))
-        });
-        let rows = rows.collect::<Vec<_>>().join(", ");
+        let rows = insert.bind_rows(
+            letters
+                .iter()
+                .map(|Letter { to, mail }| [to.name.clone(), to.id.clone(), to_json(mail)].map(Param::from)),
+        );
         insert.sql = format!("INSERT INTO estorno.mail (name, id, body) VALUES {rows} RETURNING seq");
         self.0.write(insert).await?.decode(Row::take)
     }

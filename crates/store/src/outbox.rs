@@ -79,6 +79,8 @@ impl Window {
     }
 }
 
+/// SQL: the type of the event `o`, which is its topic if it has none.
+pub(crate) const KIND: &str = "coalesce(nullif(o.type, ''), o.topic)";
 const PAYLOAD_SIZE: &str =
     "(CAST(coalesce(octet_length(o.payload), 0) AS bigint) + coalesce(octet_length(o.payload_bytes), 0))";
 

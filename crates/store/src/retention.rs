@@ -7,6 +7,7 @@ use estorno_core::config::Retention;
 use crate::{
     Result, Store,
     backend::is_released,
+    flows::IS_A_ROUTE,
     sql::{Rows, millis, sql},
 };
 
@@ -25,6 +26,9 @@ impl Store {
         deleted += self.purge_table("inbox", "consumer, message_id", inbox, retention.inbox).await?;
         let sagas = "started_at < estorno.clock($1) AND ended_at < estorno.clock($1)";
         deleted += self.purge_table("sagas", "name, id", sagas, retention.sagas).await?;
+        // One that nobody has looked at for so long belongs to a flow whose file is gone.
+        let flows = "started_at < estorno.clock($1) AND coalesce(ended_at, look_at) < estorno.clock($1)";
+        deleted += self.purge_table("flows", "correlation_id, flow", flows, retention.sagas).await?;
         // A key whose outcome is unknown waits for an operator, however long.
         let keys = "created_at < estorno.clock($1) AND status IS NOT NULL";
         deleted += self.purge_table("idempotency", "key, scope", keys, retention.idempotency).await?;
@@ -37,7 +41,7 @@ impl Store {
     /// Age alone is not enough: an old event may have committed a moment ago.
     async fn purge_outbox(&self, kept: Duration) -> Result<usize> {
         let (passed, routed) = (self.0.passed(), self.routed());
-        let released = is_released(&format!("r.broker_group IS NULL AND NOT {passed}"));
+        let released = is_released(&format!("r.broker_group IS NULL AND {IS_A_ROUTE} AND NOT {passed}"));
         let is_spent = format!("o.created_at < estorno.clock($1) AND {routed} AND {released}");
         let (mut after, mut deleted) = (0, 0);
         loop {

@@ -10,6 +10,7 @@ use serde::Serialize;
 
 use crate::{
     Error, Result, Store,
+    flows::IS_A_ROUTE,
     sql::{Param, Row, Rows, sql},
 };
 
@@ -96,7 +97,10 @@ impl Store {
     }
 
     async fn route_names(&self) -> Result<Vec<String>> {
-        self.0.read(sql!("SELECT name FROM estorno.routes ORDER BY name")).await?.decode(Row::take)
+        self.0
+            .read(sql!("SELECT name FROM estorno.routes r WHERE {IS_A_ROUTE} ORDER BY name"))
+            .await?
+            .decode(Row::take)
     }
 
     pub(crate) async fn check_route_exists(&self, name: &str) -> Result<()> {

@@ -5,6 +5,8 @@ use std::collections::{HashMap, HashSet};
 use estorno_core::{
     config::Route,
     event::Event,
+    flow::Flow,
+    leases::flow_lease,
     relay::{Checkpoint, HeldLane, HeldRow, HeldState, Load, Loaded, Origin, Room},
     text::matches_pattern,
     wal::{Slice, Snapshot},
@@ -15,7 +17,7 @@ use crate::{
     Cursor, Error, Result, Store, Token,
     backend::Owner,
     copies::{COPIED_EVENT, COPY_SIZE, WITH_COPY, take_copy},
-    outbox::{Snapshots, Window, event_columns, row_size, take_event},
+    outbox::{KIND, Snapshots, Window, event_columns, row_size, take_event},
     routes::topics_json,
     sql::{Param, Row, Rows, sql},
 };
@@ -36,6 +38,8 @@ pub struct RouteSession {
     store: Store,
     owner: Owner,
     patterns: Vec<String>,
+    /// Only events of this type are read.
+    kind: Option<String>,
     pub start_at: Option<Timestamp>,
     /// The default group of a route from a broker.
     pub broker_group: Option<String>,
@@ -53,20 +57,33 @@ pub struct RouteSession {
 
 impl Store {
     pub async fn open_route(&self, route: &Route, token: Token) -> Result<RouteSession> {
+        self.open_cursor(&route.name, Some(route), token).await
+    }
+
+    /// Its events are those that start the flow.
+    pub async fn open_flow(&self, flow: &Flow, token: Token) -> Result<RouteSession> {
+        Ok(RouteSession {
+            kind: Some(flow.start.clone()),
+            ..self.open_cursor(&flow_lease(&flow.name), None, token).await?
+        })
+    }
+
+    async fn open_cursor(&self, name: &str, route: Option<&Route>, token: Token) -> Result<RouteSession> {
         let backend = &*self.0;
         let (fence, cursor) = (backend.fence("$2"), backend.cursor_columns());
         // A write, so that it waits for any commit of an earlier session whose outcome is unknown.
         let claim = sql!(
             "UPDATE estorno.routes SET version = version + 1 WHERE name = $1 AND {fence}
              RETURNING id, version, revision, paused, error, start_at, broker_group, topics, {cursor}",
-            route.name.as_str(),
+            name,
             token.0
         );
         let mut row = backend.write(claim).await?.one()?;
         let owner = Owner { route: row.take()?, token, version: row.take()? };
         let (revision, paused, error, start_at) = (row.take()?, row.take()?, row.take()?, row.take()?);
         let broker_group = row.take()?;
-        if row.take::<String>()? != topics_json(route) {
+        let topics: String = row.take()?;
+        if let Some(route) = route.filter(|route| topics != topics_json(route)) {
             self.change_topics(owner, route).await?;
         }
         let window = backend.reopen(&Cursor::take(&mut row)?).await?;
@@ -79,7 +96,8 @@ impl Store {
         Ok(RouteSession {
             store: self.clone(),
             owner,
-            patterns: self.patterns(route),
+            patterns: route.map_or_else(|| vec![backend.pattern("*")], |route| self.patterns(route)),
+            kind: None,
             start_at,
             broker_group,
             window,
@@ -181,6 +199,10 @@ impl RouteSession {
             sql!("", first, last, room.bytes, room.events, Param::texts(&self.patterns), self.start_at);
         let (in_window, matches) =
             (backend.in_window(&self.window.cursor, &mut page), backend.topic_matches("$5"));
+        let matches = self
+            .kind
+            .as_deref()
+            .map_or(matches.clone(), |kind| format!("{matches} AND {KIND} = {}", page.bind(kind)));
         let owed = format!("{in_window} AND {matches} AND ($6 IS NULL OR o.created_at >= $6)");
         let (size, columns) = (row_size(), event_columns(backend));
         page.sql = format!(

@@ -80,6 +80,14 @@ impl Statement {
         self.params.push(value.into());
         format!("${}", self.params.len())
     }
+
+    /// The same, for the rows of a `VALUES` list.
+    pub fn bind_rows<const N: usize>(&mut self, rows: impl IntoIterator<Item = [Param; N]>) -> String {
+        Vec::from_iter(
+            rows.into_iter().map(|row| format!("({})", row.map(|value| self.bind(value)).join(", "))),
+        )
+        .join(", ")
+    }
 }
 
 /// `sql!("... {fragment} ... $1", value)`. Only this crate's own fragments are ever formatted in.

@@ -20,18 +20,25 @@ pub fn run(options: &Options) -> Outcome {
         });
         options.report(&json!({"valid": false, "problems": problems.collect::<Vec<_>>()}), String::new)?;
     }
-    let Project { config, sagas } = project?;
+    let Project { config, sagas, flows } = project?;
     super::open(&config.database, &environment)?;
-    warnings(&config, &sagas).iter().for_each(|warning| eprintln!("warning: {warning}"));
+    let unheard = flows
+        .values()
+        .map(|flow| flow.overdue_topic())
+        .filter(|topic| !config.routes.iter().any(|route| route.takes_from_outbox(topic)));
+    let unheard = unheard.map(|topic| {
+        format!("no route here takes the topic `{topic}`, so no service would hear of an overdue instance")
+    });
+    warnings(&config, &sagas).into_iter().chain(unheard).for_each(|warning| eprintln!("warning: {warning}"));
     let routes: Vec<_> = config.routes.iter().map(|route| &route.name).collect();
     options.report(
-        &json!({"valid": true, "problems": [], "routes": routes, "sagas": sagas.keys().collect::<Vec<_>>()}),
+        &json!({"valid": true, "problems": [], "routes": routes, "sagas": sagas.keys().collect::<Vec<_>>(), "flows": Vec::from_iter(flows.keys())}),
         || {
             format!(
-                "{} is valid: {}, {}.",
+                "{} is valid: {}, {}{}.",
                 options.config.display(),
                 count(routes.len(), "route"),
-                count(sagas.len(), "saga")
+                count(sagas.len(), "saga"), if flows.is_empty() { String::new() } else { format!(", {}", count(flows.len(), "flow")) }
             )
         },
     )

@@ -1,6 +1,10 @@
 //! `estorno events`.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    io::{BufRead, BufReader},
+    path::PathBuf,
+};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use estorno_core::{source::parse_duration, text::one_line};
@@ -10,12 +14,11 @@ use serde_json::json;
 
 use crate::{
     Options,
-    failure::{Failure, Outcome},
+    failure::{Doing, Failure, Outcome},
     output::{age, count, fields, table, word},
 };
 
-use DeliveryState::*;
-const EVERY_STATE: [DeliveryState; 7] = [Parked, Held, Waiting, Unrouted, Pending, Discarded, Delivered];
+const MOST_IDS: usize = 1_000_000;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -72,11 +75,30 @@ pub struct Selection {
     /// Events' ids
     #[arg(value_name = "ID", group = "chosen")]
     ids: Vec<String>,
+    /// Read ids from a file, one to a line, or from stdin if it is -
+    #[arg(long, value_name = "FILE", group = "chosen")]
+    ids_from: Option<PathBuf>,
     #[command(flatten)]
     filter: Filter,
     /// Every event that the command applies to
     #[arg(long, group = "chosen")]
     all: bool,
+}
+
+impl Selection {
+    fn into_filter(mut self) -> Outcome<EventFilter> {
+        if let Some(path) = &self.ids_from {
+            let lines = BufReader::new(super::open_file(path)?).lines().take(MOST_IDS + 1);
+            let lines: Vec<_> = lines.collect::<Result<_, _>>().doing("read the ids")?;
+            let ids = lines.iter().map(|line| line.trim_start_matches('\u{feff}').trim());
+            self.ids.extend(ids.filter(|id| !id.is_empty()).map(str::to_owned));
+            // With no id, the other conditions would choose every event.
+            if self.ids.is_empty() || lines.len() > MOST_IDS {
+                return Err(Failure::Failed(format!("--ids-from must give from 1 to {MOST_IDS} ids")));
+            }
+        }
+        Ok(self.filter.with_ids(self.ids))
+    }
 }
 
 impl Filter {
@@ -94,11 +116,15 @@ impl Filter {
 
 fn parse_states(text: &str) -> Result<Vec<DeliveryState>, String> {
     let states: Vec<_> =
-        EVERY_STATE.into_iter().filter(|state| text == "all" || word(state) == text).collect();
-    if states.is_empty() { Err(format!("use all, {}", EVERY_STATE.map(word).join(", "))) } else { Ok(states) }
+        DeliveryState::ALL.into_iter().filter(|state| text == "all" || word(state) == text).collect();
+    if states.is_empty() {
+        Err(format!("use all, {}", DeliveryState::ALL.map(word).join(", ")))
+    } else {
+        Ok(states)
+    }
 }
 
-fn parse_time(text: &str) -> Result<Timestamp, String> {
+pub(super) fn parse_time(text: &str) -> Result<Timestamp, String> {
     let ago = parse_duration(text).map(|age| Timestamp::now() - age);
     ago.or_else(|_| text.parse())
         .or_else(|_| format!("{text}T00:00:00Z").parse())
@@ -107,25 +133,24 @@ fn parse_time(text: &str) -> Result<Timestamp, String> {
 
 pub async fn run(options: &Options, command: Command) -> Outcome {
     let (store, _) = super::connect(options).await?;
-    let filter = |selection: Selection| selection.filter.with_ids(selection.ids);
     let (done, wanted, changed) = match command {
         Command::List { state, filter, limit } => {
             return list(options, &store, &state.concat(), &filter.with_ids(Vec::new()), limit).await;
         }
         Command::Show { id } => return show(options, &store, id).await,
         Command::Retry(selection) => {
-            ("retried", "held or parked", store.retry_events(&filter(selection)).await?)
+            ("retried", "held or parked", store.retry_events(&selection.into_filter()?).await?)
         }
         Command::Replay(selection) => {
-            ("replayed", "delivered or discarded", store.replay_events(&filter(selection)).await?)
+            ("replayed", "delivered or discarded", store.replay_events(&selection.into_filter()?).await?)
         }
         Command::Discard { selection, unrouted: true } => {
-            ("discarded", "unrouted", store.discard_unrouted(&filter(selection)).await?)
+            ("discarded", "unrouted", store.discard_unrouted(&selection.into_filter()?).await?)
         }
         Command::Discard { selection, unrouted: false } => (
             "discarded",
             "parked (for unrouted ones, add --unrouted)",
-            store.discard_events(&filter(selection)).await?,
+            store.discard_events(&selection.into_filter()?).await?,
         ),
     };
     if changed == 0 {
@@ -180,7 +205,7 @@ async fn show(options: &Options, store: &Store, id: String) -> Outcome {
     let missing = || Failure::Failed(format!("no stored event has the id `{}`", one_line(&id)));
     let event = store.event(&id).await?.ok_or_else(missing)?;
     let found = store
-        .deliveries(&EventFilter { ids: vec![id], ..EventFilter::default() }, &EVERY_STATE, usize::MAX)
+        .deliveries(&EventFilter { ids: vec![id], ..EventFilter::default() }, &DeliveryState::ALL, usize::MAX)
         .await?;
     let deliveries: Vec<_> = found.into_iter().map(|found| found.delivery).collect();
     let text = event.payload.as_deref().and_then(|payload| std::str::from_utf8(payload).ok());

@@ -1,24 +1,30 @@
 //! One module for each command. Operators' commands work on the database, so they need no running node.
 
+pub mod audit;
 pub mod check;
 pub mod events;
+pub mod flows;
 pub mod idempotency;
 pub mod init;
 pub mod migrate;
 pub mod purge;
+pub mod rehearse;
 pub mod routes;
 pub mod run;
 pub mod sagas;
 pub mod schema;
 pub mod sources;
 pub mod status;
+pub mod trace;
+
+use std::{fs::File, io::Read, path::Path};
 
 use estorno_core::{
     config::{Basics, Database},
     environment::Environment,
     limits,
 };
-use estorno_engine::files;
+use estorno_engine::{files, services::Services};
 use estorno_store::Store;
 
 use crate::{
@@ -27,12 +33,20 @@ use crate::{
 };
 
 fn limit_parser() -> clap::builder::RangedU64ValueParser<usize> {
-    clap::builder::RangedU64ValueParser::new().range(1..=limits::LISTED as u64)
+    up_to(limits::LISTED)
+}
+
+fn up_to(most: usize) -> clap::builder::RangedU64ValueParser<usize> {
+    clap::builder::RangedU64ValueParser::new().range(1..=most as u64)
 }
 
 /// It connects to nothing, so a failure is the URL's fault.
 fn open(database: &Database, environment: &Environment) -> Outcome<Store> {
     Store::open(database, environment).map_err(|error| Failure::usage(error.to_string()))
+}
+
+fn open_to_read(database: &Database, environment: &Environment) -> Outcome<Store> {
+    Store::open_to_read(database, environment).map_err(|error| Failure::usage(error.to_string()))
 }
 
 /// The configured database, with its tables checked.
@@ -42,6 +56,25 @@ async fn connect(options: &Options) -> Outcome<(Store, Basics)> {
     let store = open(&basics.database, &environment)?;
     store.check_schema().await?;
     Ok((store, basics))
+}
+
+/// The same, with its peers.
+async fn connect_to_all(options: &Options) -> Outcome<(Services, Basics)> {
+    let (store, basics) = connect(options).await?;
+    Ok((Services::new(&basics.service, store, &basics.others.peers, &files::environment()), basics))
+}
+
+/// A file, or stdin for `-`.
+fn open_file(path: &Path) -> Outcome<File> {
+    let path = if path == "-" { Path::new("/dev/stdin") } else { path };
+    File::open(path).map_err(|error| Failure::usage(format!("cannot read {}: {error}", path.display())))
+}
+
+/// As far as just past the limit of a saga's input.
+fn read_input(path: &Path) -> Outcome<Vec<u8>> {
+    let mut input = Vec::new();
+    let read = open_file(path)?.take(limits::SAGA_INPUT_BYTES as u64 + 1).read_to_end(&mut input);
+    read.map(|_| input).map_err(|error| Failure::usage(format!("cannot read {}: {error}", path.display())))
 }
 
 /// Tells the reader of a list that it is not the whole.

@@ -7,7 +7,7 @@ use estorno_core::{
     retry::until,
 };
 use estorno_engine::files;
-use estorno_store::{SagaCounts, Store};
+use estorno_store::{FlowStatus, SagaCounts, Store};
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -33,6 +33,7 @@ struct Status {
     capture: Option<CaptureReport>,
     unrouted: u64,
     sagas: SagaCounts,
+    flows: Vec<FlowStatus>,
     unknown_keys: u64,
     /// Each needs an operator, and says what to do.
     problems: Vec<String>,
@@ -93,6 +94,19 @@ pub async fn run(options: &Options) -> Outcome {
         warnings.push("replies that name no saga's call came in the last hour: see `estorno sagas strays`.");
     }
 
+    let mut flows = Vec::new();
+    match files::load_flows(&basics.flows, &basics.others) {
+        Ok(declared) => {
+            for name in declared.keys() {
+                flows.extend(store.flow_status(name).await?);
+            }
+        }
+        Err(invalid) => {
+            problems.extend(invalid.iter().map(|problem| format!("No node can start: {problem}")))
+        }
+    }
+    problems.extend(flows.iter().flat_map(flow_problems));
+
     let unknown_keys = store.count_unknown_keys().await?;
     if unknown_keys > 0 {
         problems.push(format!(
@@ -102,7 +116,7 @@ pub async fn run(options: &Options) -> Outcome {
     }
 
     let status =
-        Status { nodes, members, routes, capture, unrouted, sagas, unknown_keys, problems, warnings };
+        Status { nodes, members, routes, capture, unrouted, sagas, flows, unknown_keys, problems, warnings };
     options.report(&status, || describe(&status, &new_routes))?;
     if status.problems.is_empty() { Ok(()) } else { Err(Failure::Found) }
 }
@@ -111,6 +125,15 @@ async fn has_waited_long(store: &Store, routes: &[RouteReport]) -> Outcome<bool>
     let long_ago = Timestamp::now() - LONG_HELD;
     let is_late = |route: &RouteReport| route.status.oldest_undelivered.is_some_and(|time| time < long_ago);
     Ok(routes.iter().any(is_late) || store.count_backlog(long_ago, 1).await? > 0)
+}
+
+fn flow_problems(FlowStatus { name, overdue, error, .. }: &FlowStatus) -> impl Iterator<Item = String> {
+    let blind = error.as_ref().map(|error| format!("The flow `{name}` judges no instance, since it {error}"));
+    let list = format!("estorno flows list --name {name} --state overdue");
+    blind.into_iter().chain(
+        (*overdue > 0)
+            .then(|| format!("The flow `{name}` has {}: see `{list}`.", count(*overdue, "overdue instance"))),
+    )
 }
 
 fn route_problems(RouteReport { status, configured, .. }: &RouteReport) -> impl Iterator<Item = String> {
@@ -159,6 +182,12 @@ fn describe(status: &Status, new_routes: &[&String]) -> String {
     let queued =
         if queued > 0 { format!(" Waiting for room at a participant: {queued}.") } else { String::new() };
     parts.push(format!("Sagas: {running} running, {compensating} compensating, {stuck} stuck.{queued}"));
+    parts.extend(
+        status
+            .flows
+            .iter()
+            .map(|flow| format!("Flow `{}`: {} open, {} overdue.", flow.name, flow.open, flow.overdue)),
+    );
     parts.extend(status.warnings.iter().map(|warning| format!("Warning: {warning}")));
     parts.push(if status.problems.is_empty() {
         "Nothing needs attention.".to_owned()

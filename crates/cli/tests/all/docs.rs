@@ -28,9 +28,17 @@ pub fn blocks(page: &str) -> impl Iterator<Item = (&str, &str)> {
     page.split("\n```").skip(1).step_by(2).map(|block| block.split_once('\n').unwrap())
 }
 
+/// A reader would ask again until things had settled.
+fn is_a_report(script: &str) -> bool {
+    ["status", "trace", "flows", "audit"]
+        .iter()
+        .any(|command| script.starts_with(&format!("estorno {command}")))
+}
+
 pub struct Reader {
     /// First, since it reads its log from the project's folder when a failure drops it.
     node: Option<Node>,
+    other_nodes: Vec<Node>,
     project: Project,
     /// What the pages' fixed ports stand for.
     ports: Vec<(&'static str, tokio::net::TcpSocket)>,
@@ -47,6 +55,7 @@ impl Reader {
             project,
             ports,
             node: None,
+            other_nodes: Vec::new(),
             servers: Vec::new(),
             last_command: String::new(),
             output: String::new(),
@@ -117,6 +126,8 @@ impl Reader {
             let listen = self.with_own_ports("listen = '127.0.0.1:7070' # own");
             self.project.write("estorno.toml", rest.fold(listen, |all, line| all + "\n" + line));
             self.node = Some(self.project.start().await);
+        } else if script.starts_with("estorno run -c") {
+            self.other_nodes.push(self.project.launch_after(&format!("exec {script}")).await);
         } else if script.starts_with("python3") {
             let mut server = self.project.command("bash");
             self.servers.push(
@@ -132,7 +143,13 @@ impl Reader {
             eventually("the server listens", async || TcpStream::connect(address).await.is_ok()).await;
         } else {
             self.last_command = script.to_owned();
-            self.output = self.project.shell(script).await.ok();
+            eventually(&format!("`{script}` succeeds"), async || {
+                let output = self.project.shell(script).await;
+                assert!(output.status == 0 || is_a_report(script), "{output:?}");
+                self.output = output.stdout;
+                output.status == 0
+            })
+            .await;
         }
     }
 
@@ -147,8 +164,8 @@ impl Reader {
         };
         println!("{}", self.output);
         eventually("the output is as the page says", async || {
-            if self.last_command == "estorno status" {
-                self.output = self.project.estorno("status").await.stdout;
+            if is_a_report(&self.last_command) {
+                self.output = self.project.shell(&self.last_command).await.stdout;
             }
             let output =
                 format!("{}\n{}", self.output, self.node.as_ref().map(Node::stdout).unwrap_or_default());
@@ -186,6 +203,7 @@ async fn every_example_in_the_reference_runs() {
             ["ESTORNO_READ_TOKEN", "ESTORNO_TOKEN", "BILLING_SECRET", "PAYMENTS_KEY", "KAFKA_PASSWORD"]
                 .map(|name| (name, name.to_lowercase())),
         );
+        project.environment.push(("BILLING_DATABASE", project.database.url.clone()));
         project.environment.push(("AMQP_URL", "amqp://127.0.0.1".into()));
         Reader::new(project).follow(page).await;
     }

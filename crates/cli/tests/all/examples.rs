@@ -27,3 +27,14 @@ async fn a_transfer_moves_money_or_is_reversed() {
     }
     reader.follow("examples/transfer/README.md").await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_choreography_is_watched_traced_rehearsed_and_audited() {
+    let mut reader = Reader::new(Project::empty(Database::new(Kind::Sqlite).await));
+    for file in
+        ["services.py", "place", "order.json", "estorno.toml", "billing/estorno.toml", "flows/order.toml"]
+    {
+        reader.copy(&repository().join("examples/choreography"), file);
+    }
+    reader.follow("examples/choreography/README.md").await;
+}

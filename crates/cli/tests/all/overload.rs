@@ -28,7 +28,8 @@ async fn connections_past_the_limit_are_refused_at_once_and_leave_files_for_the_
     let (project, app) = Project::routing_to(Database::new(Kind::Postgres).await, &endpoint.url, "").await;
     let node = project.launch_after("ulimit -n 128").await;
     let idle = join_all((0..200).map(|_| send(&node.url, ""))).await;
-    node.get("/v1/sagas/order/1").await.assert_problem(503, "too many connections");
+    let refusal = answer(send(&node.url, "GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n").await).await;
+    assert!(refusal.starts_with("HTTP/1.1 503") && refusal.contains("too many connections"), "{refusal}");
     app.emit("e1", "k").await;
     endpoint.wait_for_event("e1").await;
     drop(idle);

@@ -119,12 +119,13 @@ async fn the_schemas_have_the_parsers_keys_and_accept_every_example() {
     for (number, (_, text)) in examples.enumerate() {
         match text.starts_with("# sagas/") {
             true => project.write(&format!("saga/{number}.toml"), text),
+            false if text.starts_with("# flows/") => project.write(&format!("flow/{number}.toml"), text),
             false if text.contains("\ndatabase =") => project.write(&format!("config/{number}.toml"), text),
             false => project.write(&format!("config/{number}.toml"), format!("database = 'x'\n{text}")),
         }
     }
     project
-        .shell("for kind in saga config; do check-jsonschema --schemafile $kind.json $kind/*; done")
+        .shell("estorno schema flow > flow.json; for kind in saga config flow; do check-jsonschema --schemafile $kind.json $kind/*; done")
         .await
         .ok();
     project.write("wrong.toml", "[[step]]\nname = 'a'\nsleep = '1s'\nsignal = 'b'");

@@ -22,6 +22,7 @@ use crate::{
 struct Service {
     project: Project,
     database: Session,
+    direct_url: String,
     /// Behind the bad network.
     url: String,
     _running: (Child, AbortOnDropHandle<std::io::Result<()>>),
@@ -70,7 +71,7 @@ impl Service {
         })
         .await;
         let (url, network) = serve(bad_network(format!("http://{address}"))).await;
-        Self { project, database, url, _running: (process, network) }
+        Self { project, database, direct_url: format!("http://{address}"), url, _running: (process, network) }
     }
 
     /// Repeats the request until it has an answer, as a client with a key should.
@@ -85,7 +86,7 @@ impl Service {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn four_languages_keep_one_ledger_on_a_bad_network() {
+async fn four_languages_keep_one_ledger_on_a_bad_network_and_pass_an_audit_and_a_rehearsal() {
     let shipping = repository().join("target/tools/shop-shipping");
     let (mut orders, payments, stock, shipping) = tokio::join!(
         Service::start("orders", "shop-orders", &[]),
@@ -99,7 +100,13 @@ async fn four_languages_keep_one_ledger_on_a_bad_network() {
     let urls = [("ORDERS", &orders), ("PAYMENTS", &payments), ("STOCK", &stock), ("SHIPPING", &shipping)];
     let urls = urls.map(|(name, service)| (name, service.url.clone()));
     orders.project.environment.extend(urls);
-    let _node = orders.project.start().await;
+    let databases =
+        [("PAYMENTS_DATABASE", &payments), ("STOCK_DATABASE", &stock), ("SHIPPING_DATABASE", &shipping)];
+    orders
+        .project
+        .environment
+        .extend(databases.map(|(name, service)| (name, service.project.database.url.clone())));
+    let node = orders.project.start().await;
 
     for deposit in 0..10 {
         payments
@@ -129,6 +136,17 @@ async fn four_languages_keep_one_ledger_on_a_bad_network() {
     assert_eq!(payments.database.column("SELECT order_id FROM receipts ORDER BY 1").await, confirmed);
     assert_eq!(payments.database.number("SELECT sum(cents) FROM wallets").await, 10_000 - 25 * 100);
     assert_eq!(stock.database.number("SELECT units FROM shelf").await, 100 - 25 * 2);
+    assert_eq!(orders.project.json("audit").await["consumers"][0]["handled"], 25);
+
+    node.stop().await;
+    let urls = [("ORDERS", &orders), ("PAYMENTS", &payments), ("STOCK", &stock), ("SHIPPING", &shipping)];
+    let urls = urls.map(|(name, service)| (name, service.direct_url.clone()));
+    orders.project.environment.extend(urls);
+    orders.project.write("order.json", read("order.json"));
+    for subject in ["order", "--route receipts", "--endpoint '${PAYMENTS}/deposits'"] {
+        let said = orders.project.estorno(&format!("rehearse {subject} --input order.json --yes")).await.ok();
+        assert_has(said, "passed, 0 broken, 0 failed, 0 not judged");
+    }
 }
 
 /// Puts the page's example in place of `EXAMPLE` in a program that calls it twice with one event.

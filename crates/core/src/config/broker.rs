@@ -16,6 +16,15 @@ pub enum BrokerKind {
     Redis,
 }
 
+impl Broker {
+    /// Its scheme, hosts and ports.
+    pub fn without_secrets(&self) -> String {
+        let (scheme, rest) = self.url.split_once("://").unwrap_or_default();
+        let hosts = rest.rsplit('@').next().and_then(|rest| rest.split(['/', '?']).next());
+        format!("{scheme}://{}", hosts.unwrap_or_default())
+    }
+}
+
 impl BrokerKind {
     pub(super) const SCHEMES: &str = "kafka://, amqp(s)://, nats://, redis(s)://";
 

@@ -4,6 +4,7 @@ mod broker;
 mod capture;
 mod database;
 mod orchestrator;
+mod others;
 mod proxy;
 mod route;
 mod shape;
@@ -19,6 +20,7 @@ pub use broker::{Broker, BrokerKind};
 pub use capture::{Capture, Converter, Mapping};
 pub use database::Database;
 pub use orchestrator::{Capacity, origin_of};
+pub use others::{BUDGET, Consumer, Others, Peer, Probe, ProbeTarget, check_known};
 pub use proxy::{OnUnknown, Proxy};
 pub use route::{Destination, Intake, Route, Start};
 use serde::Deserialize;
@@ -44,6 +46,7 @@ struct File {
     token: Option<Text>,
     read_token: Option<Text>,
     sagas: Option<Text>,
+    flows: Option<Text>,
     lease: Option<Text>,
     #[serde(default)]
     outbox: OutboxTable,
@@ -59,6 +62,12 @@ struct File {
     proxy: Vec<proxy::ProxyTable>,
     #[serde(default)]
     source: Vec<capture::SourceTable>,
+    #[serde(default)]
+    peer: Vec<others::PeerTable>,
+    #[serde(default)]
+    consumer: Vec<others::ConsumerTable>,
+    #[serde(default)]
+    probe: Vec<others::ProbeTable>,
 }
 
 #[derive(Default, Deserialize)]
@@ -82,14 +91,17 @@ struct RetentionTable {
 /// The part of the configuration that an operator's command needs, so it runs without the other secrets.
 pub struct Basics {
     pub database: Database,
-    pub sagas: SagaFolder,
+    pub sagas: Folder,
+    pub flows: Folder,
+    pub service: String,
+    pub others: Others,
     pub route_names: Vec<String>,
     pub capture: Capture,
     pub retention: Retention,
 }
 
 #[derive(Clone)]
-pub struct SagaFolder {
+pub struct Folder {
     pub path: PathBuf,
     /// The default folder may be absent; one that the file names may not.
     pub named: bool,
@@ -97,7 +109,9 @@ pub struct SagaFolder {
 
 pub struct Config {
     pub database: Database,
-    pub sagas: SagaFolder,
+    pub sagas: Folder,
+    pub flows: Folder,
+    pub others: Others,
     pub service: String,
     pub listen: SocketAddr,
     pub token: Option<String>,
@@ -160,15 +174,23 @@ impl Basics {
     }
 
     fn read(file: &File, reader: Reader, folder: &Path) -> Result<Self, Problem> {
-        let sagas = reader.optional(&file.sagas, not_empty)?;
+        let beside = |value: &Option<Text>, default: &str| {
+            let named = reader.optional(value, not_empty)?;
+            Ok(Folder { path: folder.join(named.as_deref().unwrap_or(default)), named: named.is_some() })
+        };
         let database = reader.read(&file.database, |url| Database::parse(&url, folder))?;
         Ok(Self {
             capture: Capture::read(file, reader, &database)?,
+            // Only a label here, so an unset variable is no reason to fail.
+            service: reader
+                .optional(&file.service, not_empty)
+                .ok()
+                .flatten()
+                .unwrap_or_else(|| database.name()),
             database,
-            sagas: SagaFolder {
-                named: sagas.is_some(),
-                path: folder.join(sagas.as_deref().unwrap_or("sagas")),
-            },
+            sagas: beside(&file.sagas, "sagas")?,
+            flows: beside(&file.flows, "flows")?,
+            others: Others::read(file, reader, folder)?,
             retention: Retention::read(file, reader)?,
             route_names: file.route.iter().map(|route| route.name.get_ref().clone()).collect(),
         })
@@ -180,8 +202,10 @@ impl Config {
     pub fn parse(source: Source, folder: &Path, environment: &Environment) -> Result<Self, Problem> {
         let file: File = source.parse()?;
         let reader = Reader { source, environment };
-        let Basics { database, sagas, retention, capture, .. } = Basics::read(&file, reader, folder)?;
+        let Basics { database, sagas, flows, others, retention, capture, .. } =
+            Basics::read(&file, reader, folder)?;
         capture.wal_database.as_ref().map_err(Problem::clone)?;
+        others.peers.iter().try_for_each(|peer| peer.database.as_ref().map(drop).map_err(Problem::clone))?;
 
         let token = reader.optional(&file.token, parse_token)?;
         let read_token = reader.optional(&file.read_token, |text| match &token {
@@ -221,6 +245,8 @@ impl Config {
             capture,
             database,
             sagas,
+            flows,
+            others,
             token,
             read_token,
         })

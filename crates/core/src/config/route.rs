@@ -112,6 +112,10 @@ impl Route {
 }
 
 impl RouteTable {
+    pub(super) fn reads_a_broker(&self) -> bool {
+        self.from.as_ref().is_some_and(|from| from.get_ref() != "outbox")
+    }
+
     pub(super) fn read(&self, reader: Reader, service: &str) -> Result<Route, Problem> {
         let source = reader.source;
         source.read(&self.name, |name| check_name("route", name))?;
@@ -319,7 +323,7 @@ fn over_event(text: &str) -> Result<Expression, String> {
     expression.check_names(&Event::NAMES).map(|()| expression)
 }
 
-fn check_topics(topics: &[String]) -> Result<Vec<String>, String> {
+pub(super) fn check_topics(topics: &[String]) -> Result<Vec<String>, String> {
     let unusable = |topic: &String| {
         topic.is_empty() || topic.len() > limits::ATTRIBUTE_BYTES || topic.contains(char::is_control)
     };

@@ -23,6 +23,10 @@ pub fn is_shard(lease: &str) -> bool {
     lease.starts_with(SHARD_PREFIX)
 }
 
+pub fn flow_lease(flow: &str) -> String {
+    format!("flow:{flow}")
+}
+
 pub fn route_lease(route: &str) -> String {
     format!("route:{route}")
 }

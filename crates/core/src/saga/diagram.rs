@@ -5,6 +5,7 @@ use super::{
     endpoint::Target,
     progress::{Progress, StepProgress, StepState},
 };
+use crate::text::escape_mermaid;
 
 const COLOURS: [(&str, &str); 5] = [
     ("good", "fill:#d3f0d8,stroke:#1a7f37"),
@@ -22,7 +23,7 @@ impl Definition {
             let state = progress.and_then(|progress| progress.steps.get(index)).map(state_and_colour);
             let words = traits(step).into_iter().chain(state.iter().map(|(state, _)| state.clone()));
             let label: Vec<_> =
-                std::iter::once(step.name.clone()).chain(words).map(|text| escape(&text)).collect();
+                std::iter::once(step.name.clone()).chain(words).map(|text| escape_mermaid(&text)).collect();
             let (open, close) = match step.work {
                 _ if step.pivot => ("{{", "}}"),
                 _ if step.for_each.is_some() => ("[[", "]]"),
@@ -75,12 +76,4 @@ fn state_and_colour(step: &StepProgress) -> (String, &'static str) {
         StepState::Pending | StepState::Skipped => "idle",
     };
     (state, colour)
-}
-
-/// Mermaid reads markup even inside quotes, and takes `#60;` for a character.
-fn escape(text: &str) -> String {
-    let escape = |c: char| {
-        if c.is_alphanumeric() || " .,-".contains(c) { c.to_string() } else { format!("#{};", u32::from(c)) }
-    };
-    text.chars().map(escape).collect()
 }

@@ -149,7 +149,7 @@ impl Saga {
     }
 
     /// Evaluates what a step needs before it can begin. Says whether that changed it.
-    fn open(&mut self, index: usize, now: Timestamp) -> Result<bool, Failed> {
+    pub(super) fn open(&mut self, index: usize, now: Timestamp) -> Result<bool, Failed> {
         let definition = self.definition.clone();
         let step = &definition.steps[index];
         if !step.when.as_ref().map_or(Ok(true), |when| when.boolean(&self.scope()))? {

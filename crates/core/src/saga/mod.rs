@@ -13,6 +13,7 @@ mod mail;
 mod outgoing;
 mod progress;
 mod record;
+mod rehearsal;
 mod repair;
 mod scope;
 mod wait;
@@ -26,6 +27,7 @@ pub use machine::{Next, Saga};
 pub use mail::{Content, Mail, Reply, Unfit};
 pub use outgoing::{NEWS_PREFIX, Outgoing, asks_for, news_topics};
 pub use progress::{Phase, Place, Progress, Run, SagaState, StepProgress, StepState, check_id};
+pub use rehearsal::Reading;
 pub use repair::Resolution;
 
 #[cfg(test)]

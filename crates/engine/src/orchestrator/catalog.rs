@@ -15,7 +15,7 @@ use estorno_core::{
 use estorno_store::{Result, SHARDS, Store};
 use futures_util::future::BoxFuture;
 
-use crate::files::{self, Definitions, SagaFiles};
+use crate::files::{self, Definitions, Files};
 
 /// A change counts once two looks in a row agree, since the start of a half-written file may be a valid saga.
 const LOOK_GAP: Duration = Duration::from_millis(500);
@@ -115,7 +115,7 @@ impl Catalog {
         loop {
             tokio::time::sleep(LOOK_GAP).await;
             let folder = config.sagas.clone();
-            let Ok(look) = tokio::task::spawn_blocking(move || SagaFiles::read(&folder)).await else {
+            let Ok(look) = tokio::task::spawn_blocking(move || Files::read(&folder)).await else {
                 continue;
             };
             let look = Some(look.map_err(|problem| problem.to_string()));
@@ -131,10 +131,10 @@ impl Catalog {
         }
     }
 
-    async fn reload(&self, files: &SagaFiles, config: &Config, environment: &Environment) -> Result<()> {
+    async fn reload(&self, files: &Files, config: &Config, environment: &Environment) -> Result<()> {
         let mut gone = self.current();
         gone.retain(|name, _| !self.known().functions.contains_key(name));
-        for (name, parsed) in files.parse(Some(environment)) {
+        for (name, parsed) in files.sagas(Some(environment)) {
             let old = gone.remove(&name);
             let parsed = parsed.map_err(|problem| problem.to_string()).and_then(|definition| {
                 if self.known().functions.contains_key(&name) {

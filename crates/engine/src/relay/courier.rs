@@ -6,9 +6,10 @@ use async_trait::async_trait;
 use estorno_core::{
     config::{Destination, Route, Shaped},
     environment::Environment,
-    relay::{Attempt, Failure, Fault},
+    event::Event,
+    relay::{Failure, Fault},
 };
-use estorno_transport::{Envelope, Stdout, Transport, Webhook, publisher};
+use estorno_transport::{Envelope, HttpClient, Stdout, Transport, Webhook, publisher};
 use futures_util::FutureExt;
 
 use super::{
@@ -17,7 +18,7 @@ use super::{
 };
 use crate::{Context, Handler, orchestrator::Orchestrator};
 
-pub(super) struct Courier<'a> {
+pub(crate) struct Courier<'a> {
     route: &'a Route,
     service: &'a str,
     environment: &'a Environment,
@@ -25,7 +26,7 @@ pub(super) struct Courier<'a> {
 }
 
 impl<'a> Courier<'a> {
-    pub fn new(
+    pub(super) fn new(
         context: &'a Context,
         route: &'a Route,
         service: &'a str,
@@ -38,33 +39,50 @@ impl<'a> Courier<'a> {
                 timeout: route.timeout,
             }),
             Destination::Stdout => Box::new(Stdout),
-            Destination::Broker(broker) => {
-                publisher(broker, route.timeout).expect("loading the project tried it")
-            }
             Destination::Saga { name, id, signal } => {
                 Box::new(ToSaga { orchestrator, name, id: id.as_ref(), signal: signal.as_deref() })
             }
             Destination::Replies { to } => Box::new(ToReplies { orchestrator, to: to.as_ref() }),
-            Destination::Http { url, signing_key } => Box::new(Webhook {
-                client: context.client.clone(),
-                url: url.clone(),
-                signing_key: signing_key.clone(),
-                timeout: route.timeout,
-            }),
+            Destination::Http { .. } | Destination::Broker(_) => {
+                return Self::outward(route, service, &context.environment, &context.client)
+                    .expect("it leads out");
+            }
         };
         Self { route, service, environment: &context.environment, transport }
     }
 
+    /// For a route to HTTP or to a broker, which needs no node.
+    pub fn outward(
+        route: &'a Route,
+        service: &'a str,
+        environment: &'a Environment,
+        client: &HttpClient,
+    ) -> Option<Self> {
+        let transport: Box<dyn Transport> = match &route.to {
+            Destination::Broker(broker) => {
+                publisher(broker, route.timeout).expect("loading the project tried it")
+            }
+            Destination::Http { url, signing_key } => Box::new(Webhook {
+                client: client.clone(),
+                url: url.clone(),
+                signing_key: signing_key.clone(),
+                timeout: route.timeout,
+            }),
+            _ => return None,
+        };
+        Some(Self { route, service, environment, transport })
+    }
+
     /// A failure's message is fit to store and to log.
-    pub async fn deliver(&self, attempt: &Attempt) -> Result<(), Failure> {
-        let sent = self.send(attempt).await;
+    pub async fn deliver(&self, event: &Event, is_replay: bool) -> Result<(), Failure> {
+        let sent = self.send(event, is_replay).await;
         sent.map_err(|failure| Failure {
             message: fit_to_show(&failure.message, self.route, self.environment),
             ..failure
         })
     }
 
-    async fn send(&self, Attempt { event: written, is_replay, .. }: &Attempt) -> Result<(), Failure> {
+    async fn send(&self, written: &Event, is_replay: bool) -> Result<(), Failure> {
         let shaped =
             written.defect.clone().map_or_else(|| self.route.shape.apply(written, self.environment), Err);
         let Shaped { event, headers, exchange, routing_key } =
@@ -74,7 +92,7 @@ impl<'a> Courier<'a> {
             written,
             source: self.service,
             // A saga sends a command again under the same id, which no broker may drop as a repeat.
-            is_replay: *is_replay || written.header("saga-attempt").is_some_and(|attempt| attempt != "1"),
+            is_replay: is_replay || written.header("saga-attempt").is_some_and(|attempt| attempt != "1"),
             headers,
             exchange,
             routing_key,

@@ -18,7 +18,8 @@ use estorno_core::{
 use estorno_store::{Error, Result};
 use tokio::sync::Notify;
 
-use self::{broker::BrokerFeed, courier::Courier, outbox::OutboxFeed, pump::Pump};
+pub(crate) use self::courier::Courier;
+use self::{broker::BrokerFeed, outbox::OutboxFeed, pump::Pump};
 use crate::{Context, DATABASE_PAUSE, Handler, leases::Hold, orchestrator::Orchestrator, throttle::Throttle};
 
 /// How soon a route that is not polling notices an operator's command.

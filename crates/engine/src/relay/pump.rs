@@ -119,7 +119,8 @@ impl<'a, F: Feed> Pump<'a, F> {
             let now = Timestamp::now();
             self.dispatcher.tick(now);
             while let Some(attempt) = self.dispatcher.next_attempt(now) {
-                deliveries.push(async move { (courier.deliver(&attempt).await, attempt) });
+                deliveries
+                    .push(async move { (courier.deliver(&attempt.event, attempt.is_replay).await, attempt) });
             }
             if let Some(planned) = idle.as_ref().and_then(|feed| self.plan(feed)) {
                 job.set(planned.run(idle.take().expect("a job is planned for an idle feed")).fuse());

@@ -25,6 +25,10 @@ CREATE TABLE estorno.outbox (
     payload_bytes  bytea
 );
 CREATE INDEX outbox_txid ON estorno.outbox (txid, seq);
+-- For traces and flows. Of a hash, since a long value would not fit an index, and would fail the insert.
+CREATE INDEX outbox_key ON estorno.outbox (hashtext(key)) WHERE key IS NOT NULL;
+CREATE INDEX outbox_correlation_id ON estorno.outbox (hashtext(correlation_id)) WHERE correlation_id IS NOT NULL;
+CREATE INDEX outbox_causation_id ON estorno.outbox (hashtext(causation_id)) WHERE causation_id IS NOT NULL;
 
 CREATE TABLE estorno.inbox (
     consumer     text NOT NULL,
@@ -384,6 +388,7 @@ CREATE TABLE estorno.sagas (
 ) WITH (fillfactor = 80);
 CREATE INDEX sagas_wake_at ON estorno.sagas (wake_at) WHERE wake_at IS NOT NULL;
 CREATE INDEX sagas_started_at ON estorno.sagas (started_at);
+CREATE INDEX sagas_correlation_id ON estorno.sagas (correlation_id) WHERE correlation_id <> id;
 CREATE INDEX sagas_nonce ON estorno.sagas (nonce) WHERE takes_replies;
 CREATE INDEX sagas_waits_for ON estorno.sagas (waits_for, started_at) WHERE waits_for IS NOT NULL;
 
@@ -412,6 +417,25 @@ CREATE TABLE estorno.history (
     PRIMARY KEY (name, id, version),
     FOREIGN KEY (name, id) REFERENCES estorno.sagas ON DELETE CASCADE
 );
+
+-- The instances of flows.
+CREATE TABLE estorno.flows (
+    correlation_id text NOT NULL,
+    flow           text NOT NULL,
+    state          text NOT NULL,
+    start_event    text NOT NULL,
+    key            text,
+    started_at     timestamptz NOT NULL,
+    deadline_at    timestamptz NOT NULL,
+    ended_at       timestamptz,
+    -- When its services are next asked. Null once ended.
+    look_at        timestamptz,
+    seen           text NOT NULL,
+    note           text,
+    PRIMARY KEY (correlation_id, flow)
+);
+CREATE INDEX flows_look_at ON estorno.flows (flow, look_at) WHERE look_at IS NOT NULL;
+CREATE INDEX flows_started_at ON estorno.flows (started_at);
 
 -- Replies that name no saga's call.
 CREATE TABLE estorno.strays (

@@ -60,6 +60,20 @@ impl Dialect for Postgres {
         format!("{value} = ANY ({list})")
     }
 
+    fn is_in_hashed(&self, column: &str, list: &str) -> String {
+        format!(
+            "(hashtext({column}) = ANY (ARRAY(SELECT hashtext(unnest({list})))) AND {column} = ANY ({list}))"
+        )
+    }
+
+    /// `OFFSET 0` keeps the plan from scanning the whole inbox for each list.
+    fn inbox_rows(&self, consumer: &str, list: &str) -> String {
+        format!(
+            "(SELECT * FROM unnest({list}) id ORDER BY 1) wanted, LATERAL (
+            SELECT * FROM estorno.inbox WHERE consumer = {consumer} AND message_id = wanted.id OFFSET 0) i"
+        )
+    }
+
     fn fence(&self, token: &str) -> String {
         format!("(SELECT {token} = ANY (estorno.fence(ARRAY[{token}])))")
     }

@@ -16,6 +16,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use deadpool_postgres::Pool;
 use estorno_core::{environment::Environment, relay::Checkpoint};
+use tokio_postgres::SimpleQueryMessage;
 
 use self::{connect::Connection, wire::query};
 pub(crate) use self::{
@@ -89,6 +90,19 @@ impl Backend for Postgres {
 
     async fn read(&self, statement: Statement) -> Result<Vec<Row>> {
         self.write(statement).await
+    }
+
+    async fn probe(&self, query: &str) -> Result<Vec<Vec<String>>> {
+        let connection = Connection::take(&self.pool).await?;
+        let messages = connection.simple_query(&format!("BEGIN READ ONLY; {query}\n; ROLLBACK")).await?;
+        connection.put_back();
+        let rows = messages.iter().filter_map(|message| match message {
+            SimpleQueryMessage::Row(row) => {
+                Some((0..row.len()).map(|index| row.get(index).unwrap_or("null").to_owned()).collect())
+            }
+            _ => None,
+        });
+        Ok(rows.collect())
     }
 
     async fn transact(&self, statements: Vec<Statement>) -> Result<Vec<Vec<Row>>> {

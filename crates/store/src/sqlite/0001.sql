@@ -24,6 +24,10 @@ CREATE TABLE estorno_outbox (
     payload        TEXT,
     payload_bytes  BLOB
 );
+-- For traces and flows.
+CREATE INDEX estorno_outbox_key ON estorno_outbox (key) WHERE key IS NOT NULL;
+CREATE INDEX estorno_outbox_correlation_id ON estorno_outbox (correlation_id) WHERE correlation_id IS NOT NULL;
+CREATE INDEX estorno_outbox_causation_id ON estorno_outbox (causation_id) WHERE causation_id IS NOT NULL;
 
 CREATE TABLE estorno_inbox (
     consumer     TEXT NOT NULL,
@@ -222,6 +226,7 @@ CREATE TABLE estorno_sagas (
 );
 CREATE INDEX estorno_sagas_wake_at ON estorno_sagas (wake_at) WHERE wake_at IS NOT NULL;
 CREATE INDEX estorno_sagas_started_at ON estorno_sagas (started_at);
+CREATE INDEX estorno_sagas_correlation_id ON estorno_sagas (correlation_id) WHERE correlation_id <> id;
 CREATE INDEX estorno_sagas_nonce ON estorno_sagas (nonce) WHERE takes_replies;
 CREATE INDEX estorno_sagas_waits_for ON estorno_sagas (waits_for, started_at) WHERE waits_for IS NOT NULL;
 
@@ -250,6 +255,25 @@ CREATE TABLE estorno_history (
     PRIMARY KEY (name, id, version),
     FOREIGN KEY (name, id) REFERENCES estorno_sagas ON DELETE CASCADE
 );
+
+-- The instances of flows.
+CREATE TABLE estorno_flows (
+    correlation_id TEXT NOT NULL,
+    flow           TEXT NOT NULL,
+    state          TEXT NOT NULL,
+    start_event    TEXT NOT NULL,
+    key            TEXT,
+    started_at     TEXT NOT NULL,
+    deadline_at    TEXT NOT NULL,
+    ended_at       TEXT,
+    -- When its services are next asked. Null once ended.
+    look_at        TEXT,
+    seen           TEXT NOT NULL,
+    note           TEXT,
+    PRIMARY KEY (correlation_id, flow)
+);
+CREATE INDEX estorno_flows_look_at ON estorno_flows (flow, look_at) WHERE look_at IS NOT NULL;
+CREATE INDEX estorno_flows_started_at ON estorno_flows (started_at);
 
 -- Replies that name no saga's call.
 CREATE TABLE estorno_strays (

@@ -8,7 +8,7 @@ use std::{
 
 use jiff::{SignedDuration, Timestamp};
 use rusqlite::{
-    Connection, ErrorCode, ToSql, TransactionBehavior,
+    Connection, ErrorCode, OpenFlags, ToSql, TransactionBehavior,
     functions::FunctionFlags,
     types::{ToSqlOutput, Value, ValueRef},
 };
@@ -27,6 +27,7 @@ const BUSY_TRIES: i32 = 5000;
 
 pub(super) struct Connections {
     path: Arc<Path>,
+    is_read_only: bool,
     writer: Arc<tokio::sync::Mutex<Writer>>,
     readers: Arc<Mutex<Vec<Connection>>>,
     reading: Arc<Semaphore>,
@@ -38,10 +39,11 @@ struct Writer {
 }
 
 impl Connections {
-    pub fn new(path: &Path) -> Self {
+    pub fn new(path: &Path, is_read_only: bool) -> Self {
         let writer = Arc::new(Writer { connection: None, rest_until: Instant::now() }.into());
         Self {
             path: path.into(),
+            is_read_only,
             writer,
             readers: Arc::default(),
             reading: Arc::new(Semaphore::new(READERS)),
@@ -53,10 +55,10 @@ impl Connections {
         job: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let permit = self.reading.clone().acquire_owned().await;
-        let (path, readers) = (self.path.clone(), self.readers.clone());
+        let (path, is_read_only, readers) = (self.path.clone(), self.is_read_only, self.readers.clone());
         blocking(move || {
             let idle = readers.lock().expect("no panic holds this lock").pop();
-            let connection = idle.map_or_else(|| connect(&path), Ok)?;
+            let connection = idle.map_or_else(|| connect(&path, is_read_only), Ok)?;
             let result = job(&connection);
             readers.lock().expect("no panic holds this lock").push(connection);
             drop(permit);
@@ -70,10 +72,11 @@ impl Connections {
         &self,
         job: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (mut writer, path) = (self.writer.clone().lock_owned().await, self.path.clone());
+        let (mut writer, path, is_read_only) =
+            (self.writer.clone().lock_owned().await, self.path.clone(), self.is_read_only);
         blocking(move || {
             std::thread::sleep(writer.rest_until.saturating_duration_since(Instant::now()));
-            let mut connection = writer.connection.take().map_or_else(|| connect(&path), Ok)?;
+            let mut connection = writer.connection.take().map_or_else(|| connect(&path, is_read_only), Ok)?;
             let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
             let locked_at = Instant::now();
             let result = job(&transaction)?;
@@ -90,14 +93,17 @@ async fn blocking<T: Send + 'static>(job: impl FnOnce() -> Result<T> + Send + 's
     tokio::task::spawn_blocking(job).await.unwrap_or_else(|error| Err(Error::Unavailable(error.to_string())))
 }
 
-fn connect(path: &Path) -> Result<Connection> {
+fn connect(path: &Path, is_read_only: bool) -> Result<Connection> {
     let prepare = || {
-        let mut connection = Connection::open(path)?;
+        let flags = if is_read_only { OpenFlags::SQLITE_OPEN_READ_ONLY } else { OpenFlags::default() };
+        let mut connection = Connection::open_with_flags(path, flags)?;
         connection.busy_handler(Some(|tries| {
             std::thread::sleep(BUSY_PAUSE);
             tries < BUSY_TRIES
         }))?;
-        connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA foreign_keys = ON")?;
+        if !is_read_only {
+            connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA foreign_keys = ON")?;
+        }
         connection.set_prepared_statement_cache_capacity(64);
         // Deterministic within a statement, which lets an index serve comparisons with it.
         connection.create_scalar_function(
@@ -121,6 +127,19 @@ pub(super) fn query(connection: &Connection, statement: &Statement) -> Result<Ve
     let rows = prepared.query_map(rusqlite::params_from_iter(&statement.params), |row| {
         (0..columns).map(|index| row.get_ref(index).map(cell)).collect::<rusqlite::Result<_>>().map(Row::new)
     })?;
+    Ok(rows.collect::<rusqlite::Result<_>>()?)
+}
+
+pub(super) fn query_as_text(connection: &Connection, query: &str) -> Result<Vec<Vec<String>>> {
+    let text = |value: ValueRef| match cell(value) {
+        Cell::Int(value) => value.to_string(),
+        Cell::Bytes(bytes) => String::from_utf8_lossy(&bytes).into_owned(),
+        Cell::Null | Cell::Time(_) => "null".to_owned(),
+    };
+    let mut prepared = connection.prepare(query)?;
+    let columns = prepared.column_count();
+    let rows =
+        prepared.query_map([], |row| (0..columns).map(|index| row.get_ref(index).map(text)).collect())?;
     Ok(rows.collect::<rusqlite::Result<_>>()?)
 }
 

@@ -50,6 +50,14 @@ impl Dialect for Sqlite {
         format!("{value} IN (SELECT value FROM json_each({list}))")
     }
 
+    fn is_in_hashed(&self, column: &str, list: &str) -> String {
+        self.is_in(column, list)
+    }
+
+    fn inbox_rows(&self, consumer: &str, list: &str) -> String {
+        format!("estorno.inbox i WHERE consumer = {consumer} AND {}", self.is_in("message_id", list))
+    }
+
     /// Writers take turns, so a check inside the transaction holds until its end.
     fn fence(&self, token: &str) -> String {
         format!("EXISTS (SELECT 1 FROM estorno.leases WHERE token = {token})")

@@ -15,7 +15,7 @@ use std::{
 use async_trait::async_trait;
 use estorno_core::relay::Checkpoint;
 
-use self::connection::{Connections, query};
+use self::connection::{Connections, query, query_as_text};
 use crate::{
     Cursor, Error, KeyWrite, Result, SagaWrite,
     backend::{Backend, Owner, Polled},
@@ -35,8 +35,12 @@ pub(crate) struct Sqlite {
 }
 
 impl Sqlite {
-    pub fn open(path: &Path) -> Self {
-        Self { path: path.to_owned(), connections: Connections::new(path), run_lock: Mutex::default() }
+    pub fn open(path: &Path, is_read_only: bool) -> Self {
+        Self {
+            path: path.to_owned(),
+            connections: Connections::new(path, is_read_only),
+            run_lock: Mutex::default(),
+        }
     }
 
     fn lock_path(&self) -> std::io::Result<PathBuf> {
@@ -88,6 +92,11 @@ impl Backend for Sqlite {
 
     async fn read(&self, statement: Statement) -> Result<Vec<Row>> {
         self.connections.read(move |connection| query(connection, &statement)).await
+    }
+
+    async fn probe(&self, query: &str) -> Result<Vec<Vec<String>>> {
+        let query = query.to_owned();
+        self.connections.read(move |connection| query_as_text(connection, &query)).await
     }
 
     async fn transact(&self, statements: Vec<Statement>) -> Result<Vec<Vec<Row>>> {

@@ -37,7 +37,8 @@ async fn change_state(tx: &mut PgConnection, call: &SagaCall<Order>) -> Result<R
         _ => "pending",
     };
     let order = &call.body;
-    sqlx::query("UPDATE orders SET state = $1 WHERE id = $2")
+    // A rehearsal's orders were never placed.
+    sqlx::query("INSERT INTO orders VALUES ($2, $1) ON CONFLICT (id) DO UPDATE SET state = $1")
         .bind(state)
         .bind(order.id)
         .execute(&mut *tx)

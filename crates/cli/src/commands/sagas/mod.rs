@@ -3,24 +3,20 @@
 mod repair;
 mod show;
 
-use std::{
-    io::Read,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{path::PathBuf, time::Duration};
 
 use estorno_core::{
     config::Basics,
-    limits,
     saga::{Definition, SagaState},
     source::parse_duration,
 };
 use estorno_engine::{
-    files::SagaFiles,
+    files::Files,
     orchestrator::{NewSaga, StartError, enqueue, wait_in_store},
 };
 use estorno_store::{SagaFilter, SagaKey, Store};
 
+pub(super) use self::show::entry_row;
 use self::show::show;
 use crate::{
     Options,
@@ -85,7 +81,7 @@ pub async fn run(options: &Options, command: Command) -> Outcome {
     let (store, basics) = super::connect(options).await?;
     match command {
         Command::Start { name, id, input, input_file, wait } => {
-            let input = input_file.map_or(Ok(input.into_bytes()), |path| read_input(&path))?;
+            let input = input_file.map_or(Ok(input.into_bytes()), |path| super::read_input(&path))?;
             let id = id.unwrap_or_else(|| uuid::Uuid::new_v4().to_string());
             let new = NewSaga { name: &name, id: &id, input: &input, correlation_id: None };
             let definition =
@@ -114,20 +110,12 @@ async fn definition(
     name: &str,
     published: impl AsyncFnOnce() -> Outcome<Option<Definition>>,
 ) -> Outcome<Definition> {
-    let mut files = SagaFiles::read(&basics.sagas)?.parse(None);
+    let mut files = Files::read(&basics.sagas)?.sagas(None);
     if let Some(at) = files.iter().position(|(known, _)| known == name) {
         return Ok(files.swap_remove(at).1?);
     }
     let unknown = || StartError::unknown_name(name, files.iter().map(|(known, _)| known.as_str()));
     published().await?.ok_or_else(|| Failure::usage(unknown().to_string()))
-}
-
-fn read_input(path: &Path) -> Outcome<Vec<u8>> {
-    let path = if path == "-" { Path::new("/dev/stdin") } else { path };
-    let mut input = Vec::new();
-    let read = std::fs::File::open(path)
-        .and_then(|file| file.take(limits::SAGA_INPUT_BYTES as u64 + 1).read_to_end(&mut input));
-    read.map(|_| input).map_err(|error| Failure::usage(format!("cannot read {}: {error}", path.display())))
 }
 
 async fn follow(options: &Options, store: &Store, key: &SagaKey, wait: Option<Duration>) -> Outcome {

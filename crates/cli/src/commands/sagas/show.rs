@@ -84,7 +84,7 @@ fn step_row(step: &StepView) -> [String; 5] {
     [step.name.to_owned(), state, attempts, next.unwrap_or_default(), last.unwrap_or_default().to_owned()]
 }
 
-fn entry_row(entry: &Entry) -> [String; 5] {
+pub fn entry_row(entry: &Entry) -> [String; 5] {
     let what = word(entry.what).replace('_', " ");
     let what = match entry.phase.zip(entry.attempt) {
         Some((Phase::Action, attempt)) => format!("action {attempt}: {what}"),

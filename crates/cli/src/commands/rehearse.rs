@@ -1,0 +1,210 @@
+//! `estorno rehearse`.
+
+use std::{collections::BTreeSet, path::PathBuf, sync::Arc, time::Duration};
+
+use estorno_core::{
+    config::{Config, Destination, Route, check_known, origin_of},
+    probe::State,
+    saga::Run,
+    source::parse_duration,
+    text::one_line,
+};
+use estorno_engine::{
+    files::{self, Project},
+    rehearse::{Check, Finding, KeyedEndpoint, Probes, Rehearsal, Sample},
+    services::Services,
+};
+use serde_json::json;
+
+use crate::{
+    Options,
+    failure::{Doing, Failure, Outcome},
+    output::{count, table},
+};
+
+const BROKER_SETTLE: Duration = Duration::from_secs(1);
+
+#[derive(clap::Args)]
+#[group(skip)]
+#[command(group(clap::ArgGroup::new("subject").required(true)))]
+pub struct Args {
+    /// A saga, whose participants are checked
+    #[arg(group = "subject")]
+    saga: Option<String>,
+    /// Check the consumer of this route, instead
+    #[arg(long, group = "subject")]
+    route: Option<String>,
+    /// Check this endpoint, which takes idempotency keys, instead
+    #[arg(long, group = "subject", value_name = "URL")]
+    endpoint: Option<String>,
+    /// The saga's input, the event's payload or the request's body. Each {{ run }} in it becomes a new number for each trial
+    #[arg(long, value_name = "FILE")]
+    input: PathBuf,
+    /// The events' topic. Default: the route's, if it has just one
+    #[arg(long, conflicts_with_all = ["saga", "endpoint"])]
+    topic: Option<String>,
+    /// The events' type. Default: the topic
+    #[arg(long = "type", value_name = "TYPE", conflicts_with_all = ["saga", "endpoint"])]
+    kind: Option<String>,
+    /// The endpoint's method
+    #[arg(long, default_value = "POST", conflicts_with_all = ["saga", "route"])]
+    method: http::Method,
+    /// A header for the endpoint, such as 'Authorization: Bearer ${TOKEN}'
+    #[arg(long, value_name = "NAME: VALUE", conflicts_with_all = ["saga", "route"])]
+    header: Vec<String>,
+    /// Wait this long before each look, for services that apply a call later. Default: none, or 1s behind a broker
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    settle: Option<Duration>,
+    /// Make the calls without asking
+    #[arg(long)]
+    yes: bool,
+}
+
+enum Subject<'a> {
+    Saga(&'a str, &'a Arc<estorno_core::saga::Definition>),
+    Route(&'a Route, Sample),
+    Endpoint(KeyedEndpoint),
+}
+
+pub async fn run(options: &Options, args: Args) -> Outcome {
+    let environment = files::environment();
+    let Project { config, sagas, .. } = Project::load(&options.config, &environment)?;
+    let input = String::from_utf8(super::read_input(&args.input)?)
+        .map_err(|_| Failure::usage("the input is not UTF-8"))?;
+    let subject = match (&args.saga, &args.route, &args.endpoint) {
+        (Some(name), ..) => {
+            check_known("saga", name, sagas.keys().map(String::as_str)).map_err(Failure::usage)?;
+            Subject::Saga(name, &sagas[name])
+        }
+        (_, Some(name), _) => route(&config, name, &args).map_err(Failure::usage)?,
+        (.., url) => {
+            endpoint(url.as_deref().unwrap_or_default(), &args, &environment).map_err(Failure::usage)?
+        }
+    };
+    let services = Services::new(
+        &config.service,
+        super::open_to_read(&config.database, &environment)?,
+        &config.others.peers,
+        &environment,
+    );
+    let probes = Probes::new(&config.others.probes, &services)?;
+    let (hosts, settle) = match &subject {
+        Subject::Saga(_, definition) => (definition.hosts(&environment), Duration::ZERO),
+        Subject::Route(route, _) if matches!(route.to, Destination::Broker(_)) => {
+            (Sample::host(route).into_iter().collect(), BROKER_SETTLE)
+        }
+        Subject::Route(route, _) => (Sample::host(route).into_iter().collect(), Duration::ZERO),
+        Subject::Endpoint(endpoint) => (origin_of(&endpoint.url).into_iter().collect(), Duration::ZERO),
+    };
+    let places = probes.places().collect();
+    let rehearsal = Rehearsal::new(
+        probes,
+        &environment,
+        input.trim_start_matches('\u{feff}'),
+        args.settle.unwrap_or(settle),
+    );
+    if let Subject::Saga(..) = subject {
+        Run::parse_input(rehearsal.fresh_input().as_bytes()).map_err(Failure::usage)?;
+    }
+    ask(&hosts, &places, args.yes)?;
+    rehearsal.check_probes().await.map_err(Failure::Failed)?;
+    let checks = match &subject {
+        Subject::Saga(name, definition) => rehearsal.saga(name, definition).await,
+        Subject::Route(route, sample) => rehearsal.route(route, &config.service, sample).await,
+        Subject::Endpoint(endpoint) => rehearsal.endpoint(endpoint).await,
+    };
+    let is_sound =
+        checks.iter().all(|check| matches!(check.result, Finding::Passed | Finding::Unjudged { .. }));
+    options.report(&json!({"sound": is_sound, "checks": checks}), || describe(&checks))?;
+    if is_sound { Ok(()) } else { Err(Failure::Found) }
+}
+
+fn route<'a>(config: &'a Config, name: &str, args: &Args) -> Result<Subject<'a>, String> {
+    check_known("route", name, config.routes.iter().map(|route| route.name.as_str()))?;
+    let route = config.routes.iter().find(|route| route.name == name).expect("it is known");
+    Sample::host(route).ok_or("only a route to HTTP or to a broker can be rehearsed")?;
+    let only_topic = Some(&route.topics[0]).filter(|topic| route.topics.len() == 1 && !topic.contains('*'));
+    let topic = args
+        .topic
+        .as_ref()
+        .or(only_topic)
+        .ok_or("this route takes several topics: choose one with --topic")?;
+    Ok(Subject::Route(route, Sample { topic: topic.clone(), kind: args.kind.clone() }))
+}
+
+fn endpoint<'a>(
+    url: &str,
+    args: &Args,
+    environment: &estorno_core::environment::Environment,
+) -> Result<Subject<'a>, String> {
+    let resolve = |text: &str| estorno_core::environment::Unresolved::parse(text)?.resolve(environment);
+    let url = Some(resolve(url)?).filter(|url| url.starts_with("http") && origin_of(url).is_some());
+    let header = |line: &String| {
+        let (name, value) = line.split_once(':').ok_or("a --header is a name, a colon and a value")?;
+        Ok((name.to_owned(), resolve(value.trim())?))
+    };
+    Ok(Subject::Endpoint(KeyedEndpoint {
+        method: args.method.clone(),
+        url: url.ok_or("--endpoint is a URL that starts with http:// or https://")?,
+        headers: args.header.iter().map(header).collect::<Result<_, String>>()?,
+    }))
+}
+
+fn ask(hosts: &BTreeSet<String>, probed: &BTreeSet<String>, is_agreed: bool) -> Outcome {
+    let list =
+        |places: &BTreeSet<String>| String::from_iter(places.iter().map(|place| format!("\n  {place}")));
+    eprintln!("This makes real calls, with real effects, to:{}", list(hosts));
+    eprintln!(
+        "{}{}",
+        if probed.is_empty() {
+            "There is no `[[probe]]`, so only answers can be judged."
+        } else {
+            "It reads:"
+        },
+        list(probed)
+    );
+    if is_agreed {
+        return Ok(());
+    }
+    eprint!("Is that a test environment? [y/N] ");
+    let mut answer = String::new();
+    std::io::stdin().read_line(&mut answer).doing("read the answer")?;
+    match &*answer.trim().to_lowercase() {
+        "y" | "yes" => Ok(()),
+        _ => Err(Failure::usage("no call was made; answer y, or pass --yes")),
+    }
+}
+
+fn describe(checks: &[Check]) -> String {
+    let result = |check: &Check| match &check.result {
+        Finding::Passed => "ok".to_owned(),
+        Finding::Broken { .. } => "BROKEN".to_owned(),
+        Finding::Unjudged { why } => format!("not judged: {why}"),
+        Finding::Failed { why } => format!("FAILED: {why}"),
+    };
+    let rows = checks.iter().map(|check| [check.subject.clone(), check.check.to_owned(), result(check)]);
+    let mut parts = vec![format!("\n{}", table(["SUBJECT", "CHECK", "RESULT"], rows))];
+    for Check { subject, host, check, result } in checks {
+        let Finding::Broken { rule, happened, fix, before, after } = result else { continue };
+        let state = |label, state: &State| {
+            String::from_iter(state.0.iter().map(|(name, text)| {
+                format!("  {label}{}: {}\n", one_line(name), one_line(&text.replace('\n', "; ")))
+            }))
+        };
+        let (host, before, after) =
+            (host.as_deref().unwrap_or("no host"), state("Before:  ", before), state("After:   ", after));
+        parts.push(format!(
+            "The {subject} ({host}) broke a rule: {}.\n  Check:   {check}\n  Seen:    {}\n{before}{after}  Fix:     {fix}",
+            rule.name(),
+            one_line(happened)
+        ));
+    }
+    let number = |word: &str| checks.iter().filter(|check| result(check).starts_with(word)).count();
+    let (passed, broken, failed, unjudged) =
+        (number("ok"), number("BROKEN"), number("FAILED"), number("not judged"));
+    parts.push(format!(
+        "{} passed, {broken} broken, {failed} failed, {unjudged} not judged.",
+        count(passed, "check")
+    ));
+    parts.join("\n\n")
+}

@@ -1,0 +1,109 @@
+//! A flow's file.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::{Flow, OVERDUE};
+use crate::{
+    config::check_known,
+    event::check_attribute,
+    limits,
+    source::{Problem, Source},
+    text::nearest,
+};
+
+type Text = Spanned<String>;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    start: Text,
+    deadline: Text,
+    done: Spanned<Vec<End>>,
+    undone: Option<Spanned<Vec<End>>>,
+    peers: Option<Vec<Text>>,
+    next: BTreeMap<Text, Vec<Text>>,
+    #[serde(default)]
+    compensate: BTreeMap<Text, Vec<Text>>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "an end is an event's type, or a list of types that must all be written")]
+enum End {
+    One(String),
+    All(Vec<String>),
+}
+
+impl Flow {
+    /// `peers` are those of the configuration.
+    pub fn parse(name: &str, source: Source, peers: &[&str]) -> Result<Self, Problem> {
+        let file: File = source.parse()?;
+        let event = |text: &Text| {
+            source.read(text, |kind| match check_attribute(kind.as_bytes()) {
+                Ok(()) if kind.is_empty() => Err("an event's type cannot be empty".to_owned()),
+                checked => checked.map(|()| kind.clone()).map_err(|cause| format!("this type {cause}")),
+            })
+        };
+        let start = event(&file.start)?;
+        let mut arrows = BTreeMap::from([((start.clone(), OVERDUE.to_owned()), true)]);
+        for (table, compensates) in [(&file.next, false), (&file.compensate, true)] {
+            for (from, to) in table.iter().flat_map(|(from, list)| list.iter().map(move |to| (from, to))) {
+                arrows.insert((event(from)?, event(to)?), compensates);
+            }
+        }
+        if arrows.len() > limits::FLOW_ARROWS {
+            return Err(source.problem(format!("a flow has at most {} arrows", limits::FLOW_ARROWS)));
+        }
+        let reachable = reachable(&start, &arrows);
+        let check = |kind: &String| match nearest(kind, reachable.iter().copied()) {
+            Some(found) if found != kind => {
+                Err(format!("nothing leads from `{start}` to `{kind}`; did you mean `{found}`?"))
+            }
+            _ => Ok(kind.clone()),
+        };
+        file.next
+            .keys()
+            .chain(file.compensate.keys())
+            .try_for_each(|from| source.read(from, check).map(drop))?;
+        let ends = |ends: &Vec<End>| {
+            let ends = ends.iter().map(|end| match end {
+                End::One(kind) => Ok(vec![check(kind)?]),
+                End::All(kinds) if kinds.is_empty() => Err("an end needs an event".to_owned()),
+                End::All(kinds) => kinds.iter().map(check).collect(),
+            });
+            ends.collect::<Result<Vec<_>, String>>()
+        };
+        let (done, undone) =
+            (source.read(&file.done, ends)?, source.read_optional(&file.undone, ends)?.unwrap_or_default());
+        source.check([
+            (Some(file.start.span()), start != OVERDUE, "`overdue` stands for the event that Estorno emits"),
+            (Some(file.done.span()), !done.is_empty(), "`done` needs an end"),
+            (
+                Some(file.done.span()),
+                done.iter().all(|end| !undone.contains(end)),
+                "an end cannot be both `done` and `undone`",
+            ),
+        ])?;
+        let peer = |name| source.read(name, |name: &String| check_known("peer", name, peers.iter().copied()));
+        Ok(Self {
+            name: name.to_owned(),
+            deadline: source.duration(&Some(file.deadline))?.unwrap_or_default(),
+            peers: file.peers.as_ref().map(|names| names.iter().map(peer).collect()).transpose()?,
+            start,
+            done,
+            undone,
+            arrows,
+        })
+    }
+}
+
+fn reachable<'a>(start: &'a str, arrows: &'a BTreeMap<(String, String), bool>) -> BTreeSet<&'a str> {
+    let (mut found, mut unvisited) = (BTreeSet::from([start]), vec![start]);
+    while let Some(event) = unvisited.pop() {
+        let next = arrows.keys().filter(|(from, _)| from == event).map(|(_, to)| to.as_str());
+        unvisited.extend(next.filter(|to| found.insert(to)));
+    }
+    found
+}

@@ -1,0 +1,75 @@
+//! One flow's loop: it notices each start, looks at each instance until it ends, and emits the event of an overdue one.
+
+use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
+
+use estorno_core::{
+    event::Event,
+    flow::{Flow, FlowState, Instance},
+    leases::{Token, flow_lease},
+    relay::{Checkpoint, Room},
+    retry::after,
+};
+use estorno_store::Result;
+use tokio::time::sleep;
+
+use super::BATCH;
+use crate::{Context, DATABASE_PAUSE, services::Services, throttle::Throttle};
+
+const POLL_GAP: Duration = Duration::from_millis(250);
+const PAGE: Room = Room { events: BATCH, bytes: 4 << 20 };
+
+pub(crate) async fn run(context: Context, services: Arc<Services>, flow: Arc<Flow>) {
+    let (lease, throttle) = (flow_lease(&flow.name), Throttle::default());
+    // Every write is safe to repeat, so there is nothing to finish before a handover.
+    while let Some(hold) = context.stop.run_until_cancelled(context.leases.hold(&lease)).await {
+        if let Some(Err(error)) =
+            hold.closing.run_until_cancelled(watch(&services, &flow, hold.token, &throttle)).await
+        {
+            throttle.warn(format_args!("flow `{}` is reloading: {error}", flow.name));
+            hold.closing.run_until_cancelled(sleep(DATABASE_PAUSE)).await;
+        }
+    }
+}
+
+async fn watch(services: &Services, flow: &Flow, token: Token, throttle: &Throttle) -> Result<Infallible> {
+    let store = &services.store;
+    let mut session = store.open_flow(flow, token).await?;
+    loop {
+        let (page, now) = (session.read(PAGE).await?, store.clock().await?);
+        let started = Vec::from_iter(page.events.into_iter().map(|(event, _)| begin(flow, event)));
+        if !started.is_empty() {
+            store.add_instances(&started, now).await?;
+        }
+        let mut due = store.instances_to_look_at(&flow.name, now, BATCH).await?;
+        let error = services.judge(flow, &mut due, now).await.err().map(|unknown| unknown.to_string());
+        match &error {
+            Some(cause) => {
+                throttle.warn(format_args!("flow `{}` judges no instance, since it {cause}", flow.name))
+            }
+            None if due.is_empty() => {}
+            None => store.store_instances(flow, &due, now, token).await?,
+        }
+        let has_more = page.has_more || (due.len() == BATCH && error.is_none());
+        if page.passed.is_some() || error != session.error {
+            session.commit(Checkpoint { mark: page.passed, ..Checkpoint::default() }, error).await?;
+        }
+        if !has_more {
+            sleep(POLL_GAP).await;
+        }
+    }
+}
+
+fn begin(flow: &Flow, event: Event) -> Instance {
+    Instance {
+        flow: flow.name.clone(),
+        correlation_id: event.correlation_id,
+        state: FlowState::Open,
+        start_event: event.id,
+        key: event.key,
+        started_at: event.time,
+        deadline_at: after(event.time, flow.deadline),
+        ended_at: None,
+        seen: BTreeMap::from([(flow.start.clone(), event.time)]),
+        note: None,
+    }
+}

@@ -1,0 +1,169 @@
+//! The checks that fit any call which must take effect once: repeating it, and racing copies of it.
+
+use std::time::{Duration, Instant};
+
+use estorno_core::{probe::State, saga::Reading};
+use futures_util::future::join_all;
+use tokio::time::sleep;
+
+use super::{Checked, Finding, PLACEHOLDER, Rehearsal, Rule, Sheet, unjudged};
+
+const COPIES: u32 = 8;
+/// For each race, how far apart its copies leave, in sixteenths of the time of one call.
+const STAGGERS: [u32; 6] = [0, 0, 0, 1, 2, 3];
+
+/// A call that can be made anew, and then repeated.
+pub(super) trait Subject {
+    type Trial;
+    /// The names of the two checks.
+    const CHECKS: [&'static str; 2];
+    /// What a second effect breaks, where the subject has a rule of its own for that.
+    const TWICE: Option<Rule> = None;
+
+    async fn begin(&self) -> Result<Self::Trial, String>;
+    async fn send(&self, trial: &Self::Trial) -> Reading;
+    /// Undoes what it can.
+    async fn end(&self, _: Self::Trial) {}
+}
+
+pub(super) fn expect_done(reading: Reading, what: &str) -> Result<(), String> {
+    match reading {
+        Reading::Done => Ok(()),
+        Reading::Refused(why) => Err(format!("{what} was refused, so try another input: {why}")),
+        Reading::Unknown(why) => Err(format!("{what} failed: {why}")),
+    }
+}
+
+/// One call alone.
+struct Single {
+    before: State,
+    after: State,
+    took: Duration,
+}
+
+impl Rehearsal<'_> {
+    /// Says whether the call itself works.
+    pub(super) async fn check_once<S: Subject>(&self, subject: &S, sheet: &mut Sheet) -> bool {
+        let repeated = self.with_trial(subject, async |trial| self.repeat(subject, trial).await).await;
+        let works = !matches!(repeated, Err(Finding::Failed { .. }));
+        sheet.add(S::CHECKS[0], repeated.as_ref().map(drop).map_err(Finding::clone));
+        // A race could only show the same fault again.
+        match repeated {
+            Ok(single) => sheet.add(S::CHECKS[1], self.race_often(subject, &single).await),
+            Err(finding @ Finding::Unjudged { .. }) => sheet.add(S::CHECKS[1], Err(finding)),
+            Err(_) => {}
+        }
+        works
+    }
+
+    pub(super) async fn with_trial<S: Subject, T>(
+        &self,
+        subject: &S,
+        check: impl AsyncFnOnce(&S::Trial) -> Result<T, Finding>,
+    ) -> Result<T, Finding> {
+        let trial = subject.begin().await?;
+        let checked = check(&trial).await;
+        subject.end(trial).await;
+        checked
+    }
+
+    async fn single<S: Subject>(&self, subject: &S, trial: &S::Trial) -> Result<Single, Finding> {
+        let (before, started) = (self.state().await?, Instant::now());
+        expect_done(subject.send(trial).await, "the first call")?;
+        Ok(Single { took: started.elapsed(), after: self.state().await?, before })
+    }
+
+    async fn repeat<S: Subject>(&self, subject: &S, trial: &S::Trial) -> Result<Single, Finding> {
+        let single = self.single(subject, trial).await?;
+        let (reading, again) = (subject.send(trial).await, self.state().await?);
+        S::TWICE.unwrap_or(Rule::NoGuard).unless_changed(
+            "The same call was sent again, and changed the state again.",
+            &single.after,
+            &again,
+        )?;
+        match reading {
+            Reading::Refused(why) | Reading::Unknown(why) => Err(Rule::RepeatNotAnswered.broken(
+                format!("The first call succeeded, and its repeat got: {why}"),
+                &again,
+                &again,
+            )),
+            Reading::Done if single.before == single.after => Err(self.unseen()),
+            Reading::Done => Ok(single),
+        }
+    }
+
+    async fn race_often<S: Subject>(&self, subject: &S, first: &Single) -> Checked {
+        let second = self.with_trial(subject, async |trial| self.single(subject, trial).await).await?;
+        if second.before.change_to(&second.after) != first.before.change_to(&first.after) {
+            return Err(unjudged(&format!(
+                "two calls alone changed the state in different ways: put {PLACEHOLDER} in the input's ids, and make the \
+                 probes show totals and counts"
+            )));
+        }
+        for stagger in STAGGERS {
+            self.with_trial(subject, async |trial| {
+                self.race(subject, trial, &second, second.took * stagger / 16).await
+            })
+            .await?;
+        }
+        Ok(())
+    }
+
+    async fn race<S: Subject>(
+        &self,
+        subject: &S,
+        trial: &S::Trial,
+        single: &Single,
+        gap: Duration,
+    ) -> Checked {
+        let before = self.state().await?;
+        let copy = async |number| {
+            sleep(gap * number).await;
+            let reading = subject.send(trial).await;
+            let is_due = reading == Reading::Done && self.settle.is_zero();
+            (reading, is_due && self.state().await.is_ok_and(|state| state == before))
+        };
+        let (readings, early): (Vec<_>, Vec<_>) = join_all((0..COPIES).map(copy)).await.into_iter().unzip();
+        // Some copies may rightly be told to come back. A retry must then succeed.
+        let (retry, after) = (subject.send(trial).await, self.state().await?);
+        let alone = Vec::from_iter(
+            single
+                .before
+                .unlike(&single.after)
+                .0
+                .into_iter()
+                .map(|(name, text)| format!("{name} from {text} to {}", single.after.0[&name])),
+        );
+        let race = format!("{COPIES} copies were sent together");
+        let refusal =
+            readings.iter().find(|reading| matches!(reading, Reading::Refused(_))).unwrap_or(&retry);
+        let (rule, happened) = match refusal {
+            _ if after == before => (Rule::GuardApartFromEffect, format!("{race}, and none took effect.")),
+            _ if before.change_to(&after) != single.before.change_to(&single.after) => {
+                let happened =
+                    format!("{race}, and did more than one call, which took {}.", alone.join(", "));
+                // A copy that fails on the guard's unique key has rolled back, unless its effect was not in that transaction.
+                let failed = readings
+                    .iter()
+                    .any(|reading| matches!(reading, Reading::Unknown(why) if why.starts_with("HTTP 5")));
+                (
+                    S::TWICE.unwrap_or(if failed {
+                        Rule::GuardApartFromEffect
+                    } else {
+                        Rule::CheckThenInsert
+                    }),
+                    happened,
+                )
+            }
+            _ if early.contains(&true) => (
+                Rule::GuardApartFromEffect,
+                format!("{race}, and one was answered as done while the effect was not there yet."),
+            ),
+            Reading::Refused(why) | Reading::Unknown(why) => {
+                (Rule::RepeatNotAnswered, format!("{race}. One took effect, and another got: {why}"))
+            }
+            Reading::Done => return Ok(()),
+        };
+        Err(rule.broken(happened, &before, &after))
+    }
+}

@@ -1,0 +1,182 @@
+//! Services that take one kind of call: a route's consumer, and an endpoint with idempotency keys.
+
+use std::{cell::RefCell, time::Duration};
+
+use bytes::Bytes;
+use estorno_core::{
+    config::{Destination, Route, origin_of},
+    event::Event,
+    limits,
+    relay::Fault,
+    saga::{Outcome, Reading, Request},
+    text::one_line,
+};
+use http::{Method, StatusCode};
+use jiff::Timestamp;
+
+use super::{
+    Check, Checked, Rehearsal, Rule, Sheet,
+    once::{Subject, expect_done},
+    unjudged,
+};
+use crate::relay::Courier;
+
+/// The attributes of the events that are made up for a route.
+pub struct Sample {
+    pub topic: String,
+    pub kind: Option<String>,
+}
+
+impl Sample {
+    /// Where the route delivers. `None` if that is not to a service or a broker.
+    pub fn host(route: &Route) -> Option<String> {
+        match &route.to {
+            Destination::Http { url, .. } => origin_of(url.as_str()),
+            Destination::Broker(broker) => Some(broker.without_secrets()),
+            _ => None,
+        }
+    }
+}
+
+pub struct KeyedEndpoint {
+    pub method: Method,
+    pub url: String,
+    pub headers: Vec<(String, String)>,
+}
+
+struct Consumer<'a> {
+    rehearsal: &'a Rehearsal<'a>,
+    courier: Courier<'a>,
+    sample: &'a Sample,
+}
+
+struct Endpoint<'a>(&'a Rehearsal<'a>, &'a KeyedEndpoint);
+
+struct Keyed {
+    key: String,
+    body: String,
+    first_answer: RefCell<Option<(StatusCode, Bytes)>>,
+}
+
+impl<'a> Rehearsal<'a> {
+    /// [`Sample::host`] must know the route.
+    pub async fn route(&'a self, route: &'a Route, service: &'a str, sample: &'a Sample) -> Vec<Check> {
+        let mut sheet =
+            Sheet { subject: format!("route {}", route.name), host: Sample::host(route), checks: Vec::new() };
+        let courier =
+            Courier::outward(route, service, self.environment, &self.client).expect("the route has a host");
+        self.check_once(&Consumer { rehearsal: self, courier, sample }, &mut sheet).await;
+        sheet.checks
+    }
+
+    pub async fn endpoint(&'a self, endpoint: &'a KeyedEndpoint) -> Vec<Check> {
+        let mut sheet =
+            Sheet { subject: "endpoint".to_owned(), host: origin_of(&endpoint.url), checks: Vec::new() };
+        let subject = Endpoint(self, endpoint);
+        if self.check_once(&subject, &mut sheet).await {
+            sheet.add(
+                "use its key for another request",
+                self.with_trial(&subject, async |trial| subject.reuse_key(trial).await).await,
+            );
+        }
+        sheet.checks
+    }
+}
+
+impl Subject for Consumer<'_> {
+    type Trial = Event;
+    const CHECKS: [&'static str; 2] = ["repeat the event", "race copies of the event"];
+
+    async fn begin(&self) -> Result<Event, String> {
+        let id = uuid::Uuid::new_v4().to_string();
+        Ok(Event {
+            topic: self.sample.topic.clone(),
+            kind: self.sample.kind.clone(),
+            key: Some(format!("rehearsal-{id}")),
+            content_type: "application/json".to_owned(),
+            correlation_id: id.clone(),
+            time: Timestamp::now(),
+            payload: Some(self.rehearsal.fresh_input().into()),
+            id,
+            ..Event::default()
+        })
+    }
+
+    async fn send(&self, event: &Event) -> Reading {
+        // As a replay, so that no broker drops the copies.
+        match self.courier.deliver(event, true).await {
+            Ok(()) => Reading::Done,
+            Err(failure) if failure.fault == Fault::Unsendable => Reading::Refused(failure.message),
+            Err(failure) => Reading::Unknown(failure.message),
+        }
+    }
+}
+
+impl Endpoint<'_> {
+    async fn request(&self, key: &str, body: &str) -> Outcome {
+        let Self(rehearsal, KeyedEndpoint { method, url, headers }) = self;
+        let own = [("content-type", "application/json"), ("idempotency-key", key)]
+            .map(|(name, value)| (name.to_owned(), value.to_owned()));
+        let headers = own.into_iter().chain(headers.iter().cloned()).collect();
+        let request = Request {
+            method: method.clone(),
+            url: url.clone(),
+            headers,
+            body: body.to_owned().into(),
+            timeout: Duration::from_secs(30),
+        };
+        rehearsal.client.send(request, limits::RESPONSE_BYTES).await
+    }
+
+    async fn reuse_key(&self, trial: &Keyed) -> Checked {
+        let (rehearsal, mut other) = (self.0, self.0.fresh_input());
+        if other == trial.body {
+            let mut fields: serde_json::Map<_, _> = serde_json::from_str(&other)
+                .map_err(|_| unjudged("the input is not a JSON object, and never varies"))?;
+            fields.insert("rehearsal".to_owned(), true.into());
+            other = serde_json::Value::from(fields).to_string();
+        }
+        expect_done(self.send(trial).await, "the first call")?;
+        let before = rehearsal.state().await?;
+        let (outcome, after) = (self.request(&trial.key, &other).await, rehearsal.state().await?);
+        Rule::KeyReused.unless_changed("Another body under the same key took effect.", &before, &after)?;
+        match outcome {
+            Outcome::Answered(answer) if answer.status.is_client_error() => Ok(()),
+            Outcome::Answered(answer) => Err(Rule::KeyReused.broken(
+                format!("Another body under the same key got {}.", answer.status),
+                &before,
+                &after,
+            )),
+            Outcome::NotSent(why) | Outcome::Unanswered(why) | Outcome::Refused(why) => Err(why.into()),
+        }
+    }
+}
+
+impl Subject for Endpoint<'_> {
+    type Trial = Keyed;
+    const CHECKS: [&'static str; 2] = ["repeat the request", "race copies of the request"];
+
+    async fn begin(&self) -> Result<Keyed, String> {
+        Ok(Keyed {
+            key: uuid::Uuid::new_v4().to_string(),
+            body: self.0.fresh_input(),
+            first_answer: RefCell::default(),
+        })
+    }
+
+    async fn send(&self, trial: &Keyed) -> Reading {
+        let answer = match self.request(&trial.key, &trial.body).await {
+            Outcome::Answered(answer) => answer,
+            Outcome::NotSent(why) | Outcome::Unanswered(why) | Outcome::Refused(why) => {
+                return Reading::Unknown(why);
+            }
+        };
+        let (said, got) = (one_line(&answer.describe()), (answer.status, answer.body));
+        match got.0.as_u16() {
+            200..=299 if *trial.first_answer.borrow_mut().get_or_insert(got.clone()) == got => Reading::Done,
+            200..=299 => Reading::Refused(format!("another answer than the first: {said}")),
+            400..=499 if got.0 != StatusCode::CONFLICT => Reading::Refused(said),
+            _ => Reading::Unknown(said),
+        }
+    }
+}

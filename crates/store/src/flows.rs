@@ -1,0 +1,230 @@
+//! The instances of flows.
+//!
+//! A flow finds its start events with a cursor of its own: a row of `routes` that has no topics, so that no event is
+//! owed to it, and that bears the name of its lease.
+
+use estorno_core::{
+    flow::{Flow, FlowState, Instance},
+    leases::flow_lease,
+    text::stable_hash,
+};
+use jiff::Timestamp;
+use serde::Serialize;
+use serde_json::json;
+
+use crate::{
+    Error, Result, Store, Token,
+    outbox::KIND,
+    sql::{Param, Row, Rows, Statement, millis, sql, to_json},
+};
+
+/// SQL: the row `r` of `routes` is a route, and not a flow's cursor.
+pub(crate) const IS_A_ROUTE: &str = "r.name NOT LIKE 'flow:%'";
+const COLUMNS: &str =
+    "flow, correlation_id, state, start_event, key, started_at, deadline_at, ended_at, seen, note";
+
+#[derive(Debug, Default)]
+pub struct FlowFilter {
+    pub flow: Option<String>,
+    pub state: Option<FlowState>,
+    pub correlation_ids: Vec<String>,
+    /// Only those that have not ended, and whose deadline is before this.
+    pub due_before: Option<Timestamp>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct FlowStatus {
+    pub name: String,
+    pub open: u64,
+    pub overdue: u64,
+    /// Why its instances cannot be judged.
+    pub error: Option<String>,
+}
+
+fn take_instance(row: &mut Row) -> Result<Instance> {
+    let (flow, correlation_id, state) = (row.take()?, row.take()?, row.take::<String>()?);
+    let state = FlowState::ALL.into_iter().find(|known| known.as_str() == state);
+    Ok(Instance {
+        flow,
+        correlation_id,
+        state: state.ok_or_else(|| Error::Corrupt("a flow's state is unknown".into()))?,
+        start_event: row.take()?,
+        key: row.take()?,
+        started_at: row.take()?,
+        deadline_at: row.take()?,
+        ended_at: row.take()?,
+        seen: row.take_json()?,
+        note: row.take()?,
+    })
+}
+
+/// The rows of a `VALUES` list, with [`COLUMNS`] and `look_at`.
+fn values(instances: &[Instance], now: Timestamp, statement: &mut Statement) -> String {
+    statement.bind_rows(instances.iter().map(|each| {
+        [
+            each.flow.as_str().into(),
+            each.correlation_id.as_str().into(),
+            each.state.as_str().into(),
+            each.start_event.as_str().into(),
+            each.key.as_deref().into(),
+            each.started_at.into(),
+            each.deadline_at.into(),
+            each.ended_at.into(),
+            to_json(&each.seen).into(),
+            each.note.as_deref().into(),
+            each.next_look(now).into(),
+        ]
+    }))
+}
+
+impl Store {
+    /// A new flow begins with the instances that are still within their deadline, since it is too late to undo the others.
+    pub async fn register_flow(&self, flow: &Flow) -> Result<()> {
+        let insert = sql!(
+            "INSERT INTO estorno.routes (name, topics, patterns, start_at) VALUES ($1, '[]', $2, estorno.clock($3))
+             ON CONFLICT DO NOTHING",
+            flow_lease(&flow.name),
+            Param::Texts(Vec::new()),
+            -millis(flow.deadline)
+        );
+        self.0.write(insert).await.map(drop)
+    }
+
+    /// One that is there already stays as it is.
+    pub async fn add_instances(&self, instances: &[Instance], now: Timestamp) -> Result<()> {
+        let mut insert = sql!("");
+        let rows = values(instances, now, &mut insert);
+        insert.sql =
+            format!("INSERT INTO estorno.flows ({COLUMNS}, look_at) VALUES {rows} ON CONFLICT DO NOTHING");
+        self.0.write(insert).await.map(drop)
+    }
+
+    pub async fn instances_to_look_at(
+        &self,
+        flow: &str,
+        now: Timestamp,
+        limit: usize,
+    ) -> Result<Vec<Instance>> {
+        let select = sql!(
+            "SELECT {COLUMNS} FROM estorno.flows WHERE flow = $1 AND look_at <= $2 ORDER BY look_at LIMIT $3",
+            flow,
+            now,
+            limit
+        );
+        self.0.read(select).await?.decode(take_instance)
+    }
+
+    /// Stores what was found. Each instance that goes from open to overdue gets its event in the same commit.
+    pub async fn store_instances(
+        &self,
+        flow: &Flow,
+        instances: &[Instance],
+        now: Timestamp,
+        token: Token,
+    ) -> Result<()> {
+        let fence = self.0.fence("$1");
+        let mut statements = vec![sql!("SELECT 1 WHERE {fence}", token.0).required()];
+        let overdue =
+            Vec::from_iter(instances.iter().filter(|instance| instance.state == FlowState::Overdue));
+        if !overdue.is_empty() {
+            let mut emit = sql!("", flow.name.as_str(), flow.overdue_topic());
+            let rows = emit.bind_rows(overdue.into_iter().map(|instance| {
+                let id =
+                    format!("{}-{:016x}-overdue", flow.name, stable_hash(instance.start_event.as_bytes()));
+                let mut payload = json!(instance);
+                payload["awaited"] = json!(flow.awaited(instance));
+                [instance.correlation_id.as_str().into(), id.into(), payload.to_string().into()]
+            }));
+            emit.sql = format!(
+                "WITH late (correlation_id, id, payload) AS (VALUES {rows})
+                 INSERT INTO estorno.outbox (id, topic, key, correlation_id, causation_id, payload)
+                 SELECT late.id, $2, f.key, f.correlation_id, f.start_event, late.payload
+                 FROM late JOIN estorno.flows f ON f.correlation_id = late.correlation_id
+                 WHERE f.flow = $1 AND f.state = 'open' ON CONFLICT DO NOTHING"
+            );
+            statements.push(emit);
+        }
+        let mut update = sql!("");
+        let rows = values(instances, now, &mut update);
+        update.sql = format!(
+            "WITH found ({COLUMNS}, look_at) AS (VALUES {rows})
+             UPDATE estorno.flows AS f SET state = found.state, ended_at = found.ended_at, seen = found.seen, look_at = found.look_at
+             FROM found WHERE f.correlation_id = found.correlation_id AND f.flow = found.flow AND f.ended_at IS NULL"
+        );
+        statements.push(update);
+        self.0.transact(statements).await.map(drop)
+    }
+
+    /// The newest first.
+    pub async fn instances(&self, filter: &FlowFilter, limit: usize) -> Result<Vec<Instance>> {
+        let (mut select, mut conditions) = (sql!("", limit), vec!["1 = 1".to_owned()]);
+        conditions.extend(filter.flow.as_deref().map(|flow| format!("flow = {}", select.bind(flow))));
+        conditions.extend(filter.state.map(|state| format!("state = {}", select.bind(state.as_str()))));
+        conditions.extend(filter.due_before.map(|time| format!("deadline_at <= {}", select.bind(time))));
+        let is_open =
+            filter.due_before.is_some() || matches!(filter.state, Some(FlowState::Open | FlowState::Overdue));
+        conditions.extend(is_open.then(|| "look_at IS NOT NULL".to_owned()));
+        if !filter.correlation_ids.is_empty() {
+            conditions
+                .push(self.0.is_in("correlation_id", &select.bind(Param::texts(&filter.correlation_ids))));
+        }
+        let conditions = conditions.join(" AND ");
+        select.sql = format!(
+            "SELECT {COLUMNS} FROM estorno.flows WHERE {conditions} ORDER BY started_at DESC LIMIT $1"
+        );
+        self.0.read(select).await?.decode(take_instance)
+    }
+
+    /// `None` if no node has watched it yet.
+    pub async fn flow_status(&self, flow: &str) -> Result<Option<FlowStatus>> {
+        let select = sql!(
+            "SELECT open, overdue, error FROM estorno.routes, (
+                 SELECT count(*) FILTER (WHERE state = 'open') AS open, count(*) FILTER (WHERE state = 'overdue') AS overdue
+                 FROM estorno.flows WHERE flow = $1 AND look_at IS NOT NULL) counts
+             WHERE name = $2",
+            flow,
+            flow_lease(flow)
+        );
+        let status = |row: &mut Row| {
+            Ok(FlowStatus {
+                name: flow.to_owned(),
+                open: row.take()?,
+                overdue: row.take()?,
+                error: row.take()?,
+            })
+        };
+        Ok(self.0.read(select).await?.decode(status)?.pop())
+    }
+
+    /// Whether an instance is past its deadline that no node has yet noticed starting.
+    pub async fn is_flow_neglected(&self, flow: &Flow) -> Result<bool> {
+        let (ahead, since_start) = (self.0.ahead(), self.since_start());
+        let select = sql!(
+            "SELECT 1 FROM estorno.routes r, estorno.outbox o
+             WHERE r.name = $1 AND {ahead} AND {since_start} AND {KIND} = $2 AND o.created_at < estorno.clock($3) LIMIT 1",
+            flow_lease(&flow.name),
+            flow.start.as_str(),
+            -millis(flow.deadline)
+        );
+        Ok(!self.0.read(select).await?.is_empty())
+    }
+
+    /// An operator's word on how an instance ended. False if there is no such instance that has not ended.
+    pub async fn resolve_instance(
+        &self,
+        flow: &str,
+        correlation_id: &str,
+        state: FlowState,
+        note: &str,
+    ) -> Result<bool> {
+        let update = sql!(
+            "UPDATE estorno.flows SET state = $3, note = $4, ended_at = estorno.clock(0), look_at = NULL
+             WHERE flow = $1 AND correlation_id = $2 AND ended_at IS NULL RETURNING 1",
+            flow,
+            correlation_id,
+            state.as_str(),
+            note
+        );
+        Ok(!self.0.write(update).await?.is_empty())
+    }
+}
