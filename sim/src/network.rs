@@ -44,6 +44,15 @@ impl World {
         answers.take(&self.executor, TIMEOUT).await.pop().ok_or(Lost::Unknown)
     }
 
+    /// One statement that has no condition. `None` if it is unknown whether it ran.
+    pub async fn tell(self: &Rc<Self>, statement: impl Fn(&mut Store, &World) + 'static) -> Option<()> {
+        self.ask(move |store, world| {
+            statement(store, world);
+            Some(())
+        })
+        .await
+    }
+
     /// One statement. `None` if it did not apply, or if that is unknown.
     pub async fn ask<T: 'static>(
         self: &Rc<Self>,

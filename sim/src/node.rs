@@ -94,7 +94,7 @@ impl Node {
             self.world.executor.sleep(rest).await;
         }
         let id = self.member.borrow().id().unwrap_or_default().to_owned();
-        self.world.ask(move |store, _| Some(store.leave(&id))).await;
+        self.world.tell(move |store, _| store.leave(&id)).await;
         self.process.is_dead.set(true);
     }
 
@@ -116,7 +116,7 @@ impl Node {
         }
         let id = format!("{}/{}", self.name, world.roll(0..1_000_000_000));
         let (sent, offer) = (id.clone(), offer.clone());
-        world.ask(move |store, world| Some(store.join(&sent, &offer, term, world))).await?;
+        world.tell(move |store, world| store.join(&sent, &offer, term, world)).await?;
         self.member.borrow_mut().renewed(id.clone(), asked);
         Some(id)
     }
@@ -126,7 +126,7 @@ impl Node {
         let (world, id) = (&self.world, self.join(offer).await?);
         if self.is_stopping.get() && !offer.leases.is_empty() {
             let id = id.clone();
-            world.ask(move |store, _| Some(store.withdraw_offer(&id))).await?;
+            world.tell(move |store, _| store.withdraw_offer(&id)).await?;
             offer.leases.clear();
         }
         let roster = world.ask(|store, world| Some(store.roster(world))).await?;
@@ -146,7 +146,7 @@ impl Node {
                 Move::Acquire(lease) => store.acquire(&lease, &id, world),
                 Move::Release(lease, token) => store.release(&Fence { lease, token }, world),
             };
-            world.ask(move |store, world| Some(make(store, world))).await?;
+            world.tell(make).await?;
         }
         Some(!moves.is_empty())
     }

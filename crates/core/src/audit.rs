@@ -4,14 +4,17 @@ use std::{collections::BTreeMap, time::Duration};
 
 use jiff::Timestamp;
 
-use crate::retry::{after, until};
+use crate::{
+    retry::{after, until},
+    text::matches_pattern,
+};
 
 /// What a consumer's own database says of it.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug)]
 pub struct Standing {
     pub budget: Duration,
-    /// Its routes from brokers have a backlog, or are not running.
-    pub is_behind: bool,
+    /// The topics of its routes from brokers that have a backlog, or are not running.
+    pub behind: Vec<String>,
     /// When the newest event that it has handled was written.
     pub reached: Option<Timestamp>,
 }
@@ -24,8 +27,9 @@ impl Standing {
     /// For an event that was delivered, and is past its budget: whether it may still wait in a broker.
     ///
     /// Keys overtake each other, so only a consumer that is a whole budget further on has passed it by.
-    pub fn may_be_queued(&self, written_at: Timestamp) -> bool {
-        self.is_behind && self.reached.is_none_or(|reached| reached <= after(written_at, self.budget))
+    pub fn may_be_queued(&self, topic: &str, written_at: Timestamp) -> bool {
+        self.behind.iter().any(|pattern| matches_pattern(pattern, topic))
+            && self.reached.is_none_or(|reached| reached <= after(written_at, self.budget))
     }
 }
 
@@ -72,11 +76,15 @@ mod tests {
     #[test]
     fn only_a_consumer_that_is_behind_and_has_not_passed_an_event_may_still_get_it() {
         let at = |second| Timestamp::from_second(second).unwrap();
-        let may_be_queued = |is_behind, reached: Option<i64>| {
-            Standing { budget: Duration::from_secs(5), is_behind, reached: reached.map(at) }
-                .may_be_queued(at(100))
+        let may_be_queued = |topic, reached: Option<i64>| {
+            Standing {
+                budget: Duration::from_secs(5),
+                behind: vec!["orders".into()],
+                reached: reached.map(at),
+            }
+            .may_be_queued(topic, at(100))
         };
-        assert!(may_be_queued(true, None) && may_be_queued(true, Some(105)));
-        assert!(!may_be_queued(true, Some(106)) && !may_be_queued(false, Some(50)));
+        assert!(may_be_queued("orders", None) && may_be_queued("orders", Some(105)));
+        assert!(!may_be_queued("orders", Some(106)) && !may_be_queued("other", Some(50)));
     }
 }

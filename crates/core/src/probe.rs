@@ -8,44 +8,65 @@ use serde::Serialize;
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 pub struct State(pub BTreeMap<String, String>);
 
-/// Two calls that began from different states had the same effect if this is equal.
-#[derive(Debug, PartialEq)]
-pub enum Change {
-    None,
-    /// How much each number in the text grew, in millionths.
-    Numbers(Vec<i128>),
-    /// Where rows came or went, or words changed: how many words it gained.
-    Words(isize),
+/// Something in a probe's text that can grow, whatever the order of its lines.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Measure {
+    Lines,
+    /// The sum of the numbers at this place in each line, in millionths.
+    Column(usize),
+    /// How often this word occurs.
+    Word(String),
 }
 
-fn words(text: &str) -> Vec<&str> {
-    text.split(|c: char| !(c.is_alphanumeric() || "-._".contains(c)))
-        .filter(|word| !word.is_empty())
-        .collect()
-}
+/// By probe, how much each measure grew. Calls that began from different states can be compared by it.
+#[derive(Debug)]
+pub struct Change(BTreeMap<(String, Measure), i128>);
 
-fn change(before: &str, after: &str) -> Change {
-    let (old, new) = (words(before), words(after));
-    let number = |word: &str| word.parse::<f64>().ok().filter(|number| number.is_finite());
-    let growth = |(old, new): (&&str, &&str)| match old == new {
-        true => Some(0),
-        false => Some(((number(new)? - number(old)?) * 1e6).round() as i128),
-    };
-    match old.iter().zip(&new).map(growth).collect() {
-        _ if before == after => Change::None,
-        Some(numbers) if old.len() == new.len() => Change::Numbers(numbers),
-        _ => Change::Words(new.len() as isize - old.len() as isize),
-    }
+fn measures(text: &str) -> impl Iterator<Item = (Measure, i128)> {
+    text.lines().flat_map(|line| {
+        let words =
+            line.split(|c: char| !(c.is_alphanumeric() || "-._".contains(c))).filter(|word| !word.is_empty());
+        // A sum over no rows is null.
+        let words = words.enumerate().filter(|(_, word)| *word != "null").map(|(place, word)| {
+            match word.parse::<f64>() {
+                Ok(number) if number.abs() < 1e20 => (Measure::Column(place), (number * 1e6).round() as i128),
+                _ => (Measure::Word(word.to_owned()), 1),
+            }
+        });
+        words.chain([(Measure::Lines, 1)])
+    })
 }
 
 impl State {
-    pub fn change_to(&self, later: &Self) -> Vec<Change> {
-        self.0.values().zip(later.0.values()).map(|(before, after)| change(before, after)).collect()
+    pub fn change_to(&self, later: &Self) -> Change {
+        let mut growth = BTreeMap::new();
+        for (sign, state) in [(-1, self), (1, later)] {
+            for (name, text) in &state.0 {
+                measures(text).for_each(|(measure, size)| {
+                    *growth.entry((name.clone(), measure)).or_default() += sign * size
+                });
+            }
+        }
+        growth.retain(|_, size| *size != 0);
+        Change(growth)
     }
 
     /// Only the probes that show something else in `other`.
     pub fn unlike(&self, other: &Self) -> Self {
         Self(self.0.clone().into_iter().filter(|(name, text)| other.0.get(name) != Some(text)).collect())
+    }
+}
+
+impl Change {
+    /// What two calls both did, which leaves out new ids and times. `None` if that is nothing.
+    pub fn shared_with(mut self, other: &Self) -> Option<Self> {
+        self.0.retain(|measure, size| other.0.get(measure) == Some(size));
+        (!self.0.is_empty()).then_some(self)
+    }
+
+    /// Whether it grew each measure of `usual` by just as much.
+    pub fn matches(&self, usual: &Self) -> bool {
+        usual.0.iter().all(|(measure, size)| self.0.get(measure) == Some(size))
     }
 }
 
@@ -55,13 +76,36 @@ mod tests {
 
     #[test]
     fn one_effect_is_the_same_change_from_any_state_and_two_are_not() {
-        assert_eq!(
-            change(r#"{"ana": 10.10}"#, r#"{"ana": 7.60}"#),
-            change(r#"{"ana": 1.3}"#, r#"{"ana": -1.2}"#)
-        );
-        assert_ne!(change("ana | 100", "ana | 90"), change("ana | 90", "ana | 70"));
-        assert_eq!(change("", "1 | paid"), change("1 | paid", "1 | paid\n2 | paid"));
-        assert_ne!(change("", "1 | paid"), change("", "2 | paid\n2 | paid"));
-        assert_ne!(change("open", "paid"), change("paid", "paid"));
+        let state = |text: &str| State([("probe".into(), text.replace(';', "\n"))].into());
+        let change = |before, after| state(before).change_to(&state(after));
+        for [start, first, second, once, twice] in [
+            [
+                r#"{"ana": 10.10}"#,
+                r#"{"ana": 7.60}"#,
+                r#"{"ana": 5.1}"#,
+                r#"{"ana": 2.6}"#,
+                r#"{"ana": 0.1}"#,
+            ],
+            ["null | 0", "100 | 1", "200 | 2", "300 | 3", "400 | 3"],
+            ["", "7 | 100", "7 | 100;9 | 100", "7 | 100;9 | 100;12 | 100", "7 | 100;9 | 100;12 | 200"],
+            [
+                "450 | bo;700 | ana",
+                "450 | bo;600 | ana",
+                "450 | bo;500 | ana",
+                "400 | ana;450 | bo",
+                "300 | ana;450 | bo",
+            ],
+            [
+                "[]",
+                "[a1: paid]",
+                "[a1: paid, b2: paid]",
+                "[a1: paid, b2: paid, c3: paid]",
+                "[a1: paid, b2: paid, c3: paid, c3: paid]",
+            ],
+        ] {
+            let usual = change(start, first).shared_with(&change(first, second)).unwrap();
+            assert!(change(second, once).matches(&usual) && !change(second, twice).matches(&usual), "{once}");
+        }
+        assert!(change("1", "5").shared_with(&change("5", "7")).is_none());
     }
 }

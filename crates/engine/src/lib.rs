@@ -251,7 +251,12 @@ impl Engine {
             ));
         }
         for flow in self.flows.values() {
-            loops.spawn(flows::watcher::run(context.clone(), self.services.clone(), flow.clone()));
+            loops.spawn(flows::watcher::run(
+                context.clone(),
+                self.services.clone(),
+                flow.clone(),
+                config.retention.outbox,
+            ));
         }
         loops.spawn(self.orchestrator.clone().run());
         loops.spawn(janitor::run(context.clone(), config.retention));

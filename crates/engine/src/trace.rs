@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use estorno_core::{event::Mention, flow::Instance, saga::Entry};
+use estorno_core::{config::Consumer, event::Mention, flow::Instance, saga::Entry};
 use estorno_store::{Delivery, DeliveryState, EventFilter, FlowFilter, Link, SagaKey, Store};
 use futures_util::future::join_all;
 use jiff::Timestamp;
@@ -43,6 +43,8 @@ pub enum What {
     Written {
         event: Mention,
         routes: Vec<RouteState>,
+        /// The declared consumers that have yet to handle it.
+        unhandled_by: Vec<String>,
     },
     Handled {
         event: String,
@@ -94,7 +96,7 @@ struct Search<'a> {
 
 impl Services {
     /// `limit` is for events and sagas together.
-    pub async fn trace(&self, id: &str, by: Option<By>, limit: usize) -> Trace {
+    pub async fn trace(&self, id: &str, by: Option<By>, consumers: &[Consumer], limit: usize) -> Trace {
         let lead = |kind| Vec::from_iter(by.is_none_or(|by| by == kind).then(|| id.to_owned()));
         let (events, correlations) = (lead(By::Event), lead(By::Correlation));
         let mut leads = Leads {
@@ -118,7 +120,7 @@ impl Services {
         while let Some(next) = search.follow(&leads).await {
             leads = next;
         }
-        search.tell(also).await
+        search.tell(also, consumers).await
     }
 }
 
@@ -159,20 +161,23 @@ impl<'a> Search<'a> {
             Ok((events, store.linked_sagas(&leads.sagas, &leads.correlations, most).await?))
         });
         let (found, mut next, mut correlations) = (found.await, Leads::default(), Vec::new());
-        for (service, (events, sagas)) in found {
+        let mut events = Vec::new();
+        for (service, (mentions, sagas)) in found {
+            events.extend(mentions.into_iter().map(|event| (event, service)));
             for (key, correlation_id) in sagas {
                 if !self.sagas.contains(&(service, key.clone())) && self.has_room() {
                     self.sagas.insert((service, key));
                     correlations.push(correlation_id);
                 }
             }
-            for event in events {
-                if !self.events.contains_key(&(event.id.clone(), service)) && self.has_room() {
-                    next.causes.push(event.id.clone());
-                    next.events.extend(event.causation_id.clone());
-                    correlations.push(event.correlation_id.clone());
-                    self.events.insert((event.id.clone(), service), event);
-                }
+        }
+        events.sort_by_key(|(event, _)| std::cmp::Reverse(event.written_at));
+        for (event, service) in events {
+            if !self.events.contains_key(&(event.id.clone(), service)) && self.has_room() {
+                next.causes.push(event.id.clone());
+                next.events.extend(event.causation_id.clone());
+                correlations.push(event.correlation_id.clone());
+                self.events.insert((event.id.clone(), service), event);
             }
         }
         let has_found = !correlations.is_empty();
@@ -186,7 +191,7 @@ impl<'a> Search<'a> {
         !self.truncated
     }
 
-    async fn tell(mut self, also: Vec<String>) -> Trace {
+    async fn tell(mut self, also: Vec<String>, consumers: &[Consumer]) -> Trace {
         let ids = &BTreeSet::from_iter(self.events.keys().map(|(id, _)| id.clone()).chain(also));
         let filter = &EventFilter { ids: ids.iter().cloned().collect(), ..EventFilter::default() };
         let flows = &FlowFilter {
@@ -229,12 +234,30 @@ impl<'a> Search<'a> {
             }
             flows.extend(instances);
         }
-        let written = self.events.into_iter().map(|((id, number), event)| Moment {
-            at: event.written_at,
-            service: name(number),
-            what: What::Written { event, routes: routes.remove(&id).unwrap_or_default() },
+        let handled = BTreeSet::from_iter(later.iter().filter_map(|moment| match &moment.what {
+            What::Handled { event, consumer } => Some((event, consumer, &moment.service)),
+            _ => None,
+        }));
+        let written = self.events.into_iter().map(|((id, number), event)| {
+            let routes: Vec<RouteState> = routes.remove(&id).unwrap_or_default();
+            let is_owed = |consumer: &&Consumer| {
+                let service = &self.services.get(consumer.peer.as_deref()).name;
+                number == 0
+                    && consumer.expects(&event.topic, event.written_at)
+                    && routes.iter().any(|state| state.delivery.route.as_ref() == Some(&consumer.route))
+                    && self.unknown.values().all(|unknown| unknown.service != *service)
+                    && !handled.contains(&(&id, &consumer.name, service))
+            };
+            let unhandled_by =
+                consumers.iter().filter(is_owed).map(|consumer| consumer.name.clone()).collect();
+            Moment {
+                at: event.written_at,
+                service: name(number),
+                what: What::Written { event, routes, unhandled_by },
+            }
         });
-        let mut timeline = Vec::from_iter(written.chain(later));
+        let mut timeline = Vec::from_iter(written);
+        timeline.append(&mut later);
         // A handler's own events often bear the same time as its inbox row, and belong after it.
         let causes: BTreeMap<_, _> = timeline
             .iter()

@@ -19,7 +19,7 @@ pub struct Stretch {
 }
 
 /// An event that a route is meant to deliver.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Owed {
     pub id: String,
     pub topic: String,
@@ -98,15 +98,13 @@ impl Store {
         self.0.read(select).await?.decode(|row| Ok((row.take()?, take_state(row)?)))
     }
 
-    /// Whether a route here reads a broker, and may have messages waiting there.
-    pub async fn is_behind_a_broker(&self) -> Result<bool> {
+    /// The topics that routes here read from brokers, where messages may be waiting.
+    pub async fn topics_behind(&self) -> Result<Vec<String>> {
         let select = sql!(
-            "SELECT count(*), count(*) FILTER (WHERE backlog > 0 OR paused OR error IS NOT NULL)
-             FROM estorno.routes WHERE broker_group IS NOT NULL"
+            "SELECT topics FROM estorno.routes WHERE broker_group IS NOT NULL AND ($1 OR backlog > 0 OR paused OR error IS NOT NULL)",
+            self.live_nodes().await? == 0
         );
-        let mut row = self.0.read(select).await?.one()?;
-        let (routes, behind): (u64, u64) = (row.take()?, row.take()?);
-        Ok(behind > 0 || (routes > 0 && self.live_nodes().await? == 0))
+        Ok(self.0.read(select).await?.decode(Row::take_json::<Vec<String>>)?.concat())
     }
 
     /// Those that are stuck, and those that should have ended or moved before `time`.

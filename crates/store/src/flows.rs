@@ -3,6 +3,8 @@
 //! A flow finds its start events with a cursor of its own: a row of `routes` that has no topics, so that no event is
 //! owed to it, and that bears the name of its lease.
 
+use std::time::Duration;
+
 use estorno_core::{
     flow::{Flow, FlowState, Instance},
     leases::flow_lease,
@@ -41,6 +43,13 @@ pub struct FlowStatus {
     pub error: Option<String>,
 }
 
+/// When the services were asked, and how long an outbox keeps its events.
+#[derive(Debug, Clone, Copy)]
+pub struct Look {
+    pub now: Timestamp,
+    pub retention: Duration,
+}
+
 fn take_instance(row: &mut Row) -> Result<Instance> {
     let (flow, correlation_id, state) = (row.take()?, row.take()?, row.take::<String>()?);
     let state = FlowState::ALL.into_iter().find(|known| known.as_str() == state);
@@ -59,7 +68,7 @@ fn take_instance(row: &mut Row) -> Result<Instance> {
 }
 
 /// The rows of a `VALUES` list, with [`COLUMNS`] and `look_at`.
-fn values(instances: &[Instance], now: Timestamp, statement: &mut Statement) -> String {
+fn values(instances: &[Instance], Look { now, retention }: Look, statement: &mut Statement) -> String {
     statement.bind_rows(instances.iter().map(|each| {
         [
             each.flow.as_str().into(),
@@ -72,7 +81,7 @@ fn values(instances: &[Instance], now: Timestamp, statement: &mut Statement) -> 
             each.ended_at.into(),
             to_json(&each.seen).into(),
             each.note.as_deref().into(),
-            each.next_look(now).into(),
+            each.next_look(now, retention).into(),
         ]
     }))
 }
@@ -91,9 +100,9 @@ impl Store {
     }
 
     /// One that is there already stays as it is.
-    pub async fn add_instances(&self, instances: &[Instance], now: Timestamp) -> Result<()> {
+    pub async fn add_instances(&self, instances: &[Instance], look: Look) -> Result<()> {
         let mut insert = sql!("");
-        let rows = values(instances, now, &mut insert);
+        let rows = values(instances, look, &mut insert);
         insert.sql =
             format!("INSERT INTO estorno.flows ({COLUMNS}, look_at) VALUES {rows} ON CONFLICT DO NOTHING");
         self.0.write(insert).await.map(drop)
@@ -114,12 +123,13 @@ impl Store {
         self.0.read(select).await?.decode(take_instance)
     }
 
-    /// Stores what was found. Each instance that goes from open to overdue gets its event in the same commit.
+    /// Stores what was found. Each instance that goes from open to overdue gets its event in the same commit, unless it
+    /// went unwatched for so long that its end may have been purged.
     pub async fn store_instances(
         &self,
         flow: &Flow,
         instances: &[Instance],
-        now: Timestamp,
+        look: Look,
         token: Token,
     ) -> Result<()> {
         let fence = self.0.fence("$1");
@@ -127,7 +137,7 @@ impl Store {
         let overdue =
             Vec::from_iter(instances.iter().filter(|instance| instance.state == FlowState::Overdue));
         if !overdue.is_empty() {
-            let mut emit = sql!("", flow.name.as_str(), flow.overdue_topic());
+            let mut emit = sql!("", flow.name.as_str(), flow.overdue_topic(), look.now - look.retention);
             let rows = emit.bind_rows(overdue.into_iter().map(|instance| {
                 let id =
                     format!("{}-{:016x}-overdue", flow.name, stable_hash(instance.start_event.as_bytes()));
@@ -140,16 +150,16 @@ impl Store {
                  INSERT INTO estorno.outbox (id, topic, key, correlation_id, causation_id, payload)
                  SELECT late.id, $2, f.key, f.correlation_id, f.start_event, late.payload
                  FROM late JOIN estorno.flows f ON f.correlation_id = late.correlation_id
-                 WHERE f.flow = $1 AND f.state = 'open' ON CONFLICT DO NOTHING"
+                 WHERE f.flow = $1 AND f.state = 'open' AND f.look_at > $3 ON CONFLICT DO NOTHING"
             );
             statements.push(emit);
         }
         let mut update = sql!("");
-        let rows = values(instances, now, &mut update);
+        let rows = values(instances, look, &mut update);
         update.sql = format!(
             "WITH found ({COLUMNS}, look_at) AS (VALUES {rows})
              UPDATE estorno.flows AS f SET state = found.state, ended_at = found.ended_at, seen = found.seen, look_at = found.look_at
-             FROM found WHERE f.correlation_id = found.correlation_id AND f.flow = found.flow AND f.ended_at IS NULL"
+             FROM found WHERE f.correlation_id = found.correlation_id AND f.flow = found.flow AND f.look_at IS NOT NULL"
         );
         statements.push(update);
         self.0.transact(statements).await.map(drop)
@@ -207,6 +217,14 @@ impl Store {
             -millis(flow.deadline)
         );
         Ok(!self.0.read(select).await?.is_empty())
+    }
+
+    /// Drops a flow's cursor and its instances. False if there was no such flow.
+    pub async fn forget_flow(&self, flow: &str) -> Result<bool> {
+        self.check_not_running(&flow_lease(flow), &format!("flow `{flow}`")).await?;
+        let cursor = sql!("DELETE FROM estorno.routes WHERE name = $1 RETURNING 1", flow_lease(flow));
+        Ok(!self.0.transact(vec![cursor, sql!("DELETE FROM estorno.flows WHERE flow = $1", flow)]).await?[0]
+            .is_empty())
     }
 
     /// An operator's word on how an instance ended. False if there is no such instance that has not ended.

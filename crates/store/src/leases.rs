@@ -56,6 +56,13 @@ impl Store {
         Ok(roster)
     }
 
+    pub(crate) async fn check_not_running(&self, lease: &str, what: &str) -> Result<()> {
+        match self.live_nodes().await? > 0 && self.roster().await?.is_offered(lease) {
+            true => Err(Error::Refused(format!("a running node still has the {what} in its configuration"))),
+            false => Ok(()),
+        }
+    }
+
     /// Takes a lease unless a live node holds it. It waits a moment for the last holder's fenced writes to end.
     pub async fn acquire(&self, lease: &str, node: &str) -> Result<Option<Token>> {
         let (token, is_impatient): (i64, _) = (rand::random(), self.0.limit_lock_wait());

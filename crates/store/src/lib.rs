@@ -34,7 +34,7 @@ pub use capture::{Barrier, CaptureStatus, Capturer, Change, Chores, SlotStatus, 
 pub use error::{Error, Result};
 use estorno_core::{config::Database, environment::Environment, leases::Token};
 pub use events::{Delivery, DeliveryState, EventFilter, EventSummary};
-pub use flows::{FlowFilter, FlowStatus};
+pub use flows::{FlowFilter, FlowStatus, Look};
 pub use keys::{Claim, KeyChange, KeyFilter, KeyState, KeySummary, KeyWrite};
 pub use lineage::{Handled, Link};
 pub use mail::{Letter, Stray};

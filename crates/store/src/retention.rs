@@ -24,11 +24,9 @@ impl Store {
             self.purge_table("strays", "seq", "received_at < estorno.clock($1)", retention.outbox).await?;
         let inbox = "processed_at < estorno.clock($1)";
         deleted += self.purge_table("inbox", "consumer, message_id", inbox, retention.inbox).await?;
-        let sagas = "started_at < estorno.clock($1) AND ended_at < estorno.clock($1)";
-        deleted += self.purge_table("sagas", "name, id", sagas, retention.sagas).await?;
-        // One that nobody has looked at for so long belongs to a flow whose file is gone.
-        let flows = "started_at < estorno.clock($1) AND coalesce(ended_at, look_at) < estorno.clock($1)";
-        deleted += self.purge_table("flows", "correlation_id, flow", flows, retention.sagas).await?;
+        let ended = "started_at < estorno.clock($1) AND ended_at < estorno.clock($1)";
+        deleted += self.purge_table("sagas", "name, id", ended, retention.sagas).await?;
+        deleted += self.purge_table("flows", "correlation_id, flow", ended, retention.sagas).await?;
         // A key whose outcome is unknown waits for an operator, however long.
         let keys = "created_at < estorno.clock($1) AND status IS NOT NULL";
         deleted += self.purge_table("idempotency", "key, scope", keys, retention.idempotency).await?;

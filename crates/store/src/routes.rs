@@ -209,11 +209,7 @@ impl Store {
     /// Drops a route's cursor and held rows. Its events stay in the outbox until retention takes them.
     pub async fn forget_route(&self, name: &str) -> Result<()> {
         self.check_route_exists(name).await?;
-        if self.live_nodes().await? > 0 && self.roster().await?.is_offered(&route_lease(name)) {
-            return Err(Error::Refused(format!(
-                "a running node still has the route `{name}` in its configuration"
-            )));
-        }
+        self.check_not_running(&route_lease(name), &format!("route `{name}`")).await?;
         self.0.write(sql!("DELETE FROM estorno.routes WHERE name = $1", name)).await.map(drop)
     }
 }

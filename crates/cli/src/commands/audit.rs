@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// More ids than this go through a pipe.
-const IDS_IN_A_LINE: usize = 10;
+const IDS_IN_A_LINE: usize = 5;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -121,10 +121,15 @@ fn findings(report: &Report, args: &Args, estorno: &str) -> Vec<Finding> {
         found.extend((ids.count > 0).then_some(Finding { what, command: Some(command) }));
     };
     for consumer @ ConsumerReport { name, service, missing, late, .. } in &report.consumers {
+        let doubt = if consumer.handled == 0 {
+            " (it has handled none, so check that its inbox uses this name)"
+        } else {
+            ""
+        };
         note(
             missing,
             "event",
-            format!("missing at the consumer `{name}`, though delivered"),
+            format!("missing at the consumer `{name}`{doubt}"),
             replay_command(consumer, report, estorno),
         );
         let first = late.ids.first().map(|id| quote(id)).unwrap_or_default();
@@ -136,16 +141,18 @@ fn findings(report: &Report, args: &Args, estorno: &str) -> Vec<Finding> {
         );
     }
     for route in &report.routes {
-        let (name, why) =
-            (&route.name, route.error.as_ref().map(|error| format!(" ({error})")).unwrap_or_default());
+        let name = &route.name;
+        let (why, fix) = match &route.error {
+            _ if route.paused => (" (it is paused)".to_owned(), format!("{estorno} routes resume {name}")),
+            _ if report.nodes == 0 => (" (no node is running)".to_owned(), format!("{estorno} run")),
+            error => (
+                error.as_ref().map(|error| format!(" ({error})")).unwrap_or_default(),
+                format!("{estorno} events list --route {name} --state held,waiting,pending"),
+            ),
+        };
         let list = format!("{estorno} events list --route {name}");
-        note(&route.parked, "event", format!("parked on the route `{name}`"), list.clone());
-        note(
-            &route.late,
-            "event",
-            format!("late on the route `{name}`{why}"),
-            format!("{list} --state held,waiting,pending"),
-        );
+        note(&route.parked, "event", format!("parked on the route `{name}`"), list);
+        note(&route.late, "event", format!("late on the route `{name}`{why}"), fix);
     }
     note(
         &report.unrouted,
@@ -178,8 +185,11 @@ fn is_slow(consumer: &ConsumerReport) -> bool {
 
 fn describe(Verdict { findings, report, .. }: &Verdict) -> String {
     let since = report.since.map(|since| format!("from {since:.0} ")).unwrap_or_default();
-    let mut parts =
-        vec![format!("{} written {since}until {:.0}.", count(report.events, "event"), report.until)];
+    let mut parts = vec![format!(
+        "{} retained and written {since}until {:.0}.",
+        count(report.events, "event"),
+        report.until
+    )];
     let routes = report.routes.iter().filter(|route| route.events > 0).map(|route| {
         let [events, delivered, on_its_way, late, parked, discarded] = [
             route.events,
@@ -207,7 +217,7 @@ fn describe(Verdict { findings, report, .. }: &Verdict) -> String {
         .map(|count| count.to_string());
         let budget = match each.over_budget {
             0 => time(Some(each.budget_ms)),
-            over => format!("{}, {over} over", time(Some(each.budget_ms))),
+            over => format!("{} ({over} took longer)", time(Some(each.budget_ms))),
         };
         [
             each.name.clone(),

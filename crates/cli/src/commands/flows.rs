@@ -62,6 +62,8 @@ pub enum Command {
         #[arg(long)]
         note: String,
     },
+    /// Drop the instances of a flow whose file is gone
+    Forget { name: String },
 }
 
 #[derive(clap::Args)]
@@ -126,7 +128,9 @@ pub async fn run(options: &Options, command: Command) -> Outcome {
             // The trace names a service that cannot be read.
             let is_known = services.judge(&flow, &mut found, now).await.is_ok();
             let instance = found.pop().ok_or_else(|| missing(&correlation_id, ""))?;
-            let mut trace = services.trace(&correlation_id, Some(By::Correlation), limits::TRACED).await;
+            let mut trace = services
+                .trace(&correlation_id, Some(By::Correlation), &basics.others.consumers, limits::TRACED)
+                .await;
             trace.flows.clear();
             let report = json!({"instance": instance, "awaited": flow.awaited(&instance), "trace": trace});
             options.report(&report, || {
@@ -149,16 +153,25 @@ pub async fn run(options: &Options, command: Command) -> Outcome {
         }
         Command::Resolve { name, correlation_id, state, note } => {
             if !services.store.resolve_instance(&name, &correlation_id, state, &one_line(&note)).await? {
-                return Err(missing(&correlation_id, " and has not ended"));
+                return Err(missing(&correlation_id, ", or it has ended"));
             }
             options.report(&json!({"state": state}), || format!("The instance is {}.", state.as_str()))
         }
+        Command::Forget { name } if load(&basics)?.contains_key(&name) => {
+            Err(Failure::Failed(format!("the flow `{name}` still has its file")))
+        }
+        Command::Forget { name } => match services.store.forget_flow(&name).await? {
+            true => options.report(&json!({"flow": name, "result": "forgotten"}), || {
+                format!("The flow `{name}` is forgotten.")
+            }),
+            false => Err(Failure::Failed(format!("no flow named `{}` has run here", one_line(&name)))),
+        },
     }
 }
 
 fn missing(correlation_id: &str, more: &str) -> Failure {
     Failure::Failed(format!(
-        "no instance of this flow has the correlation id `{}`{more}",
+        "no instance of this flow has the correlation id `{}`{more}: see `estorno flows list`",
         one_line(correlation_id)
     ))
 }

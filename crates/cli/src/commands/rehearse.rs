@@ -4,8 +4,9 @@ use std::{collections::BTreeSet, path::PathBuf, sync::Arc, time::Duration};
 
 use estorno_core::{
     config::{Config, Destination, Route, check_known, origin_of},
+    environment::{Environment, Unresolved},
     probe::State,
-    saga::Run,
+    saga::{Definition, Run},
     source::parse_duration,
     text::one_line,
 };
@@ -55,13 +56,16 @@ pub struct Args {
     /// Wait this long before each look, for services that apply a call later. Default: none, or 1s behind a broker
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     settle: Option<Duration>,
+    /// How often each race is run. More find a narrower window
+    #[arg(long, default_value_t = 10, value_parser = super::up_to(1000))]
+    races: usize,
     /// Make the calls without asking
     #[arg(long)]
     yes: bool,
 }
 
 enum Subject<'a> {
-    Saga(&'a str, &'a Arc<estorno_core::saga::Definition>),
+    Saga(&'a str, &'a Arc<Definition>),
     Route(&'a Route, Sample),
     Endpoint(KeyedEndpoint),
 }
@@ -102,6 +106,7 @@ pub async fn run(options: &Options, args: Args) -> Outcome {
         &environment,
         input.trim_start_matches('\u{feff}'),
         args.settle.unwrap_or(settle),
+        args.races,
     );
     if let Subject::Saga(..) = subject {
         Run::parse_input(rehearsal.fresh_input().as_bytes()).map_err(Failure::usage)?;
@@ -113,10 +118,13 @@ pub async fn run(options: &Options, args: Args) -> Outcome {
         Subject::Route(route, sample) => rehearsal.route(route, &config.service, sample).await,
         Subject::Endpoint(endpoint) => rehearsal.endpoint(endpoint).await,
     };
-    let is_sound =
-        checks.iter().all(|check| matches!(check.result, Finding::Passed | Finding::Unjudged { .. }));
-    options.report(&json!({"sound": is_sound, "checks": checks}), || describe(&checks))?;
-    if is_sound { Ok(()) } else { Err(Failure::Found) }
+    let passed = checks.iter().filter(|check| matches!(check.result, Finding::Passed)).count();
+    let has_fault =
+        checks.iter().any(|check| matches!(check.result, Finding::Broken { .. } | Finding::Failed { .. }));
+    options.report(&json!({"sound": passed > 0 && passed == checks.len(), "checks": checks}), || {
+        describe(&checks)
+    })?;
+    if has_fault || passed == 0 { Err(Failure::Found) } else { Ok(()) }
 }
 
 fn route<'a>(config: &'a Config, name: &str, args: &Args) -> Result<Subject<'a>, String> {
@@ -132,18 +140,18 @@ fn route<'a>(config: &'a Config, name: &str, args: &Args) -> Result<Subject<'a>,
     Ok(Subject::Route(route, Sample { topic: topic.clone(), kind: args.kind.clone() }))
 }
 
-fn endpoint<'a>(
-    url: &str,
-    args: &Args,
-    environment: &estorno_core::environment::Environment,
-) -> Result<Subject<'a>, String> {
-    let resolve = |text: &str| estorno_core::environment::Unresolved::parse(text)?.resolve(environment);
+fn endpoint<'a>(url: &str, args: &Args, environment: &Environment) -> Result<Subject<'a>, String> {
+    let texts = Vec::from_iter(
+        args.header.iter().map(String::as_str).chain([url]).filter_map(|text| Unresolved::parse(text).ok()),
+    );
+    let resolve = |text: &str| Unresolved::parse(text)?.resolve(environment);
     let url = Some(resolve(url)?).filter(|url| url.starts_with("http") && origin_of(url).is_some());
     let header = |line: &String| {
         let (name, value) = line.split_once(':').ok_or("a --header is a name, a colon and a value")?;
         Ok((name.to_owned(), resolve(value.trim())?))
     };
     Ok(Subject::Endpoint(KeyedEndpoint {
+        variables: texts.iter().flat_map(Unresolved::variables).map(str::to_owned).collect(),
         method: args.method.clone(),
         url: url.ok_or("--endpoint is a URL that starts with http:// or https://")?,
         headers: args.header.iter().map(header).collect::<Result<_, String>>()?,
@@ -206,5 +214,10 @@ fn describe(checks: &[Check]) -> String {
         "{} passed, {broken} broken, {failed} failed, {unjudged} not judged.",
         count(passed, "check")
     ));
+    parts.extend((passed + broken + failed == 0).then(|| "Nothing could be judged.".to_owned()));
+    parts.extend(
+        (passed > 0 && broken == 0)
+            .then(|| "A race that passes is evidence, not proof: --races runs more.".to_owned()),
+    );
     parts.join("\n\n")
 }

@@ -34,8 +34,8 @@ fn parse_by(text: &str) -> Result<By, &'static str> {
 }
 
 pub async fn run(options: &Options, Args { id, by, limit }: Args) -> Outcome {
-    let (services, _) = super::connect_to_all(options).await?;
-    let trace = services.trace(&id, by, limit).await;
+    let (services, basics) = super::connect_to_all(options).await?;
+    let trace = services.trace(&id, by, &basics.others.consumers, limit).await;
     options.report(&trace, || describe(&id, &trace))?;
     if trace.timeline.is_empty() || !trace.unknown.is_empty() { Err(Failure::Found) } else { Ok(()) }
 }
@@ -48,12 +48,15 @@ pub(super) fn describe(id: &str, trace: &Trace) -> String {
     for Moment { at, service, what } in &trace.timeline {
         let row = |what: String, detail: String| [format!("{at:.3}"), service.clone(), what, detail];
         match what {
-            What::Written { event, routes } => {
+            What::Written { event, routes, unhandled_by } => {
                 let key = event.key.iter().map(|key| format!(", key {key}"));
                 let cause = event.causation_id.iter().map(|cause| format!(", caused by {}", name(cause)));
                 let more: String = key.chain(cause).collect();
                 rows.push(row(format!("wrote {}", event.kind), format!("id {}{more}", event.id)));
                 rows.extend(routes.iter().map(route_row));
+                rows.extend(unhandled_by.iter().map(|name| {
+                    [String::new(), String::new(), format!("└ NOT handled by {name}"), String::new()]
+                }));
             }
             What::Handled { event, consumer } => {
                 let took = events
@@ -61,7 +64,7 @@ pub(super) fn describe(id: &str, trace: &Trace) -> String {
                     .map(|event| format!(", after {}", duration(until(*at, event.written_at))));
                 rows.push(row(
                     format!("handled {}", name(event)),
-                    format!("by {consumer}{}", took.unwrap_or_default()),
+                    format!("id {event}, by {consumer}{}", took.unwrap_or_default()),
                 ));
             }
             What::SagaStarted { saga } => {

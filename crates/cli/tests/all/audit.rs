@@ -30,12 +30,16 @@ async fn it_finds_exactly_the_events_that_a_broker_lost_under_live_traffic_and_i
     )
     .await;
     let _node = project.start().await;
-    app.run(
-        "INSERT INTO estorno.outbox (id, topic, key, created_at)
-         SELECT 'e' || n, 'orders', n % 1000, now() - interval '1 hour' FROM generate_series(1, 100000) n",
-    )
-    .await;
-    project.wait_until_drained().await;
+    // Each wait is for a tenth, so that a busy machine fails only when nothing moves.
+    for before in (0..100_000).step_by(10_000) {
+        app.run(&format!(
+            "INSERT INTO estorno.outbox (id, topic, key, created_at)
+             SELECT 'e' || n, 'orders', n % 1000, now() - interval '1 hour'
+             FROM generate_series({before} + 1, {before} + 10000) n"
+        ))
+        .await;
+        project.wait_until_drained().await;
+    }
     let mut consumer = billing.command("python3");
     consumer
         .arg(crate::docs::repository().join("crates/cli/tests/brokers/lose_and_consume.py"))
@@ -44,10 +48,9 @@ async fn it_finds_exactly_the_events_that_a_broker_lost_under_live_traffic_and_i
         BTreeSet::from_iter((1..=100_000).filter(|n| n % 997 == 1 || *n == 100_000).map(|n| format!("e{n}")));
     let _consumer = consumer.args(&lost).spawn().unwrap();
     let handled = "SELECT count(*) FROM estorno.inbox WHERE message_id LIKE 'e%'";
-    eventually("the consumer has read the rest", async || {
-        inbox.number(handled).await as usize == 100_000 - lost.len()
-    })
-    .await;
+    for goal in (10_000..=100_000).step_by(10_000).map(|read| read - lost.len()) {
+        eventually("the consumer has read on", async || inbox.number(handled).await as usize >= goal).await;
+    }
 
     let (stop, writer) = (CancellationToken::new(), project.database.session().await);
     let traffic = async {
@@ -128,6 +131,9 @@ async fn each_place_where_an_event_can_be_is_told_apart(database: Database) {
     assert_eq!(project.json("audit --until 30m").await["events"], 8);
     project.estorno("audit --strict").await.fails(1, "p99 of the consumer `billing` is over its budget");
 
+    project.estorno("audit --since 8d").await.fails(1, "may have been purged");
+    assert_has(project.estorno("trace c").await.ok(), "NOT handled by billing");
+
     let sent = endpoint.calls().len();
     project.shell(found["findings"][0]["command"].as_str().unwrap()).await.ok();
     assert_eq!(endpoint.wait_for_calls(sent + 1).await[sent].id(), "-it's%20lost");
@@ -139,7 +145,7 @@ async fn each_place_where_an_event_can_be_is_told_apart(database: Database) {
     // A consumer whose own Estorno has yet to read its broker is late, and has lost nothing.
     project.wait_for_state("delivered", 5).await;
     let none = if project.database.kind == Kind::Postgres { "{}" } else { "[]" };
-    billing.run(&format!("INSERT INTO estorno.routes (name, topics, patterns, broker_group, backlog) VALUES ('in', '[]', '{none}', 'g', 2)")).await;
+    billing.run(&format!("INSERT INTO estorno.routes (name, topics, patterns, broker_group, backlog) VALUES ('in', '[\"orders\"]', '{none}', 'g', 2)")).await;
     let consumer = &project.json("audit").await["consumers"][0];
     assert_eq!(
         (&consumer["late"]["ids"], &consumer["missing"]["count"]),

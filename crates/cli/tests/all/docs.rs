@@ -19,6 +19,11 @@ use tokio::{net::TcpStream, process::Child};
 
 use crate::support::*;
 
+/// A peer has a `database` too, below the first table.
+pub fn names_its_database(config: &str) -> bool {
+    config.lines().take_while(|line| !line.starts_with('[')).any(|line| line.starts_with("database ="))
+}
+
 pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
 }
@@ -108,7 +113,7 @@ impl Reader {
             "at the end of estorno.toml" => {
                 self.project.write("estorno.toml", format!("{}\n{text}", self.config()))
             }
-            "estorno.toml" if !text.contains("\ndatabase =") => self.project.configure(text),
+            "estorno.toml" if !names_its_database(text) => self.project.configure(text),
             file => self.project.write(file, text),
         }
         fs::create_dir_all(self.project.folder().join("sagas")).unwrap();

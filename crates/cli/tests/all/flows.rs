@@ -66,7 +66,7 @@ async fn wait_for_states(project: &Project, expected: &[&str]) {
 async fn run_out_of_time(app: &Session) {
     let long_ago = "'2001-01-01T00:00:00.000Z'";
     app.run(&format!(
-        "UPDATE estorno.flows SET deadline_at = {long_ago}, look_at = {long_ago} WHERE ended_at IS NULL"
+        "UPDATE estorno.flows SET deadline_at = {long_ago}, look_at = started_at WHERE ended_at IS NULL"
     ))
     .await;
 }
@@ -77,8 +77,17 @@ async fn instances_end_or_are_overdue_once_and_are_compared_with_the_file(databa
     project.write("flows/order.toml", FLOW.replace('\n', "\r\n"));
     emit(&orders, "ancient", "Created", "").await;
     orders.run("UPDATE estorno.outbox SET created_at = '2001-01-01T00:00:00.000Z'").await;
+    let unusable = String::from_iter((0..1000).map(|n| char::from_u32(0x4e00 + n * 7 % 20_000).unwrap()));
+    emit(&orders, "odd", "Other", "").await;
+    orders
+        .run(&format!(
+            "UPDATE estorno.outbox SET type = 'Created', correlation_id = '{unusable}' WHERE type = 'Other'"
+        ))
+        .await;
     emit(&orders, "a", "Created", "").await;
     let node = project.start().await;
+    project.wait_for_state("parked", 1).await;
+    project.estorno("events discard --all").await.ok();
     for order in ["b", "c", "d"] {
         emit(&orders, order, "Created", "").await;
     }
@@ -123,14 +132,31 @@ async fn instances_end_or_are_overdue_once_and_are_compared_with_the_file(databa
     orders.run("DELETE FROM estorno.outbox WHERE topic <> 'orders'").await;
     emit(&orders, "c", "Cancelled", "").await;
     run_out_of_time(&orders).await;
-    let _node = project.start().await;
+    let node = project.start().await;
     wait_for_states(&project, &["a done", "b undone", "c undone", "d overdue"]).await;
     assert_eq!(orders.number("SELECT count(*) FROM estorno.outbox WHERE topic <> 'orders'").await, 0);
     project.estorno("flows resolve order d --as done --note 'paid by hand'").await.ok();
-    project.estorno("flows resolve order d --as undone --note again").await.fails(1, "has not ended");
+    project.estorno("flows resolve order d --as undone --note again").await.fails(1, "or it has ended");
     assert_has(project.estorno("flows show order d").await.ok(), "paid by hand");
     project.estorno("audit --since 1d").await.ok();
     project.estorno("flows list --name ordre").await.fails(2, "did you mean `order`");
+
+    // One that went unwatched for longer than events are kept may have ended, so no service is told to undo it.
+    emit(&orders, "e", "Created", "").await;
+    wait_for_states(&project, &["a done", "b undone", "c undone", "d done", "e open"]).await;
+    node.stop().await;
+    orders.run("UPDATE estorno.flows SET started_at = '2001-01-01T00:00:00.000Z'").await;
+    run_out_of_time(&orders).await;
+    let node = project.start().await;
+    eventually("it is overdue", async || project.json("status").await["flows"][0]["overdue"] == 1).await;
+    assert_eq!(orders.number("SELECT count(*) FROM estorno.outbox WHERE topic <> 'orders'").await, 0);
+    project
+        .shell("rm flows/order.toml && estorno flows forget order")
+        .await
+        .fails(1, "a running node still has");
+    node.stop().await;
+    project.estorno("flows forget order").await.ok();
+    wait_for_states(&project, &[]).await;
 }
 
 async fn a_peer_that_cannot_be_read_makes_nothing_overdue_and_is_never_fine(database: Database) {

@@ -41,8 +41,11 @@ impl Wallet {
 
     /// The checks that did not pass: each as its rule, or else its result.
     async fn findings(&self, subject: &str) -> (Vec<String>, Value) {
-        let report = self.project.json(&format!("rehearse {subject} --input input.json --yes")).await;
-        let checks = report["checks"].as_array().unwrap().iter().filter(|check| check["result"] != "passed");
+        let report =
+            self.project.json(&format!("rehearse {subject} --input input.json --yes --races 3")).await;
+        let checks = report["checks"].as_array().unwrap().iter().filter(|check| {
+            check["result"] != "passed" && check["why"] != "the check before it must pass first"
+        });
         (
             checks
                 .map(|check| check.get("rule").unwrap_or(&check["result"]).as_str().unwrap().to_owned())
@@ -91,7 +94,7 @@ async fn it_asks_first_and_says_who_broke_what_with_the_state_and_the_fix() {
     assert_eq!(wallet.app.number("SELECT count(*) FROM calls").await, 0);
     let said = wallet
         .project
-        .shell("echo y | estorno rehearse order --input input.json")
+        .shell("echo y | estorno rehearse order --input input.json --races 1")
         .await
         .fails(1, "BROKEN")
         .stdout;
@@ -104,13 +107,13 @@ async fn it_asks_first_and_says_who_broke_what_with_the_state_and_the_fix() {
 #[tokio::test(flavor = "multi_thread")]
 async fn what_it_cannot_see_or_call_is_never_called_sound() {
     let wallet = Wallet::start().await;
-    let rehearse = async || wallet.project.estorno("rehearse order --input input.json --yes").await;
+    let rehearse = async || wallet.project.estorno("rehearse order --input input.json --yes --races 1").await;
     for (probes, why) in [
         ("", "there is no probe"),
         ("[[probe]]\nname = 'a'\nsql = 'SELECT 1'\n", "no probe showed its effect"),
     ] {
         wallet.set_up("no-guard", probes);
-        let said = rehearse().await.ok();
+        let said = rehearse().await.fails(1, "Nothing could be judged").stdout;
         assert_has(&said, why);
         assert_has(&said, "0 checks passed, 0 broken, 0 failed, 8 not judged");
     }
@@ -128,6 +131,28 @@ async fn what_it_cannot_see_or_call_is_never_called_sound() {
         format!("[[step]]\nname = 'a'\npivot = true\naction = '{}'", Endpoint::down().url),
     );
     rehearse().await.fails(1, "FAILED: the first call failed: cannot connect");
+    // What came before a pivot that refuses is undone.
+    let (refusing, cents) = (
+        Endpoint::new(|call| Reply::Body(422, call.header("authorization").into())),
+        "SELECT cents FROM wallet",
+    );
+    let (before, sound) = (wallet.app.number(cents).await, format!("{}/sound", wallet.url));
+    let steps = format!(
+        "{{ name = 'a', action = '{sound}', compensate = '{sound}' }}, {{ name = 'b', pivot = true, action = '{}' }}",
+        refusing.url
+    );
+    wallet.project.write("sagas/order.toml", format!("step = [{steps}]"));
+    rehearse().await.fails(1, "was refused");
+    assert_eq!(wallet.app.number(cents).await, before);
+    let endpoint = format!(
+        "--endpoint {} --header 'Authorization: Bearer ${{KEY}}' --input input.json --yes",
+        refusing.url
+    );
+    wallet
+        .project
+        .shell(&format!("KEY=sk_live_123 estorno rehearse {endpoint}"))
+        .await
+        .fails(1, "HTTP 422: Bearer ${KEY}");
     wallet.project.write("input.json", "{oops");
     rehearse().await.fails(2, "not JSON");
 }

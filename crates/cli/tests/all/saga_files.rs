@@ -120,7 +120,7 @@ async fn the_schemas_have_the_parsers_keys_and_accept_every_example() {
         match text.starts_with("# sagas/") {
             true => project.write(&format!("saga/{number}.toml"), text),
             false if text.starts_with("# flows/") => project.write(&format!("flow/{number}.toml"), text),
-            false if text.contains("\ndatabase =") => project.write(&format!("config/{number}.toml"), text),
+            false if docs::names_its_database(text) => project.write(&format!("config/{number}.toml"), text),
             false => project.write(&format!("config/{number}.toml"), format!("database = 'x'\n{text}")),
         }
     }

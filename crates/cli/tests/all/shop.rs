@@ -144,7 +144,11 @@ async fn four_languages_keep_one_ledger_on_a_bad_network_and_pass_an_audit_and_a
     orders.project.environment.extend(urls);
     orders.project.write("order.json", read("order.json"));
     for subject in ["order", "--route receipts", "--endpoint '${PAYMENTS}/deposits'"] {
-        let said = orders.project.estorno(&format!("rehearse {subject} --input order.json --yes")).await.ok();
+        let said = orders
+            .project
+            .estorno(&format!("rehearse {subject} --input order.json --yes --races 3"))
+            .await
+            .ok();
         assert_has(said, "passed, 0 broken, 0 failed, 0 not judged");
     }
 }

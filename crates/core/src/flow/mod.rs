@@ -129,12 +129,18 @@ impl Flow {
 }
 
 impl Instance {
-    /// The longer it has waited, the less often. So a million slow instances cost little.
-    pub fn next_look(&self, now: Timestamp) -> Option<Timestamp> {
-        let look = |since| after(now, (until(now, since) / 4).clamp(SHORTEST_GAP, LONGEST_GAP));
+    /// The longer it has waited, the less often. So a million slow instances cost little. `retention` is the outbox's,
+    /// within which each event must be seen.
+    pub fn next_look(&self, now: Timestamp, retention: Duration) -> Option<Timestamp> {
+        let look =
+            |since| after(now, (until(now, since) / 4).min(LONGEST_GAP).min(retention / 4).max(SHORTEST_GAP));
         match self.state {
             FlowState::Open => Some(look(self.started_at).min(self.deadline_at)),
             FlowState::Overdue => Some(look(self.deadline_at)),
+            // The services may be compensating for its overdue event.
+            FlowState::Done if self.seen.contains_key(OVERDUE) => {
+                self.ended_at.filter(|&end| until(now, end) < LONGEST_GAP).map(look)
+            }
             FlowState::Done | FlowState::Undone => None,
         }
     }

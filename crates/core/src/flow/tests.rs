@@ -34,15 +34,17 @@ fn instance() -> Instance {
 fn an_instance_ends_when_a_whole_end_is_written_even_after_its_deadline() {
     let (flow, mut instance) = (parse(FILE).unwrap(), instance());
     flow.judge(&mut instance, [("Invoiced", at(1)), ("Unrelated", at(2))], at(9));
-    assert_eq!((instance.state, instance.next_look(at(9))), (FlowState::Open, Some(at(10))));
+    assert_eq!((instance.state, instance.next_look(at(9), Duration::MAX)), (FlowState::Open, Some(at(10))));
     assert_eq!((flow.awaited(&instance), instance.seen.len()), (vec!["Failed", "Shipped"], 2));
     flow.judge(&mut instance, [], at(10));
     assert_eq!(instance.state, FlowState::Overdue);
     flow.judge(&mut instance, [("Shipped", at(12))], at(20));
     assert_eq!(
-        (instance.state, instance.ended_at, instance.next_look(at(20))),
+        (instance.state, instance.ended_at, instance.next_look(at(20), Duration::MAX)),
         (FlowState::Done, Some(at(12)), None)
     );
+    flow.judge(&mut instance, [("estorno.flow.order.overdue", at(10))], at(20));
+    assert_eq!(instance.next_look(at(20), Duration::from_secs(4)), Some(at(21)));
     flow.judge(&mut instance, [("Cancelled", at(13))], at(20));
     assert_eq!(instance.state, FlowState::Undone);
 }

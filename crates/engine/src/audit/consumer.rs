@@ -23,9 +23,9 @@ pub(super) struct Tally<'a> {
     standing: Standing,
     times: Histogram,
     /// Delivered, past the budget, and not handled at the first look.
-    suspects: Vec<(String, Timestamp)>,
-    /// How many more of those there were than it keeps, and when the oldest of them was written.
-    overflow: Option<(u64, Timestamp)>,
+    suspects: Vec<Owed>,
+    /// How many more of those there were than it keeps, and the first of them.
+    overflow: Option<(u64, Owed)>,
     unreadable: Option<Unknown>,
     report: ConsumerReport,
 }
@@ -39,7 +39,7 @@ impl<'a> Tally<'a> {
     ) -> Self {
         let service = services.get(consumer.peer.as_deref());
         Self {
-            standing: Standing { budget: consumer.budget, is_behind: false, reached: None },
+            standing: Standing { budget: consumer.budget, behind: Vec::new(), reached: None },
             times: Histogram::default(),
             suspects: Vec::new(),
             overflow: None,
@@ -87,16 +87,18 @@ impl<'a> Tally<'a> {
             Ok(handled) => handled,
             Err(unknown) => return self.unreadable = Some(unknown),
         };
-        for &Owed { ref id, written_at, state, .. } in expected {
-            match (handled.get(id), state) {
+        for event @ &Owed { written_at, state, .. } in expected {
+            match (handled.get(&event.id), state) {
                 (Some(&at), _) => self.note_handled(written_at, at),
                 (None, DeliveryState::Discarded) => self.report.discarded += 1,
                 _ if self.standing.is_within_budget(written_at, self.now) => self.report.on_its_way += 1,
                 (None, DeliveryState::Delivered) if written_at < self.remembered_from => {}
                 (None, DeliveryState::Delivered) if self.suspects.len() < limits::LISTED => {
-                    self.suspects.push((id.clone(), written_at));
+                    self.suspects.push(event.clone());
                 }
-                (None, DeliveryState::Delivered) => self.overflow.get_or_insert((0, written_at)).0 += 1,
+                (None, DeliveryState::Delivered) => {
+                    self.overflow.get_or_insert_with(|| (0, event.clone())).0 += 1
+                }
                 _ => self.report.undelivered += 1,
             }
         }
@@ -105,25 +107,24 @@ impl<'a> Tally<'a> {
     /// Each place that an event passes through is read before the next, so none slips between two looks.
     async fn look_again(&mut self) -> Result<(), Unknown> {
         self.unreadable.clone().map_or(Ok(()), Err)?;
-        self.standing.is_behind =
-            self.service.ask(|store| async move { store.is_behind_a_broker().await }).await?;
+        self.standing.behind = self.service.ask(|store| async move { store.topics_behind().await }).await?;
         for suspects in std::mem::take(&mut self.suspects).chunks(STRETCH as usize) {
-            let ids = || suspects.iter().map(|(id, _)| id.as_str()).collect();
+            let ids = || suspects.iter().map(|event| event.id.as_str()).collect();
             let aside = self.service.ask(|store| async move { store.set_aside_copies(ids()).await }).await?;
             let (aside, handled) = (HashMap::<_, _>::from_iter(aside), self.handled(ids()).await?);
-            for (id, written_at) in suspects.iter().cloned() {
+            for Owed { id, topic, written_at, .. } in suspects.iter().cloned() {
                 match (handled.get(&id), aside.get(&id)) {
                     (Some(&at), _) => self.note_handled(written_at, at),
                     (None, Some(DeliveryState::Discarded)) => self.report.discarded += 1,
-                    (None, None) if !self.standing.may_be_queued(written_at) => {
+                    (None, None) if !self.standing.may_be_queued(&topic, written_at) => {
                         self.report.missing.extend_up_to(limits::LISTED, [id])
                     }
                     _ => self.report.late.extend([id]),
                 }
             }
         }
-        if let Some((count, oldest)) = self.overflow {
-            let ids = if self.standing.may_be_queued(oldest) {
+        if let Some((count, first)) = &self.overflow {
+            let ids = if self.standing.may_be_queued(&first.topic, first.written_at) {
                 &mut self.report.late
             } else {
                 &mut self.report.missing

@@ -52,6 +52,14 @@ impl Audit<'_> {
         {
             report.unknown.push(format!("the route `{name}` has not run yet"));
         }
+        // The slack lets `--since 7d` pass where that is the retention.
+        let retained_from = now - self.basics.retention.outbox - BUDGET;
+        if self.since.or(self.until).is_some_and(|time| time < retained_from) {
+            report.unknown.push(format!(
+                "delivered events from before {retained_from:.0} may have been purged: narrow the range"
+            ));
+        }
+        report.nodes = store.live_nodes().await?;
         let budget = |route: &String| {
             consumers.iter().filter(|each| each.route == *route).map(|each| each.budget).max()
         };
@@ -127,7 +135,7 @@ impl Audit<'_> {
                 Some(format!("rows of {} may be missing from the outbox: {}", source.table, source.gap?))
             });
             report.unknown.extend(gaps);
-            let is_stopped = (store.live_nodes().await? == 0).then(|| "no node is running".to_owned());
+            let is_stopped = (report.nodes == 0).then(|| "no node is running".to_owned());
             let trouble = store.capture_status().await?.error.or(is_stopped);
             report.unknown.extend(
                 trouble.map(|cause| format!("the sources may have rows that the outbox lacks: {cause}")),
@@ -145,6 +153,11 @@ impl Audit<'_> {
         let store = &self.services.store;
         if store.flow_status(&flow.name).await?.is_none() || store.is_flow_neglected(flow).await? {
             return Ok(Err("no node is watching it".to_owned()));
+        }
+        for service in self.services.with(flow.peers.as_deref()) {
+            if let Err(unknown) = service.ask(|store| async move { store.seqs_from(0).await }).await {
+                return Ok(Err(unknown.to_string()));
+            }
         }
         let filter =
             FlowFilter { flow: Some(flow.name.clone()), due_before: Some(now), ..FlowFilter::default() };

@@ -31,6 +31,7 @@ impl Ids {
 pub struct Report {
     pub since: Option<Timestamp>,
     pub until: Timestamp,
+    pub nodes: u64,
     pub events: u64,
     pub unrouted: Ids,
     pub routes: Vec<RouteReport>,
@@ -52,6 +53,7 @@ pub struct RouteReport {
     /// Still owed, and past the budget.
     pub late: Ids,
     pub parked: Ids,
+    pub paused: bool,
     /// Why the whole route is not moving.
     pub error: Option<String>,
     #[serde(skip)]
@@ -60,8 +62,7 @@ pub struct RouteReport {
 
 impl RouteReport {
     pub(super) fn new(budget: Duration, status: RouteStatus) -> Self {
-        let error = status.error.or(status.paused.then(|| "it is paused".to_owned()));
-        Self { name: status.name, error, budget, ..Self::default() }
+        Self { name: status.name, paused: status.paused, error: status.error, budget, ..Self::default() }
     }
 }
 

@@ -9,7 +9,7 @@ use estorno_core::{
     relay::{Checkpoint, Room},
     retry::after,
 };
-use estorno_store::Result;
+use estorno_store::{Look, Result};
 use tokio::time::sleep;
 
 use super::BATCH;
@@ -18,12 +18,12 @@ use crate::{Context, DATABASE_PAUSE, services::Services, throttle::Throttle};
 const POLL_GAP: Duration = Duration::from_millis(250);
 const PAGE: Room = Room { events: BATCH, bytes: 4 << 20 };
 
-pub(crate) async fn run(context: Context, services: Arc<Services>, flow: Arc<Flow>) {
+pub(crate) async fn run(context: Context, services: Arc<Services>, flow: Arc<Flow>, retention: Duration) {
     let (lease, throttle) = (flow_lease(&flow.name), Throttle::default());
     // Every write is safe to repeat, so there is nothing to finish before a handover.
     while let Some(hold) = context.stop.run_until_cancelled(context.leases.hold(&lease)).await {
         if let Some(Err(error)) =
-            hold.closing.run_until_cancelled(watch(&services, &flow, hold.token, &throttle)).await
+            hold.closing.run_until_cancelled(watch(&services, &flow, retention, hold.token, &throttle)).await
         {
             throttle.warn(format_args!("flow `{}` is reloading: {error}", flow.name));
             hold.closing.run_until_cancelled(sleep(DATABASE_PAUSE)).await;
@@ -31,14 +31,24 @@ pub(crate) async fn run(context: Context, services: Arc<Services>, flow: Arc<Flo
     }
 }
 
-async fn watch(services: &Services, flow: &Flow, token: Token, throttle: &Throttle) -> Result<Infallible> {
+async fn watch(
+    services: &Services,
+    flow: &Flow,
+    retention: Duration,
+    token: Token,
+    throttle: &Throttle,
+) -> Result<Infallible> {
     let store = &services.store;
     let mut session = store.open_flow(flow, token).await?;
     loop {
         let (page, now) = (session.read(PAGE).await?, store.clock().await?);
-        let started = Vec::from_iter(page.events.into_iter().map(|(event, _)| begin(flow, event)));
+        let (started, look) = (
+            page.events.into_iter().filter_map(|(event, _)| begin(flow, event, throttle)),
+            Look { now, retention },
+        );
+        let started = Vec::from_iter(started);
         if !started.is_empty() {
-            store.add_instances(&started, now).await?;
+            store.add_instances(&started, look).await?;
         }
         let mut due = store.instances_to_look_at(&flow.name, now, BATCH).await?;
         let error = services.judge(flow, &mut due, now).await.err().map(|unknown| unknown.to_string());
@@ -47,7 +57,7 @@ async fn watch(services: &Services, flow: &Flow, token: Token, throttle: &Thrott
                 throttle.warn(format_args!("flow `{}` judges no instance, since it {cause}", flow.name))
             }
             None if due.is_empty() => {}
-            None => store.store_instances(flow, &due, now, token).await?,
+            None => store.store_instances(flow, &due, look, token).await?,
         }
         let has_more = page.has_more || (due.len() == BATCH && error.is_none());
         if page.passed.is_some() || error != session.error {
@@ -59,8 +69,16 @@ async fn watch(services: &Services, flow: &Flow, token: Token, throttle: &Thrott
     }
 }
 
-fn begin(flow: &Flow, event: Event) -> Instance {
-    Instance {
+/// `None` if the event has no usable id or time. Its routes park it, so an operator hears of it.
+fn begin(flow: &Flow, event: Event, throttle: &Throttle) -> Option<Instance> {
+    let is_vital = |defect: &&String| {
+        ["`id`", "`correlation_id`", "`created_at`"].iter().any(|column| defect.contains(column))
+    };
+    if let Some(defect) = event.defect.as_ref().filter(is_vital) {
+        throttle.warn(format_args!("flow `{}` cannot watch an event, since its {defect}", flow.name));
+        return None;
+    }
+    Some(Instance {
         flow: flow.name.clone(),
         correlation_id: event.correlation_id,
         state: FlowState::Open,
@@ -71,5 +89,5 @@ fn begin(flow: &Flow, event: Event) -> Instance {
         ended_at: None,
         seen: BTreeMap::from([(flow.start.clone(), event.time)]),
         note: None,
-    }
+    })
 }

@@ -28,6 +28,7 @@ pub struct Rehearsal<'a> {
     input: &'a str,
     /// The wait between a call and a look, for services that apply it later.
     settle: Duration,
+    races: usize,
     runs: AtomicU32,
 }
 
@@ -77,14 +78,21 @@ fn unjudged(why: &str) -> Finding {
 }
 
 impl<'a> Rehearsal<'a> {
-    pub fn new(probes: Probes<'a>, environment: &'a Environment, input: &'a str, settle: Duration) -> Self {
+    pub fn new(
+        probes: Probes<'a>,
+        environment: &'a Environment,
+        input: &'a str,
+        settle: Duration,
+        races: usize,
+    ) -> Self {
         // Far above the ids of a test database, and within a 32-bit column.
         let runs = rand::random_range(1_000_000_000..2_000_000_000).into();
-        Self { probes, environment, client: HttpClient::default(), input, settle, runs }
+        Self { probes, environment, client: HttpClient::default(), input, settle, races, runs }
     }
 
     pub fn fresh_input(&self) -> String {
-        self.input.replace(PLACEHOLDER, &self.runs.fetch_add(1, Ordering::Relaxed).to_string())
+        let run = self.runs.fetch_add(1, Ordering::Relaxed).to_string();
+        self.input.replace(PLACEHOLDER, &run).replace("{{run}}", &run)
     }
 
     async fn state(&self) -> Result<State, String> {

@@ -2,26 +2,33 @@
 
 use std::time::{Duration, Instant};
 
-use estorno_core::{probe::State, saga::Reading};
+use estorno_core::{
+    probe::{Change, State},
+    saga::Reading,
+};
 use futures_util::future::join_all;
 use tokio::time::sleep;
 
 use super::{Checked, Finding, PLACEHOLDER, Rehearsal, Rule, Sheet, unjudged};
 
 const COPIES: u32 = 8;
-/// For each race, how far apart its copies leave, in sixteenths of the time of one call.
-const STAGGERS: [u32; 6] = [0, 0, 0, 1, 2, 3];
+/// For the races in turn, how far apart its copies leave, in sixteenths of the time of one call.
+const STAGGERS: [u32; 5] = [0, 1, 0, 2, 3];
 
 /// A call that can be made anew, and then repeated.
 pub(super) trait Subject {
     type Trial;
     /// The names of the two checks.
     const CHECKS: [&'static str; 2];
-    /// What a second effect breaks, where the subject has a rule of its own for that.
-    const TWICE: Option<Rule> = None;
+    /// What a second effect breaks.
+    const TWICE: Rule = Rule::NoGuard;
 
     async fn begin(&self) -> Result<Self::Trial, String>;
     async fn send(&self, trial: &Self::Trial) -> Reading;
+    /// Whether copies that leave together also arrive together.
+    fn vouch_for_races(&self) -> Checked {
+        Ok(())
+    }
     /// Undoes what it can.
     async fn end(&self, _: Self::Trial) {}
 }
@@ -49,9 +56,12 @@ impl Rehearsal<'_> {
         sheet.add(S::CHECKS[0], repeated.as_ref().map(drop).map_err(Finding::clone));
         // A race could only show the same fault again.
         match repeated {
-            Ok(single) => sheet.add(S::CHECKS[1], self.race_often(subject, &single).await),
+            Ok(single) => sheet.add(
+                S::CHECKS[1],
+                self.race_often(subject, &single).await.and_then(|()| subject.vouch_for_races()),
+            ),
             Err(finding @ Finding::Unjudged { .. }) => sheet.add(S::CHECKS[1], Err(finding)),
-            Err(_) => {}
+            Err(_) => sheet.add(S::CHECKS[1], Err(unjudged("the check before it must pass first"))),
         }
         works
     }
@@ -76,7 +86,7 @@ impl Rehearsal<'_> {
     async fn repeat<S: Subject>(&self, subject: &S, trial: &S::Trial) -> Result<Single, Finding> {
         let single = self.single(subject, trial).await?;
         let (reading, again) = (subject.send(trial).await, self.state().await?);
-        S::TWICE.unwrap_or(Rule::NoGuard).unless_changed(
+        S::TWICE.unless_changed(
             "The same call was sent again, and changed the state again.",
             &single.after,
             &again,
@@ -94,15 +104,17 @@ impl Rehearsal<'_> {
 
     async fn race_often<S: Subject>(&self, subject: &S, first: &Single) -> Checked {
         let second = self.with_trial(subject, async |trial| self.single(subject, trial).await).await?;
-        if second.before.change_to(&second.after) != first.before.change_to(&first.after) {
+        let Some(usual) =
+            first.before.change_to(&first.after).shared_with(&second.before.change_to(&second.after))
+        else {
             return Err(unjudged(&format!(
                 "two calls alone changed the state in different ways: put {PLACEHOLDER} in the input's ids, and make the \
                  probes show totals and counts"
             )));
-        }
-        for stagger in STAGGERS {
+        };
+        for stagger in STAGGERS.into_iter().cycle().take(self.races) {
             self.with_trial(subject, async |trial| {
-                self.race(subject, trial, &second, second.took * stagger / 16).await
+                self.race(subject, trial, (&second, &usual), second.took * stagger / 16).await
             })
             .await?;
         }
@@ -113,7 +125,7 @@ impl Rehearsal<'_> {
         &self,
         subject: &S,
         trial: &S::Trial,
-        single: &Single,
+        (single, usual): (&Single, &Change),
         gap: Duration,
     ) -> Checked {
         let before = self.state().await?;
@@ -132,32 +144,29 @@ impl Rehearsal<'_> {
                 .unlike(&single.after)
                 .0
                 .into_iter()
-                .map(|(name, text)| format!("{name} from {text} to {}", single.after.0[&name])),
+                .map(|(name, text)| format!("`{name}` from {text} to {}", single.after.0[&name])),
         );
         let race = format!("{COPIES} copies were sent together");
         let refusal =
             readings.iter().find(|reading| matches!(reading, Reading::Refused(_))).unwrap_or(&retry);
         let (rule, happened) = match refusal {
             _ if after == before => (Rule::GuardApartFromEffect, format!("{race}, and none took effect.")),
-            _ if before.change_to(&after) != single.before.change_to(&single.after) => {
-                let happened =
-                    format!("{race}, and did more than one call, which took {}.", alone.join(", "));
+            _ if !before.change_to(&after).matches(usual) => {
+                let happened = format!(
+                    "{race}, and had more than one effect. Earlier, one call alone changed {}.",
+                    alone.join(", ")
+                );
                 // A copy that fails on the guard's unique key has rolled back, unless its effect was not in that transaction.
                 let failed = readings
                     .iter()
                     .any(|reading| matches!(reading, Reading::Unknown(why) if why.starts_with("HTTP 5")));
-                (
-                    S::TWICE.unwrap_or(if failed {
-                        Rule::GuardApartFromEffect
-                    } else {
-                        Rule::CheckThenInsert
-                    }),
-                    happened,
-                )
+                (if failed { Rule::GuardApartFromEffect } else { Rule::CheckThenInsert }, happened)
             }
             _ if early.contains(&true) => (
                 Rule::GuardApartFromEffect,
-                format!("{race}, and one was answered as done while the effect was not there yet."),
+                format!(
+                    "{race}, and one was answered as done while the state was still as before. The effect came later."
+                ),
             ),
             Reading::Refused(why) | Reading::Unknown(why) => {
                 (Rule::RepeatNotAnswered, format!("{race}. One took effect, and another got: {why}"))

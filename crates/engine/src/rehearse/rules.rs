@@ -43,8 +43,8 @@ impl Rule {
                  guard for a step, the inbox for an event, `idempotency_begin` for a request."
             }
             Self::CheckThenInsert => {
-                "Every copy passes a SELECT before the first one inserts. Insert the id first, under a unique key, and \
-                 apply the effect only if a row was inserted. Estorno's guards do that."
+                "Do not SELECT to see whether the call was made, since every copy passes that. Insert its id first, under a \
+                 unique key, and apply the effect only if a row was inserted. Estorno's guards do that."
             }
             Self::GuardApartFromEffect => {
                 "Write the guard's row and the effect in one transaction, on one connection, with no autocommit. As it is, \

@@ -26,7 +26,7 @@ struct Trial {
     saga: RefCell<Saga>,
     /// The step's call, or its first with `for_each`. `None` if the step makes none.
     place: Option<Place>,
-    /// The actions that have been sent, in order.
+    /// The actions that may have taken effect, in order.
     sent: RefCell<Vec<Place>>,
 }
 
@@ -181,20 +181,23 @@ impl<const UNDOES: bool> Step<'_, UNDOES> {
     async fn call_at(&self, trial: &Trial, place: Place, phase: Phase) -> Reading {
         let environment = self.rehearsal.environment;
         let request = trial.saga.borrow_mut().request_for(place, phase, environment, Timestamp::now());
-        if phase == Phase::Action && !trial.sent.borrow().contains(&place) {
-            trial.sent.borrow_mut().push(place);
-        }
         let outcome = match request {
             Ok(request) => self.rehearsal.client.send(request, limits::RESPONSE_BYTES).await,
             Err(cause) => Outcome::NotSent(cause),
         };
-        if phase == Phase::Compensate {
-            trial.sent.borrow_mut().retain(|other| *other != place);
+        let reading = trial.saga.borrow_mut().read_answer(place, phase, &outcome, environment);
+        let mut sent = trial.sent.borrow_mut();
+        match phase {
+            Phase::Compensate => sent.retain(|other| *other != place),
+            Phase::Action if !matches!(reading, Reading::Refused(_)) && !sent.contains(&place) => {
+                sent.push(place)
+            }
+            Phase::Action => {}
         }
-        trial.saga.borrow_mut().read_answer(place, phase, &outcome, environment)
+        reading
     }
 
-    /// As a saga would, it undoes nothing once the pivot has been called.
+    /// As a saga would, it undoes nothing once the pivot may have taken effect.
     async fn undo_all(&self, trial: &Trial) -> Result<(), String> {
         let (sent, mut undone) = (trial.sent.take(), Ok(()));
         let can_undo = sent.iter().all(|place| self.definition.can_undo_after(place.step));
@@ -232,7 +235,7 @@ impl<const UNDOES: bool> Subject for Step<'_, UNDOES> {
         true => ["repeat the compensation", "race copies of the compensation"],
         false => ["repeat the action", "race copies of the action"],
     };
-    const TWICE: Option<Rule> = if UNDOES { Some(Rule::UndoneTwice) } else { None };
+    const TWICE: Rule = if UNDOES { Rule::UndoneTwice } else { Rule::NoGuard };
 
     async fn begin(&self) -> Result<Trial, String> {
         let nonce = uuid::Uuid::new_v4().simple().to_string();

@@ -42,12 +42,15 @@ pub struct KeyedEndpoint {
     pub method: Method,
     pub url: String,
     pub headers: Vec<(String, String)>,
+    /// Those that the URL and the headers were made from.
+    pub variables: Vec<String>,
 }
 
 struct Consumer<'a> {
     rehearsal: &'a Rehearsal<'a>,
     courier: Courier<'a>,
     sample: &'a Sample,
+    is_behind_a_broker: bool,
 }
 
 struct Endpoint<'a>(&'a Rehearsal<'a>, &'a KeyedEndpoint);
@@ -65,7 +68,16 @@ impl<'a> Rehearsal<'a> {
             Sheet { subject: format!("route {}", route.name), host: Sample::host(route), checks: Vec::new() };
         let courier =
             Courier::outward(route, service, self.environment, &self.client).expect("the route has a host");
-        self.check_once(&Consumer { rehearsal: self, courier, sample }, &mut sheet).await;
+        self.check_once(
+            &Consumer {
+                rehearsal: self,
+                courier,
+                sample,
+                is_behind_a_broker: matches!(route.to, Destination::Broker(_)),
+            },
+            &mut sheet,
+        )
+        .await;
         sheet.checks
     }
 
@@ -102,6 +114,14 @@ impl Subject for Consumer<'_> {
         })
     }
 
+    fn vouch_for_races(&self) -> Checked {
+        if self.is_behind_a_broker {
+            Err(unjudged("nothing broke, but a broker may hand copies over one at a time"))
+        } else {
+            Ok(())
+        }
+    }
+
     async fn send(&self, event: &Event) -> Reading {
         // As a replay, so that no broker drops the copies.
         match self.courier.deliver(event, true).await {
@@ -114,7 +134,7 @@ impl Subject for Consumer<'_> {
 
 impl Endpoint<'_> {
     async fn request(&self, key: &str, body: &str) -> Outcome {
-        let Self(rehearsal, KeyedEndpoint { method, url, headers }) = self;
+        let Self(rehearsal, KeyedEndpoint { method, url, headers, .. }) = self;
         let own = [("content-type", "application/json"), ("idempotency-key", key)]
             .map(|(name, value)| (name.to_owned(), value.to_owned()));
         let headers = own.into_iter().chain(headers.iter().cloned()).collect();
@@ -171,7 +191,8 @@ impl Subject for Endpoint<'_> {
                 return Reading::Unknown(why);
             }
         };
-        let (said, got) = (one_line(&answer.describe()), (answer.status, answer.body));
+        let said = self.0.environment.scrub(&answer.describe(), self.1.variables.iter().map(String::as_str));
+        let (said, got) = (one_line(&said), (answer.status, answer.body));
         match got.0.as_u16() {
             200..=299 if *trial.first_answer.borrow_mut().get_or_insert(got.clone()) == got => Reading::Done,
             200..=299 => Reading::Refused(format!("another answer than the first: {said}")),
