@@ -102,7 +102,9 @@ impl Node {
         let is_settled =
             moves.is_empty() && self.member.held().all(|(.., is_open)| is_open) && !stop.is_cancelled();
         if is_settled && std::mem::replace(&mut self.reported, share) != share {
-            tracing::info!( node = %self.offer.name, nodes = share.0,
+            tracing::info!(
+                node = %self.offer.name,
+                nodes = share.0,
                 "this node holds {} of {} leases",
                 share.1,
                 self.offer.leases.len()

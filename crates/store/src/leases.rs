@@ -56,8 +56,13 @@ impl Store {
         Ok(roster)
     }
 
+    /// For a process that is not a node. On SQLite, a killed node's row stays until the next one starts.
+    pub async fn live_roster(&self) -> Result<Roster> {
+        if self.live_nodes().await? > 0 { self.roster().await } else { Ok(Roster::default()) }
+    }
+
     pub(crate) async fn check_not_running(&self, lease: &str, what: &str) -> Result<()> {
-        match self.live_nodes().await? > 0 && self.roster().await?.is_offered(lease) {
+        match self.live_roster().await?.is_offered(lease) {
             true => Err(Error::Refused(format!("a running node still has the {what} in its configuration"))),
             false => Ok(()),
         }

@@ -25,16 +25,18 @@ pub struct Handled {
     pub at: Timestamp,
 }
 
-/// SQL: `WITH` the distinct `name`s in a column that leads an index. It hops through the index, however many rows there are.
-fn with_names(table: &str, column: &str) -> String {
-    format!(
-        "WITH RECURSIVE names (name) AS (
-             SELECT min({column}) FROM estorno.{table}
-             UNION ALL SELECT (SELECT min(t.{column}) FROM estorno.{table} t WHERE t.{column} > names.name) FROM names WHERE name IS NOT NULL)"
-    )
-}
-
 impl Store {
+    /// The values of a column that leads an index. It hops through the index, however many rows there are.
+    async fn distinct(&self, table: &str, column: &str) -> Result<Vec<String>> {
+        let select = sql!(
+            "WITH RECURSIVE names (name) AS (
+                 SELECT min({column}) FROM estorno.{table}
+                 UNION ALL SELECT (SELECT min(t.{column}) FROM estorno.{table} t WHERE t.{column} > names.name) FROM names WHERE name IS NOT NULL)
+             SELECT name FROM names WHERE name IS NOT NULL"
+        );
+        self.0.read(select).await?.decode(Row::take)
+    }
+
     /// SQL: the event `o` has one of the values in `$1`.
     fn is_linked(&self, link: Link) -> String {
         match link {
@@ -94,13 +96,8 @@ impl Store {
 
     /// By any consumer.
     pub async fn handlings(&self, events: &[String]) -> Result<Vec<Handled>> {
-        let (names, is_wanted) = (with_names("inbox", "consumer"), self.0.is_in("message_id", "$1"));
-        let consumers: Vec<String> = self
-            .0
-            .read(sql!("{names} SELECT name FROM names WHERE name IS NOT NULL"))
-            .await?
-            .decode(Row::take)?;
-        let is_known = self.0.is_in("consumer", "$2");
+        let consumers = self.distinct("inbox", "consumer").await?;
+        let (is_wanted, is_known) = (self.0.is_in("message_id", "$1"), self.0.is_in("consumer", "$2"));
         let select = sql!(
             "SELECT message_id, consumer, processed_at FROM estorno.inbox WHERE {is_wanted} AND {is_known}",
             Param::texts(events),
@@ -118,12 +115,7 @@ impl Store {
         correlation_ids: &[String],
         limit: usize,
     ) -> Result<Vec<(SagaKey, String)>> {
-        let names = with_names("sagas", "name");
-        let names: Vec<String> = self
-            .0
-            .read(sql!("{names} SELECT name FROM names WHERE name IS NOT NULL"))
-            .await?
-            .decode(Row::take)?;
+        let names = self.distinct("sagas", "name").await?;
         let [is_known, has_id, has_correlation] = [("name", "$1"), ("id", "$2"), ("correlation_id", "$3")]
             .map(|(column, list)| self.0.is_in(column, list));
         let (is_own, columns) = (self.0.is_in("id", "$3"), "name, id, correlation_id");

@@ -31,17 +31,14 @@ pub fn run(options: &Options) -> Outcome {
     });
     warnings(&config, &sagas).into_iter().chain(unheard).for_each(|warning| eprintln!("warning: {warning}"));
     let routes: Vec<_> = config.routes.iter().map(|route| &route.name).collect();
-    options.report(
-        &json!({"valid": true, "problems": [], "routes": routes, "sagas": sagas.keys().collect::<Vec<_>>(), "flows": Vec::from_iter(flows.keys())}),
-        || {
-            format!(
-                "{} is valid: {}, {}{}.",
-                options.config.display(),
-                count(routes.len(), "route"),
-                count(sagas.len(), "saga"), if flows.is_empty() { String::new() } else { format!(", {}", count(flows.len(), "flow")) }
-            )
-        },
-    )
+    let (saga_names, flow_names) = (Vec::from_iter(sagas.keys()), Vec::from_iter(flows.keys()));
+    let report =
+        json!({"valid": true, "problems": [], "routes": routes, "sagas": saga_names, "flows": flow_names});
+    options.report(&report, || {
+        let mut counts = vec![count(routes.len(), "route"), count(sagas.len(), "saga")];
+        counts.extend((!flows.is_empty()).then(|| count(flows.len(), "flow")));
+        format!("{} is valid: {}.", options.config.display(), counts.join(", "))
+    })
 }
 
 /// None is an error, since another process may have the route or the saga, and older sagas another definition.

@@ -89,7 +89,10 @@ pub(super) fn load(basics: &Basics) -> Outcome<Flows> {
 }
 
 fn find(basics: &Basics, name: &str) -> Outcome<Arc<Flow>> {
-    let flows = load(basics)?;
+    find_among(&load(basics)?, basics, name)
+}
+
+fn find_among(flows: &Flows, basics: &Basics, name: &str) -> Outcome<Arc<Flow>> {
     flows.get(name).cloned().ok_or_else(|| {
         let hint = nearest(name, flows.keys().map(String::as_str));
         let hint = hint.map_or(format!("{} has no file", basics.flows.path.display()), |found| {
@@ -107,12 +110,12 @@ pub async fn run(options: &Options, command: Command) -> Outcome {
     let (services, basics) = super::connect_to_all(options).await?;
     match command {
         Command::List { name, state, limit } => {
-            name.iter().try_for_each(|name| find(&basics, name).map(drop))?;
+            let flows = load(&basics)?;
+            name.iter().try_for_each(|name| find_among(&flows, &basics, name).map(drop))?;
             let instances = services
                 .store
                 .instances(&FlowFilter { flow: name, state, ..FlowFilter::default() }, limit)
                 .await?;
-            let flows = load(&basics)?;
             options.report(&instances, || describe_list(&instances, &flows))?;
             super::note_limit(instances.len(), limit);
             Ok(())

@@ -1,9 +1,6 @@
 //! `estorno routes`.
 
-use estorno_core::{
-    config::Basics,
-    leases::{Roster, route_lease},
-};
+use estorno_core::{config::Basics, leases::route_lease};
 use estorno_store::{RouteStatus, Store};
 use serde::Serialize;
 use serde_json::json;
@@ -56,13 +53,8 @@ pub async fn run(options: &Options, command: Command) -> Outcome {
     options.report(&json!({"route": name, "result": done}), || format!("The route `{name}` is {done}."))
 }
 
-/// On SQLite, a killed node's row stays until the next one starts.
-pub(super) async fn roster(store: &Store) -> Outcome<Roster> {
-    Ok(if store.live_nodes().await? > 0 { store.roster().await? } else { Roster::default() })
-}
-
 pub(super) async fn list(store: &Store, basics: &Basics) -> Outcome<Vec<RouteReport>> {
-    let roster = roster(store).await?;
+    let roster = store.live_roster().await?;
     let report = |status: RouteStatus| {
         let configured =
             basics.route_names.contains(&status.name) || roster.is_offered(&route_lease(&status.name));

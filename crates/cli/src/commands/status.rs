@@ -64,7 +64,7 @@ pub async fn run(options: &Options) -> Outcome {
     let routes = routes::list(&store, &basics).await?;
     let is_new = |name: &&String| routes.iter().all(|route| route.status.name != **name);
     let new_routes: Vec<_> = basics.route_names.iter().filter(is_new).collect();
-    let members = members(&routes::roster(&store).await?);
+    let members = members(&store.live_roster().await?);
     let (nodes, unrouted, sagas) = (members.len(), store.count_unrouted().await?, store.count_sagas().await?);
 
     let mut problems: Vec<_> = routes.iter().flat_map(route_problems).collect();

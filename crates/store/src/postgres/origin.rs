@@ -54,7 +54,7 @@ pub(super) async fn adopt_copy(postgres: &Postgres) -> Result<bool> {
              WHERE EXISTS (TABLE claimed)
          )
          SELECT estorno.mark_origin($1) WHERE EXISTS (TABLE claimed)",
- format!("{:032x}", rand::random::<u128>())
+        format!("{:032x}", rand::random::<u128>())
     );
     Ok(!postgres.write(adopt).await?.is_empty())
 }
