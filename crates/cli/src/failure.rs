@@ -11,6 +11,10 @@ pub enum Failure {
     /// Wrong usage or configuration.
     Usage(Vec<String>),
     Failed(String),
+    /// What was named does not exist.
+    Missing(String),
+    /// A database cannot answer now.
+    Unavailable(String),
     /// The report, which has been printed, shows a problem.
     Found,
 }
@@ -23,7 +27,7 @@ impl Failure {
     pub fn report(self) -> ExitCode {
         let (status, messages) = match self {
             Self::Usage(messages) => (2, messages),
-            Self::Failed(message) => (1, vec![message]),
+            Self::Failed(message) | Self::Missing(message) | Self::Unavailable(message) => (1, vec![message]),
             Self::Found => (1, Vec::new()),
         };
         messages.iter().for_each(|message| eprintln!("error: {message}"));
@@ -45,13 +49,17 @@ impl From<Problem> for Failure {
 
 impl From<estorno_store::Error> for Failure {
     fn from(error: estorno_store::Error) -> Self {
-        Self::Failed(error.to_string())
+        match error {
+            estorno_store::Error::Refused(message) => Self::Failed(message),
+            estorno_store::Error::Missing(message) => Self::Missing(message),
+            other => Self::Unavailable(other.to_string()),
+        }
     }
 }
 
 impl From<estorno_engine::services::Unknown> for Failure {
     fn from(unknown: estorno_engine::services::Unknown) -> Self {
-        Self::Failed(unknown.to_string())
+        Self::Unavailable(unknown.to_string())
     }
 }
 

@@ -2,13 +2,16 @@
 
 mod api;
 mod commands;
+mod console;
 mod demo;
 mod failure;
+mod operator;
 mod output;
+mod telemetry;
 
 use std::{path::PathBuf, process::ExitCode};
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::{commands::*, failure::Outcome};
 
@@ -20,7 +23,8 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[command(
     name = "estorno",
     version,
-    after_help = "Exit status: 0 fine, 1 failed or found a problem, 2 wrong usage or configuration."
+    after_help = "New here? Try `estorno demo --serve`, and then `estorno init`. `estorno COMMAND --help` has examples.\n\n\
+                  Exit status: 0 fine, 1 failed or found a problem, 2 wrong usage or configuration."
 )]
 struct Cli {
     #[command(flatten)]
@@ -34,7 +38,7 @@ struct Options {
     /// The configuration file
     #[arg(short, long, global = true, value_name = "FILE", default_value = "estorno.toml")]
     config: PathBuf,
-    /// Report in JSON
+    /// Report in JSON; `run` logs in it
     #[arg(long, global = true)]
     json: bool,
 }
@@ -51,10 +55,12 @@ enum Command {
     Check,
     /// Print the JSON Schema of the configuration, a saga or a flow, for an editor
     Schema(schema::Args),
-    /// Run the relay, the orchestrator, the proxies and the API
+    /// Run the relay, the orchestrator, the proxies, the API and the console
     Run,
     /// Show where routes, sagas and flows stand
     Status,
+    /// Check the database, the brokers and the configuration, and say how to fix what is wrong
+    Doctor,
     /// Manage routes' stored progress
     #[command(subcommand)]
     Routes(routes::Command),
@@ -81,6 +87,12 @@ enum Command {
     Idempotency(idempotency::Command),
     /// Apply retention once, for a database with no running node
     Purge,
+    /// Print the script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+fn command() -> clap::Command {
+    examples::add_to_subcommands(Cli::command(), "")
 }
 
 async fn dispatch(Cli { options, command }: Cli) -> Outcome {
@@ -92,6 +104,7 @@ async fn dispatch(Cli { options, command }: Cli) -> Outcome {
         Command::Schema(args) => schema::run(args),
         Command::Run => run::run(&options).await,
         Command::Status => status::run(&options).await,
+        Command::Doctor => doctor::run(&options).await,
         Command::Routes(command) => routes::run(&options, command).await,
         Command::Sources(command) => sources::run(&options, command).await,
         Command::Events(command) => events::run(&options, command).await,
@@ -102,11 +115,16 @@ async fn dispatch(Cli { options, command }: Cli) -> Outcome {
         Command::Audit(args) => audit::run(&options, args).await,
         Command::Rehearse(args) => rehearse::run(&options, args).await,
         Command::Purge => purge::run(&options).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "estorno", &mut script);
+            output::print(&String::from_utf8_lossy(&script))
+        }
     }
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = Cli::from_arg_matches(&command().get_matches()).unwrap_or_else(|error| error.exit());
     let runtime = tokio::runtime::Runtime::new().expect("the system should allow a few threads");
     let outcome = runtime.block_on(dispatch(cli));
     // A write to a full pipe must not keep the process alive.

@@ -11,6 +11,9 @@ use crate::{
     text,
 };
 
+/// The header of W3C Trace Context.
+pub const TRACEPARENT: &str = "traceparent";
+
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Event {
     /// Its place in the outbox. One that came from a broker has a negative number of its route's.
@@ -32,7 +35,7 @@ pub struct Event {
 }
 
 /// What ties an event to others.
-#[derive(Debug, Clone, Default, serde::Serialize)]
+#[derive(Debug, Clone, Default, serde::Serialize, utoipa::ToSchema)]
 pub struct Mention {
     pub id: String,
     pub topic: String,

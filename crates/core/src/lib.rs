@@ -3,6 +3,7 @@
 //! This crate is internal and its API changes between releases.
 
 pub mod audit;
+pub mod checkup;
 pub mod config;
 pub mod environment;
 pub mod event;

@@ -57,6 +57,8 @@ pub const PROBE_BYTES: usize = 1 << 20;
 
 /// The most rows that a list shows, and the most sagas of one repair.
 pub const LISTED: usize = 100_000;
+/// Of a list over HTTP.
+pub const PAGE: usize = 1000;
 
 /// Longer errors are cut before they are stored or logged.
 pub const ERROR_CHARS: usize = 500;

@@ -1,7 +1,11 @@
 //! Group commit: whatever gathered during one commit goes into the next.
 
+use std::time::Instant;
+
 use estorno_store::{Error, KeyWrite, Letter, Result, SagaWrite, Store};
 use tokio::sync::{mpsc, oneshot};
+
+use crate::telemetry::note_commit;
 
 const GROUP: usize = 512;
 
@@ -40,7 +44,10 @@ impl<W: Write> Committer<W> {
             let mut group = Vec::new();
             while queue.recv_many(&mut group, GROUP).await > 0 {
                 let (writes, replies): (Vec<_>, Vec<Reply>) = group.drain(..).unzip();
-                for (reply, result) in replies.into_iter().zip(commit(&store, &writes).await) {
+                let started = Instant::now();
+                let results = commit(&store, &writes).await;
+                note_commit(started.elapsed());
+                for (reply, result) in replies.into_iter().zip(results) {
                     let _ = reply.send(result);
                 }
             }

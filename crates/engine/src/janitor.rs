@@ -1,4 +1,4 @@
-//! Applies retention, on one node at a time.
+//! Applies retention and surveys the outbox, on one node at a time.
 
 use std::time::{Duration, Instant};
 
@@ -9,6 +9,7 @@ use crate::{Context, throttle::Throttle};
 pub(crate) const LEASE: &str = "janitor";
 /// A pass over a large backlog that cannot be deleted yet takes at most this share of the time.
 const REST_PER_WORK: u32 = 10;
+const SURVEY_GAP: Duration = Duration::from_secs(5);
 
 pub(crate) async fn run(context: Context, retention: Retention) {
     let shortest = retention.outbox.min(retention.idempotency).min(retention.steps.unwrap_or(Duration::MAX));
@@ -30,5 +31,15 @@ pub(crate) async fn run(context: Context, retention: Retention) {
             tokio::time::sleep(rest.max(gap)).await;
         }
     };
-    context.stop.run_until_cancelled(passes).await;
+    let surveys = async {
+        loop {
+            drop(context.leases.hold(LEASE).await);
+            let started = Instant::now();
+            if let Err(error) = context.store.survey_outbox().await {
+                throttle.warn(format_args!("cannot look for unrouted events: {error}"));
+            }
+            tokio::time::sleep(SURVEY_GAP.max(started.elapsed() * REST_PER_WORK)).await;
+        }
+    };
+    context.stop.run_until_cancelled(async { tokio::join!(passes, surveys) }).await;
 }

@@ -4,6 +4,7 @@
 
 pub mod audit;
 pub mod capture;
+pub mod checkup;
 mod committer;
 pub mod files;
 mod flows;
@@ -16,7 +17,8 @@ pub mod rehearse;
 mod relay;
 pub mod services;
 mod tables;
-mod throttle;
+pub mod telemetry;
+pub mod throttle;
 pub mod trace;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
@@ -139,6 +141,10 @@ impl Engine {
 
     pub fn store(&self) -> &Store {
         &self.context.store
+    }
+
+    pub fn services(&self) -> &Arc<Services> {
+        &self.services
     }
 
     pub fn orchestrator(&self) -> &Arc<Orchestrator> {

@@ -10,7 +10,7 @@ use serde::Serialize;
 const PATIENCE: Duration = Duration::from_secs(30);
 
 /// What could not be found out. It never counts as fine.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, thiserror::Error)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, thiserror::Error, utoipa::ToSchema)]
 #[error("cannot read `{service}`: {cause}")]
 pub struct Unknown {
     pub service: String,

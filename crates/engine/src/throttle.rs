@@ -10,7 +10,7 @@ const PERIOD: Duration = Duration::from_secs(30);
 const LINES_PER_PERIOD: u64 = 5;
 
 #[derive(Default)]
-pub(crate) struct Throttle(Mutex<Period>);
+pub struct Throttle(Mutex<Period>);
 
 #[derive(Default)]
 struct Period {

@@ -11,7 +11,8 @@ use serde::Serialize;
 use crate::services::{Services, Unknown};
 
 /// What the id that a trace starts from stands for.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Deserialize, utoipa::ToSchema)]
+#[serde(rename_all = "snake_case")]
 pub enum By {
     Event,
     Correlation,
@@ -19,7 +20,7 @@ pub enum By {
     Saga,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, utoipa::ToSchema)]
 pub struct Trace {
     pub timeline: Vec<Moment>,
     pub flows: Vec<Instance>,
@@ -29,7 +30,7 @@ pub struct Trace {
     pub truncated: bool,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, utoipa::ToSchema)]
 pub struct Moment {
     pub at: Timestamp,
     pub service: String,
@@ -37,7 +38,7 @@ pub struct Moment {
     pub what: What,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, utoipa::ToSchema)]
 #[serde(tag = "what", rename_all = "snake_case")]
 pub enum What {
     Written {
@@ -66,7 +67,7 @@ pub enum What {
 }
 
 /// On a route of the event's own service, or on one that took it from a broker and set it aside.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, utoipa::ToSchema)]
 pub struct RouteState {
     pub service: String,
     #[serde(flatten)]

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
-use estorno_core::relay::Checkpoint;
+use estorno_core::{checkup::Finding, relay::Checkpoint};
 
 use crate::{
     Cursor, KeyWrite, Result, SagaWrite, Token,
@@ -41,6 +41,11 @@ pub(crate) trait Dialect {
     fn cursor_at_end(&self) -> (&'static str, String);
     /// The event belongs to the window that `cursor` is in.
     fn in_window(&self, cursor: &Cursor, statement: &mut Statement) -> String;
+    /// No more than the lowest `seq` that is ahead of any route `r` for which `chosen` holds.
+    fn first_ahead(&self, chosen: &str) -> String;
+    /// A number such that every event which commits from now on [`Self::is_after`] it.
+    fn settled_end(&self) -> &'static str;
+    fn is_after(&self, end: &str) -> String;
 
     /// Turns a route's topic into what [`Self::topic_matches`] takes a list of.
     fn pattern(&self, topic: &str) -> String;
@@ -74,6 +79,9 @@ pub(crate) trait Backend: Dialect + Send + Sync {
     async fn adopt_copy(&self) -> Result<bool> {
         Ok(false)
     }
+
+    /// The server's settings and sessions, as far as they bear on Estorno.
+    async fn examine(&self) -> Result<Vec<Finding>>;
 
     async fn read(&self, statement: Statement) -> Result<Vec<Row>>;
     async fn probe(&self, query: &str) -> Result<Vec<Vec<String>>>;

@@ -27,6 +27,9 @@ pub enum Error {
     /// The lease was lost, or the stored state is not the one in memory. Nothing was written.
     #[error("the stored state has moved on")]
     Stale,
+    /// What an operator named does not exist.
+    #[error("{0}")]
+    Missing(String),
     /// What an operator asked for cannot be done.
     #[error("{0}")]
     Refused(String),

@@ -5,14 +5,15 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Error, Result, Store,
+    Bookmark, Error, Listed, Result, Store,
     copies::{COPIED_EVENT, WITH_COPY, take_copy},
+    flows::IS_A_ROUTE,
     outbox::{event_columns, take_event},
     sql::{Param, Rows, Statement, sql},
 };
 
 /// Where an event stands on one route.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum DeliveryState {
     Pending,
@@ -38,7 +39,7 @@ impl DeliveryState {
     ];
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, utoipa::ToSchema)]
 pub struct Delivery {
     pub route: Option<String>,
     pub state: DeliveryState,
@@ -47,7 +48,7 @@ pub struct Delivery {
     pub error: Option<String>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, utoipa::ToSchema)]
 pub struct EventSummary {
     pub id: String,
     pub topic: String,
@@ -55,6 +56,16 @@ pub struct EventSummary {
     pub created_at: Option<Timestamp>,
     #[serde(flatten)]
     pub delivery: Delivery,
+    /// Which part of the list it is in, and its place there.
+    #[serde(skip)]
+    place: [i64; 2],
+}
+
+impl Listed for EventSummary {
+    fn bookmark(&self) -> Bookmark {
+        let route = self.delivery.route.as_deref().unwrap_or_default();
+        Bookmark { numbers: self.place, ..Bookmark::at(Timestamp::UNIX_EPOCH, [route, ""]) }
+    }
 }
 
 /// Every condition that is set must hold.
@@ -66,6 +77,8 @@ pub struct EventFilter {
     pub key: Option<String>,
     pub since: Option<Timestamp>,
     pub until: Option<Timestamp>,
+    /// For a list.
+    pub after: Option<Bookmark>,
 }
 
 /// Names a held event whose outbox row was deleted, or that came with no id, so that it can still be repaired.
@@ -92,7 +105,9 @@ impl Store {
         if let Some(topic) = &filter.topic {
             conditions.push(self.0.topic_matches(&statement.bind(Param::texts([self.0.pattern(topic)]))));
         }
-        conditions.extend(filter.key.as_deref().map(|key| format!("o.key = {}", statement.bind(key))));
+        conditions.extend(
+            filter.key.iter().map(|key| self.0.is_in_hashed("o.key", &statement.bind(Param::texts([key])))),
+        );
         conditions.extend(filter.since.map(|time| format!("o.created_at >= {}", statement.bind(time))));
         conditions.extend(filter.until.map(|time| format!("o.created_at < {}", statement.bind(time))));
         Ok(conditions.join(" AND "))
@@ -105,62 +120,95 @@ impl Store {
         states: &[DeliveryState],
         limit: usize,
     ) -> Result<Vec<EventSummary>> {
-        let mut found = Vec::new();
-        for &state in
-            states.iter().filter(|&&state| state != DeliveryState::Unrouted || filter.route.is_none())
-        {
-            let is_aside =
-                !matches!(state, DeliveryState::Pending | DeliveryState::Delivered | DeliveryState::Unrouted);
-            for with_event in [WITH_OUTBOX].into_iter().chain(is_aside.then_some(WITH_COPY)) {
-                found.extend(self.deliveries_in(state, with_event, filter, limit - found.len()).await?);
+        let parts =
+            DeliveryState::ALL.into_iter().flat_map(|state| [(state, WITH_OUTBOX), (state, WITH_COPY)]);
+        let (mut found, first) = (Vec::new(), filter.after.as_ref().map_or(0, |after| after.numbers[0]));
+        for (part, (state, with_event)) in (0..).zip(parts) {
+            let is_possible = match state {
+                DeliveryState::Unrouted => with_event == WITH_OUTBOX && filter.route.is_none(),
+                DeliveryState::Pending | DeliveryState::Delivered => with_event == WITH_OUTBOX,
+                _ => true,
+            };
+            if part >= first && is_possible && states.contains(&state) && found.len() < limit {
+                found.extend(
+                    self.deliveries_in((part, state, with_event), filter, limit - found.len()).await?,
+                );
             }
         }
         Ok(found)
     }
 
+    /// No pending event has a lower `seq`. It spares a list the walk over all that has been delivered.
+    async fn first_pending(&self, route: Option<&str>) -> Result<i64> {
+        let ahead = self.0.first_ahead(&format!(
+            "r.broker_group IS NULL AND {IS_A_ROUTE} AND r.name = coalesce($1, r.name)"
+        ));
+        let select = sql!("SELECT {ahead}, (SELECT min(seq) FROM estorno.replays)", route);
+        let mut row = self.0.read(select).await?.one()?;
+        Ok([row.take::<Option<i64>>()?, row.take()?].into_iter().flatten().min().unwrap_or(i64::MAX))
+    }
+
     async fn deliveries_in(
         &self,
-        state: DeliveryState,
-        with_event: &str,
+        (part, state, with_event): (i64, DeliveryState, &str),
         filter: &EventFilter,
         limit: usize,
     ) -> Result<Vec<EventSummary>> {
-        let (passed, owed) = (self.0.passed(), self.owed());
+        let (passed, owed, mut statement) = (self.0.passed(), self.owed(), sql!("", limit));
         let on_route = format!(
-            "r.name, 0, NULL, NULL FROM estorno.outbox o, estorno.routes r WHERE {owed} AND {HAS_NO_ROW_ASIDE}"
+            "0, NULL, NULL FROM estorno.outbox o CROSS JOIN estorno.routes r WHERE {owed} AND {HAS_NO_ROW_ASIDE}"
         );
-        let (id, rest, order) = match state {
+        let (id, place, rest) = match state {
             DeliveryState::Pending => {
-                ("o.id", format!("{on_route} AND (NOT {passed} OR {IS_REPLAYING})"), "o.seq")
+                let first = if filter.ids.is_empty() {
+                    self.first_pending(filter.route.as_deref()).await?
+                } else {
+                    0
+                };
+                let first = statement.bind(first);
+                (
+                    "o.id",
+                    "o.seq",
+                    format!("{on_route} AND o.seq >= {first} AND (NOT {passed} OR {IS_REPLAYING})"),
+                )
             }
             DeliveryState::Delivered => {
-                ("o.id", format!("{on_route} AND {passed} AND NOT {IS_REPLAYING}"), "o.seq DESC")
+                ("o.id", "o.seq", format!("{on_route} AND {passed} AND NOT {IS_REPLAYING}"))
             }
-            DeliveryState::Unrouted => (
-                "o.id",
-                format!("NULL, 0, NULL, NULL FROM estorno.outbox o WHERE NOT {}", self.routed()),
-                "o.seq",
-            ),
+            DeliveryState::Unrouted => {
+                let is_unrouted = self.is_unrouted(&self.last_survey().await?, &mut statement);
+                // `+ 0` keeps the plan off the primary key, which would scan the whole table.
+                ("o.id", "o.seq + 0", format!("0, NULL, NULL FROM estorno.outbox o WHERE {is_unrouted}"))
+            }
             aside => {
                 let name = format!("{aside:?}").to_lowercase();
                 (
                     HELD_ID,
-                    format!(
-                        "r.name, h.attempts, h.retry_at, h.error FROM {HELD} {with_event} WHERE h.state = '{name}'"
-                    ),
                     "abs(h.seq)",
+                    format!(
+                        "h.attempts, h.retry_at, h.error FROM {HELD} {with_event} WHERE h.state = '{name}'"
+                    ),
                 )
             }
         };
-        let mut statement = sql!("", limit);
-        let conditions = self.conditions(filter, id, &mut statement).await?;
+        let route = if state == DeliveryState::Unrouted { "CAST(NULL AS text)" } else { "r.name" };
+        let (direction, beyond) =
+            if state == DeliveryState::Delivered { ("DESC", "<") } else { ("ASC", ">") };
+        let mut conditions = self.conditions(filter, id, &mut statement).await?;
+        if let Some(after) = filter.after.as_ref().filter(|after| after.numbers[0] == part) {
+            let (last, name) = (statement.bind(after.numbers[1]), statement.bind(after.names[0].as_str()));
+            conditions +=
+                &format!(" AND {place} {beyond}= {last} AND ({place} {beyond} {last} OR {route} > {name})");
+        }
         let columns = [id, "coalesce(o.topic, '')", "o.key"]
             .map(|column| self.0.start_of(column, limits::ATTRIBUTE_BYTES))
             .join(", ");
-        statement.sql =
-            format!("SELECT {columns}, o.created_at, {rest} AND {conditions} ORDER BY {order} LIMIT $1");
+        statement.sql = format!(
+            "SELECT {place}, {columns}, o.created_at, {route}, {rest} AND {conditions} ORDER BY 1 {direction}, 6 LIMIT $1"
+        );
         self.0.read(statement).await?.decode(|row| {
             Ok(EventSummary {
+                place: [part, row.take()?],
                 id: row.take::<Option<_>>()?.unwrap_or_default(),
                 topic: row.take::<Option<_>>()?.unwrap_or_default(),
                 key: row.take()?,
@@ -186,11 +234,6 @@ impl Store {
         let copy =
             sql!("SELECT {COPIED_EVENT} FROM estorno.held h {WITH_COPY} WHERE {HELD_ID} = $1 LIMIT 1", id);
         Ok(self.0.read(copy).await?.decode(take_copy)?.pop())
-    }
-
-    pub async fn count_unrouted(&self) -> Result<u64> {
-        let routed = self.routed();
-        self.0.read(sql!("SELECT count(*) FROM estorno.outbox o WHERE NOT {routed}")).await?.one()?.take()
     }
 
     /// Gives held and parked events a fresh allowance of attempts, starting now. Returns how many.

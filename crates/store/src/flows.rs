@@ -15,7 +15,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::{
-    Error, Result, Store, Token,
+    Bookmark, Error, Listed, Result, Store, Token,
     outbox::KIND,
     sql::{Param, Row, Rows, Statement, millis, sql, to_json},
 };
@@ -32,9 +32,16 @@ pub struct FlowFilter {
     pub correlation_ids: Vec<String>,
     /// Only those that have not ended, and whose deadline is before this.
     pub due_before: Option<Timestamp>,
+    pub after: Option<Bookmark>,
 }
 
-#[derive(Debug, Serialize)]
+impl Listed for Instance {
+    fn bookmark(&self) -> Bookmark {
+        Bookmark::at(self.started_at, [&self.correlation_id, &self.flow])
+    }
+}
+
+#[derive(Debug, Serialize, utoipa::ToSchema)]
 pub struct FlowStatus {
     pub name: String,
     pub open: u64,
@@ -178,9 +185,13 @@ impl Store {
             conditions
                 .push(self.0.is_in("correlation_id", &select.bind(Param::texts(&filter.correlation_ids))));
         }
+        if let Some(Bookmark { time, names: [id, flow], .. }) = &filter.after {
+            let last = select.bind_rows([[(*time).into(), id.as_str().into(), flow.as_str().into()]]);
+            conditions.push(format!("(started_at, correlation_id, flow) < {last}"));
+        }
         let conditions = conditions.join(" AND ");
         select.sql = format!(
-            "SELECT {COLUMNS} FROM estorno.flows WHERE {conditions} ORDER BY started_at DESC LIMIT $1"
+            "SELECT {COLUMNS} FROM estorno.flows WHERE {conditions} ORDER BY started_at DESC, correlation_id DESC, flow DESC LIMIT $1"
         );
         self.0.read(select).await?.decode(take_instance)
     }

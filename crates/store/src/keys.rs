@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use crate::{
-    Result, Store,
+    Bookmark, Listed, Result, Store,
     sql::{Row, Rows, Statement, sql},
 };
 
@@ -40,7 +40,7 @@ pub enum KeyChange {
     Release,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, utoipa::ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum KeyState {
     Running,
@@ -48,7 +48,7 @@ pub enum KeyState {
     Finished,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, utoipa::ToSchema)]
 pub struct KeySummary {
     pub key: String,
     pub scope: String,
@@ -65,6 +65,13 @@ pub struct KeyFilter {
     pub key: Option<String>,
     pub scope: Option<String>,
     pub only_unknown: bool,
+    pub after: Option<Bookmark>,
+}
+
+impl Listed for KeySummary {
+    fn bookmark(&self) -> Bookmark {
+        Bookmark::at(self.created_at, [&self.key, &self.scope])
+    }
 }
 
 const IS_RUNNING: &str = "EXISTS (SELECT 1 FROM estorno.nodes n
@@ -77,6 +84,10 @@ impl KeyFilter {
         conditions.extend(self.key.as_deref().map(|key| format!("key = {}", statement.bind(key))));
         conditions.extend(self.scope.as_deref().map(|scope| format!("scope = {}", statement.bind(scope))));
         conditions.extend(self.only_unknown.then(|| format!("status IS NULL AND NOT {IS_RUNNING}")));
+        if let Some(Bookmark { time, names: [key, scope], .. }) = &self.after {
+            let last = statement.bind_rows([[(*time).into(), key.as_str().into(), scope.as_str().into()]]);
+            conditions.push(format!("(created_at, key, scope) > {last}"));
+        }
         conditions.join(" AND ")
     }
 }
@@ -117,7 +128,7 @@ impl Store {
         let conditions = filter.conditions(&mut select);
         select.sql = format!(
             "SELECT status, {IS_RUNNING}, key, scope, request, error, created_at FROM estorno.idempotency i
-             WHERE {conditions} ORDER BY created_at LIMIT $1"
+             WHERE {conditions} ORDER BY created_at, key, scope LIMIT $1"
         );
         self.0.read(select).await?.decode(|row: &mut Row| {
             let status: Option<u32> = row.take()?;

@@ -6,6 +6,7 @@
 mod agenda;
 mod audit;
 mod backend;
+mod bookmark;
 mod capture;
 mod copies;
 mod definitions;
@@ -20,19 +21,22 @@ mod outbox;
 mod postgres;
 mod retention;
 mod routes;
+mod saga_list;
 mod sagas;
 mod session;
 mod sql;
 mod sqlite;
+mod survey;
 
 use std::sync::Arc;
 
 pub use agenda::{Agenda, Owned};
 pub use audit::{Owed, Stretch};
 use backend::Backend;
+pub use bookmark::{Bookmark, Listed};
 pub use capture::{Barrier, CaptureStatus, Capturer, Change, Chores, SlotStatus, SourceStatus, Stream, size};
 pub use error::{Error, Result};
-use estorno_core::{config::Database, environment::Environment, leases::Token};
+use estorno_core::{checkup::Finding, config::Database, environment::Environment, leases::Token};
 pub use events::{Delivery, DeliveryState, EventFilter, EventSummary};
 pub use flows::{FlowFilter, FlowStatus, Look};
 pub use keys::{Claim, KeyChange, KeyFilter, KeyState, KeySummary, KeyWrite};
@@ -40,7 +44,8 @@ pub use lineage::{Handled, Link};
 pub use mail::{Letter, Stray};
 pub use outbox::Cursor;
 pub use routes::RouteStatus;
-pub use sagas::{SHARDS, SagaCounts, SagaFilter, SagaKey, SagaSummary, SagaWrite, StoredSaga};
+pub use saga_list::{SagaCounts, SagaFilter, SagaSummary};
+pub use sagas::{SHARDS, SagaKey, SagaWrite, StoredSaga};
 pub use session::{Page, RouteSession};
 
 /// A handle on one database. Clones share its connections.
@@ -67,6 +72,11 @@ impl Store {
     /// The rows of a user's own query, as text. It cannot write.
     pub async fn probe(&self, query: &str) -> Result<Vec<Vec<String>>> {
         self.0.probe(query).await
+    }
+
+    /// The server's settings and sessions, as far as they bear on Estorno. It needs no tables.
+    pub async fn examine(&self) -> Result<Vec<Finding>> {
+        self.0.examine().await
     }
 
     /// The SQL that installs the tables in an empty database.

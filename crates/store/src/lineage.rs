@@ -27,7 +27,7 @@ pub struct Handled {
 
 impl Store {
     /// The values of a column that leads an index. It hops through the index, however many rows there are.
-    async fn distinct(&self, table: &str, column: &str) -> Result<Vec<String>> {
+    pub(crate) async fn distinct(&self, table: &str, column: &str) -> Result<Vec<String>> {
         let select = sql!(
             "WITH RECURSIVE names (name) AS (
                  SELECT min({column}) FROM estorno.{table}
@@ -115,7 +115,7 @@ impl Store {
         correlation_ids: &[String],
         limit: usize,
     ) -> Result<Vec<(SagaKey, String)>> {
-        let names = self.distinct("sagas", "name").await?;
+        let names = self.saga_names().await?;
         let [is_known, has_id, has_correlation] = [("name", "$1"), ("id", "$2"), ("correlation_id", "$3")]
             .map(|(column, list)| self.0.is_in(column, list));
         let (is_own, columns) = (self.0.is_in("id", "$3"), "name, id, correlation_id");

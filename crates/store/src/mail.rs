@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use crate::{
-    Owned, Result, SagaKey, Store,
+    Bookmark, Listed, Owned, Result, SagaKey, Store,
     agenda::take_owned,
     sql::{Param, Row, Rows, sql, to_json},
 };
@@ -16,13 +16,21 @@ pub struct Letter {
     pub mail: Mail,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, utoipa::ToSchema)]
 pub struct Stray {
     pub received_at: Timestamp,
     pub event_id: Option<String>,
     pub reply_to: Option<String>,
     /// Its start.
     pub body: String,
+    #[serde(skip)]
+    seq: i64,
+}
+
+impl Listed for Stray {
+    fn bookmark(&self) -> Bookmark {
+        Bookmark { numbers: [self.seq, 0], ..Bookmark::default() }
+    }
 }
 
 impl Store {
@@ -66,10 +74,11 @@ impl Store {
     }
 
     /// The newest first.
-    pub async fn strays(&self, limit: usize) -> Result<Vec<Stray>> {
+    pub async fn strays(&self, after: Option<&Bookmark>, limit: usize) -> Result<Vec<Stray>> {
         let select = sql!(
-            "SELECT received_at, event_id, reply_to, body FROM estorno.strays ORDER BY seq DESC LIMIT $1",
-            limit
+            "SELECT received_at, event_id, reply_to, body, seq FROM estorno.strays WHERE seq < $2 ORDER BY seq DESC LIMIT $1",
+            limit,
+            after.map_or(i64::MAX, |after| after.numbers[0])
         );
         self.0.read(select).await?.decode(|row| {
             Ok(Stray {
@@ -77,6 +86,7 @@ impl Store {
                 event_id: row.take()?,
                 reply_to: row.take()?,
                 body: row.take()?,
+                seq: row.take()?,
             })
         })
     }

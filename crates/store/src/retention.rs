@@ -8,7 +8,7 @@ use crate::{
     Result, Store,
     backend::is_released,
     flows::IS_A_ROUTE,
-    sql::{Rows, millis, sql},
+    sql::{Rows, Statement, millis, sql},
 };
 
 const BATCH: usize = 2000;
@@ -25,7 +25,11 @@ impl Store {
         let inbox = "processed_at < estorno.clock($1)";
         deleted += self.purge_table("inbox", "consumer, message_id", inbox, retention.inbox).await?;
         let ended = "started_at < estorno.clock($1) AND ended_at < estorno.clock($1)";
-        deleted += self.purge_table("sagas", "name, id", ended, retention.sagas).await?;
+        for name in self.saga_names().await? {
+            let is_expired = format!("state IN ('completed', 'compensated') AND name = $2 AND {ended}");
+            let expired = sql!("{is_expired}", -millis(retention.sagas), name);
+            deleted += self.purge_rows("sagas", "name, id", expired).await?;
+        }
         deleted += self.purge_table("flows", "correlation_id, flow", ended, retention.sagas).await?;
         // A key whose outcome is unknown waits for an operator, however long.
         let keys = "created_at < estorno.clock($1) AND status IS NOT NULL";
@@ -72,14 +76,19 @@ impl Store {
     }
 
     async fn purge_table(&self, table: &str, key: &str, is_expired: &str, kept: Duration) -> Result<usize> {
+        self.purge_rows(table, key, sql!("{is_expired}", -millis(kept))).await
+    }
+
+    async fn purge_rows(&self, table: &str, key: &str, condition: Statement) -> Result<usize> {
+        let (is_expired, with_params) =
+            (&condition.sql, |text| Statement { params: condition.params.clone(), ..text });
         let expired = format!("SELECT {key} FROM estorno.{table} AS t WHERE {is_expired}");
         let mut deleted = 0;
         // Reading first spares SQLite's writers the lock when there is nothing to do.
-        while !self.0.read(sql!("{expired} LIMIT 1", -millis(kept))).await?.is_empty() {
-            let delete = sql!(
-                "DELETE FROM estorno.{table} AS t WHERE ({key}) IN ({expired} LIMIT {BATCH}) AND {is_expired} RETURNING 1",
-                -millis(kept)
-            );
+        while !self.0.read(with_params(sql!("{expired} LIMIT 1"))).await?.is_empty() {
+            let delete = with_params(sql!(
+                "DELETE FROM estorno.{table} AS t WHERE ({key}) IN ({expired} LIMIT {BATCH}) AND {is_expired} RETURNING 1"
+            ));
             deleted += self.0.write(delete).await?.len();
         }
         Ok(deleted)

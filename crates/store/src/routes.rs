@@ -14,18 +14,20 @@ use crate::{
     sql::{Param, Row, Rows, sql},
 };
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, utoipa::ToSchema)]
 pub struct RouteStatus {
     pub name: String,
     pub topics: Vec<String>,
     pub paused: bool,
     /// Why the whole route is not moving.
     pub error: Option<String>,
-    /// Events that it has yet to reach, counted up to [`RouteStatus::PENDING_CAP`]; or a broker's last count.
+    /// Events that it has yet to reach, counted up to 100,000; or a broker's last count.
     pub pending: u64,
     pub waiting: u64,
     pub held: u64,
     pub parked: u64,
+    /// Since the route was registered, repeats included.
+    pub delivered: u64,
     pub oldest_undelivered: Option<Timestamp>,
 }
 
@@ -108,10 +110,10 @@ impl Store {
         match text::nearest(name, names.iter().map(String::as_str)) {
             _ if names.iter().any(|known| known == name) => Ok(()),
             Some(nearest) => {
-                Err(Error::Refused(format!("no route is named `{name}`; did you mean `{nearest}`?")))
+                Err(Error::Missing(format!("no route is named `{name}`; did you mean `{nearest}`?")))
             }
             None => {
-                Err(Error::Refused("this database has no routes yet: `estorno run` registers them".into()))
+                Err(Error::Missing("this database has no routes yet: `estorno run` registers them".into()))
             }
         }
     }
@@ -120,6 +122,14 @@ impl Store {
     pub async fn outbox_topics(&self) -> Result<Vec<String>> {
         let select = sql!("SELECT topics FROM estorno.routes WHERE broker_group IS NULL");
         Ok(self.0.read(select).await?.decode(Row::take_json::<Vec<String>>)?.concat())
+    }
+
+    /// Some of the topics that were written last.
+    pub async fn recent_topics(&self) -> Result<Vec<String>> {
+        let select = sql!(
+            "SELECT DISTINCT topic FROM (SELECT topic FROM estorno.outbox ORDER BY seq DESC LIMIT 10000) recent LIMIT 100"
+        );
+        self.0.read(select).await?.decode(Row::take)
     }
 
     pub async fn routes(&self) -> Result<Vec<RouteStatus>> {
@@ -149,7 +159,7 @@ impl Store {
              )
              SELECT r.topics, r.paused, r.error,
                  r.backlog + pending.events + (SELECT count(*) FROM estorno.replays WHERE route = r.id),
-                 aside.waiting, aside.held, aside.parked, pending.oldest, aside.oldest
+                 aside.waiting, aside.held, aside.parked, r.delivered, pending.oldest, aside.oldest
              FROM estorno.routes r, pending, aside WHERE r.name = $1",
             name.as_str()
         );
@@ -163,6 +173,7 @@ impl Store {
             waiting: row.take()?,
             held: row.take()?,
             parked: row.take()?,
+            delivered: row.take()?,
             oldest_undelivered: [row.take().ok(), row.take().ok()].into_iter().flatten().min(),
         }))
     }

@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use estorno_core::saga::{Entry, Mail, Outgoing, Progress, Run, SagaState};
+use estorno_core::saga::{Entry, Mail, Outgoing, Progress, Run};
 use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::value::RawValue;
@@ -10,11 +10,10 @@ use serde_json::value::RawValue;
 use crate::{
     Result, Store, Token,
     backend::SAGA_COLUMNS,
-    leases::HOLDER_IS_ALIVE,
     sql::{Row, Rows, sql, to_json},
 };
 
-/// Sagas are owned in this many groups, each under one lease. `saga_start` in the schema knows it too.
+/// Sagas are owned in this many groups, each under one lease. The schema knows it too.
 /// A saga defined in Rust has a shard above these, which only the processes with its code take.
 pub const SHARDS: i64 = 16;
 /// How many of the older parts of a timeline are shown.
@@ -22,7 +21,7 @@ const HISTORY_PARTS: usize = 300;
 /// Applied in one transition.
 const MAIL_BATCH: usize = 64;
 
-#[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, utoipa::ToSchema)]
 pub struct SagaKey {
     pub name: String,
     pub id: String,
@@ -63,37 +62,6 @@ impl SagaWrite {
     pub(crate) fn history_json(&self) -> Option<String> {
         (!self.history.is_empty()).then(|| to_json(&self.history))
     }
-}
-
-#[derive(Debug, Default)]
-pub struct SagaFilter {
-    pub name: Option<String>,
-    pub state: Option<SagaState>,
-    pub stuck: bool,
-    /// Only those that have not ended.
-    pub open: bool,
-}
-
-#[derive(Debug, Serialize)]
-pub struct SagaSummary {
-    pub name: String,
-    pub id: String,
-    pub state: String,
-    pub stuck: bool,
-    pub stuck_reason: Option<String>,
-    pub started_at: Timestamp,
-    pub ended_at: Option<Timestamp>,
-}
-
-#[derive(Debug, Serialize)]
-pub struct SagaCounts {
-    pub running: u64,
-    pub compensating: u64,
-    pub stuck: u64,
-    /// Waiting for room at a participant.
-    pub queued: u64,
-    /// Defined in Rust, with no running process that has their code.
-    pub unowned: u64,
 }
 
 impl StoredSaga {
@@ -169,51 +137,5 @@ impl Store {
         );
         let parts: Vec<Vec<Entry>> = self.0.read(select).await?.decode(Row::take_json)?;
         Ok(parts.into_iter().rev().flatten().chain(saga.progress.history.iter().cloned()).collect())
-    }
-
-    /// The newest first.
-    pub async fn sagas(&self, filter: &SagaFilter, limit: usize) -> Result<Vec<SagaSummary>> {
-        let is_open = filter.open || filter.stuck || filter.state.is_some_and(|state| !state.has_ended());
-        let open = if is_open { "AND wake_at IS NOT NULL" } else { "" };
-        let select = sql!(
-            "SELECT name, id, state, stuck, started_at, ended_at FROM estorno.sagas
-             WHERE ($1 IS NULL OR name = $1) AND ($2 IS NULL OR state = $2) AND (NOT $3 OR stuck IS NOT NULL) {open}
-             ORDER BY started_at DESC LIMIT $4",
-            filter.name.as_deref(),
-            filter.state.map(SagaState::as_str),
-            filter.stuck,
-            limit
-        );
-        self.0.read(select).await?.decode(|row| {
-            let (name, id, state, stuck_reason) =
-                (row.take()?, row.take()?, row.take()?, row.take::<Option<_>>()?);
-            let stuck = stuck_reason.is_some();
-            Ok(SagaSummary {
-                name,
-                id,
-                state,
-                stuck,
-                stuck_reason,
-                started_at: row.take()?,
-                ended_at: row.take()?,
-            })
-        })
-    }
-
-    pub async fn count_sagas(&self) -> Result<SagaCounts> {
-        let select = sql!(
-            "SELECT count(*) FILTER (WHERE state = 'running'), count(*) FILTER (WHERE state = 'compensating'),
-                 count(stuck), count(waits_for), count(*) FILTER (WHERE shard >= {SHARDS} AND 'sagas:' || shard NOT IN (
-                     SELECT name FROM estorno.leases l WHERE {HOLDER_IS_ALIVE}))
-             FROM estorno.sagas WHERE wake_at IS NOT NULL"
-        );
-        let mut row = self.0.read(select).await?.one()?;
-        Ok(SagaCounts {
-            running: row.take()?,
-            compensating: row.take()?,
-            stuck: row.take()?,
-            queued: row.take()?,
-            unowned: row.take()?,
-        })
     }
 }

@@ -21,6 +21,11 @@ pub struct Envelope<'a> {
 }
 
 impl Envelope<'_> {
+    pub fn header(&self, name: &str) -> Option<&str> {
+        let of_route = self.headers.iter().rfind(|(own, _)| own.eq_ignore_ascii_case(name));
+        of_route.map(|(_, value)| value.as_str()).or_else(|| self.event.header(name))
+    }
+
     /// The event's and the route's headers, and the attributes under `prefix`. `is_reserved` takes lower case.
     #[cfg(any(feature = "amqp", feature = "kafka", feature = "nats", feature = "redis"))]
     pub(crate) fn broker_headers(

@@ -15,7 +15,7 @@ use async_trait::async_trait;
 pub use broker::{Interest, Subscribe, Subscription, publisher, subscriber};
 pub use client::HttpClient;
 pub use envelope::Envelope;
-use estorno_core::relay::Failure;
+use estorno_core::{checkup::Finding, relay::Failure};
 pub use server::{Listener, make_room_for_connections, serve};
 pub use stdout::Stdout;
 pub use upstream::{Streamed, Undelivered, Upstream, whole};
@@ -28,4 +28,9 @@ pub trait Transport: Send + Sync {
     ///
     /// The relay calls this for many keys at once, and for one event of a key at a time.
     async fn send(&self, envelope: Envelope<'_>) -> Result<(), Failure>;
+
+    /// Connects, and looks for ways in which the destination could lose events of these topics. It sends none.
+    async fn examine(&self, _topics: &[String]) -> Result<Vec<Finding>, String> {
+        Ok(Vec::new())
+    }
 }

@@ -14,6 +14,14 @@ use subtle::ConstantTimeEq;
 
 use super::problem::Problem;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Access {
+    /// There is no token, and the request is from this machine.
+    Local,
+    Full,
+    ReadOnly,
+}
+
 /// Hashes, so that comparing one with a guess does not even tell its length.
 #[derive(Clone, Copy)]
 pub struct Tokens {
@@ -28,24 +36,31 @@ impl From<&Config> for Tokens {
     }
 }
 
+impl Tokens {
+    pub fn judge(&self, request: &Request) -> Result<Access, Problem> {
+        let sent = Sha256::digest(bearer(request.headers()).unwrap_or_default());
+        let [may_write, may_read] =
+            [self.full, self.read_only].map(|token| token.is_some_and(|token| token.ct_eq(&sent[..]).into()));
+        let (status, detail) = match self.full {
+            None if is_local(request.headers()) => return Ok(Access::Local),
+            None => (
+                StatusCode::FORBIDDEN,
+                "without a `token`, the API answers only to a loopback Host, and to no other site's page",
+            ),
+            Some(_) if may_write => return Ok(Access::Full),
+            Some(_) if may_read && request.method().is_safe() => return Ok(Access::ReadOnly),
+            Some(_) if may_read => (StatusCode::FORBIDDEN, "this is the `read_token`, which can only GET"),
+            Some(_) => {
+                (StatusCode::UNAUTHORIZED, "send the configured token as `Authorization: Bearer TOKEN`")
+            }
+        };
+        Err(Problem::new(status, detail))
+    }
+}
+
 pub async fn check(State(tokens): State<Tokens>, request: Request, next: Next) -> Result<Response, Problem> {
-    let sent = Sha256::digest(bearer(request.headers()).unwrap_or_default());
-    let [may_write, may_read] =
-        [tokens.full, tokens.read_only].map(|token| token.is_some_and(|token| token.ct_eq(&sent[..]).into()));
-    let (status, detail) = match tokens.full {
-        None if !is_local(request.headers()) => (
-            StatusCode::FORBIDDEN,
-            "without a `token`, the API answers only to a loopback Host, and to no other site's page",
-        ),
-        Some(_) if may_read && !request.method().is_safe() => {
-            (StatusCode::FORBIDDEN, "this is the `read_token`, which can only GET")
-        }
-        Some(_) if !may_write && !may_read => {
-            (StatusCode::UNAUTHORIZED, "send the configured token as `Authorization: Bearer TOKEN`")
-        }
-        _ => return Ok(next.run(request).await),
-    };
-    Err(Problem::new(status, detail))
+    tokens.judge(&request)?;
+    Ok(next.run(request).await)
 }
 
 fn bearer(headers: &HeaderMap) -> Option<&[u8]> {

@@ -1,52 +1,101 @@
-//! The HTTP API.
+//! The HTTP API. Each handler's attribute both routes and describes it.
 
-mod access;
-mod problem;
+pub mod access;
+mod description;
+pub mod events;
+pub mod extract;
+pub mod flows;
+pub mod keys;
+mod node;
+pub mod problem;
 mod repairs;
 mod replies;
 mod room;
-mod sagas;
+mod routes;
+pub mod sagas;
 
 use std::sync::Arc;
 
-use axum::{
-    Router,
-    extract::State,
-    http::StatusCode,
-    middleware,
-    routing::{get, post},
-};
+use axum::{Json, Router, extract::FromRef, http::StatusCode, middleware, routing::get};
 use estorno_core::config::Config;
 use estorno_engine::Engine;
+use utoipa_axum::{router::OpenApiRouter, routes};
 
-use self::problem::Problem;
+use self::{access::Tokens, problem::Problem};
+use crate::{
+    console::{self, History},
+    operator::Operator,
+    telemetry::Meters,
+};
 
-pub fn router(engine: Arc<Engine>, config: &Config) -> Router {
+pub type Answer<T> = Result<Json<T>, Problem>;
+
+#[derive(Clone)]
+pub struct App {
+    pub engine: Arc<Engine>,
+    pub operator: Arc<Operator>,
+    pub history: Arc<History>,
+    pub meters: Meters,
+}
+
+impl FromRef<App> for Arc<Engine> {
+    fn from_ref(app: &App) -> Self {
+        app.engine.clone()
+    }
+}
+
+impl FromRef<App> for Arc<Operator> {
+    fn from_ref(app: &App) -> Self {
+        app.operator.clone()
+    }
+}
+
+pub fn router(app: App, config: &Config) -> Router {
+    let (guarded, of_guarded) = OpenApiRouter::new()
+        .routes(routes!(node::status))
+        .routes(routes!(node::metrics))
+        .routes(routes!(node::trace))
+        .routes(routes!(routes::list))
+        .routes(routes!(routes::change))
+        .routes(routes!(routes::rename))
+        .routes(routes!(routes::sources))
+        .routes(routes!(routes::change_source))
+        .routes(routes!(events::list))
+        .routes(routes!(events::get))
+        .routes(routes!(events::repair))
+        .routes(routes!(sagas::list))
+        .routes(routes!(sagas::get, sagas::put))
+        .routes(routes!(sagas::history))
+        .routes(routes!(sagas::graph))
+        .routes(routes!(repairs::one))
+        .routes(routes!(repairs::signal_one))
+        .routes(routes!(repairs::many))
+        .routes(routes!(repairs::signal_many))
+        .routes(routes!(replies::as_event))
+        .routes(routes!(replies::by_key))
+        .routes(routes!(replies::strays))
+        .routes(routes!(flows::list))
+        .routes(routes!(flows::get))
+        .routes(routes!(flows::resolve))
+        .routes(routes!(flows::compare))
+        .routes(routes!(flows::forget))
+        .routes(routes!(keys::list))
+        .routes(routes!(keys::release))
+        .split_for_parts();
+    let (probes, of_probes) =
+        OpenApiRouter::new().routes(routes!(node::alive)).routes(routes!(node::ready)).split_for_parts();
+    let description = description::complete(of_guarded, of_probes);
     let wrong_method =
         async || Problem::new(StatusCode::METHOD_NOT_ALLOWED, "this path does not take that method");
-    Router::new()
-        .route("/v1/sagas/{name}/{id}", get(sagas::get).put(sagas::put))
-        .route("/v1/sagas/{name}/{id}/history", get(sagas::history))
-        .route("/v1/sagas/{name}/{id}/graph", get(sagas::graph))
-        .route("/v1/sagas/{name}/{id}/{repair}", post(repairs::one))
-        .route("/v1/sagas/{name}/{id}/signals/{signal}", post(repairs::one))
-        .route("/v1/saga-repairs/{repair}", post(repairs::many))
-        .route("/v1/saga-repairs/signals/{signal}", post(repairs::many))
-        .route("/v1/replies", post(replies::as_event))
-        .route("/v1/replies/{key}", post(replies::by_key))
+    let tokens = Tokens::from(config);
+    guarded
+        .route("/openapi.json", get(async || Json(description)))
         .fallback(async || Problem::new(StatusCode::NOT_FOUND, "there is nothing at this path"))
         .method_not_allowed_fallback(wrong_method)
         .layer(middleware::from_fn(room::take))
-        .layer(middleware::from_fn_with_state(config.into(), access::check))
-        .route("/healthz", get(async || "ok\n").fallback(wrong_method))
-        .route("/readyz", get(ready).fallback(wrong_method))
-        .with_state(engine)
-}
-
-async fn ready(State(engine): State<Arc<Engine>>) -> Result<&'static str, Problem> {
-    engine
-        .check_ready()
-        .await
-        .map(|()| "ready\n")
-        .map_err(|why| Problem::new(StatusCode::SERVICE_UNAVAILABLE, why))
+        .layer(middleware::from_fn_with_state(tokens, access::check))
+        .merge(
+            probes.merge(console::router(tokens, &config.service)).method_not_allowed_fallback(wrong_method),
+        )
+        .with_state(app)
 }

@@ -7,7 +7,13 @@ use axum::{
 };
 use estorno_engine::orchestrator::{PostError, StartError};
 
+use crate::failure::Failure;
+
 pub struct Problem(pub estorno_protocol::Problem);
+
+/// Goes with the response, for the console to show as a page.
+#[derive(Clone)]
+pub struct Detail(pub String);
 
 impl Problem {
     pub fn new(status: StatusCode, detail: impl Into<String>) -> Self {
@@ -21,7 +27,9 @@ impl Problem {
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
+        let detail = Detail(self.0.detail.clone());
         let mut response = self.0.response().map(Body::from);
+        response.extensions_mut().insert(detail);
         if response.status() == StatusCode::UNAUTHORIZED {
             response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
         }
@@ -34,7 +42,22 @@ impl IntoResponse for Problem {
 
 impl From<estorno_store::Error> for Problem {
     fn from(error: estorno_store::Error) -> Self {
-        Self::new(StatusCode::SERVICE_UNAVAILABLE, format!("{error}; it is safe to repeat this request"))
+        Failure::from(error).into()
+    }
+}
+
+impl From<Failure> for Problem {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Usage(messages) => Self::bad_request(messages.join("\n")),
+            Failure::Missing(detail) => Self::new(StatusCode::NOT_FOUND, detail),
+            Failure::Failed(detail) => Self::new(StatusCode::CONFLICT, detail),
+            Failure::Unavailable(cause) => Self::new(
+                StatusCode::SERVICE_UNAVAILABLE,
+                format!("{cause}; it is safe to repeat this request"),
+            ),
+            Failure::Found => unreachable!("only a command prints a report"),
+        }
     }
 }
 

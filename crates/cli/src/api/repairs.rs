@@ -16,15 +16,20 @@ use estorno_core::{
 };
 use estorno_engine::{
     Engine,
-    orchestrator::{Repair, SagaView, Verdict},
+    orchestrator::{Receipt, Repair, SagaView, Verdict},
 };
-use estorno_store::{SagaFilter, SagaKey};
+use estorno_store::{SagaFilter, SagaSummary};
 use serde::Deserialize;
 use serde_json::value::RawValue;
+use utoipa::{IntoParams, ToSchema};
 
-use super::{problem::Problem, sagas::Target};
+use super::{
+    extract::{read_object, within},
+    problem::Problem,
+    sagas::{Address, Parameters, Target},
+};
 
-pub struct Asked(Repair);
+pub struct Requested(Repair);
 
 #[derive(Deserialize)]
 struct Kind {
@@ -32,34 +37,53 @@ struct Kind {
     signal: Option<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 struct Note {
+    /// Why, for the saga's history.
     note: Option<String>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+enum Verb {
+    Retry,
+    Abort,
+    Resolve,
+}
+
+/// `resolve` needs `as` and a note.
+#[derive(Default, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
+#[schema(as = RepairDetails)]
 struct Details {
     note: Option<String>,
+    /// The step, or one item of it, such as `reserve[2]`. Leave it out for a failed `output`.
     step: Option<String>,
     r#as: Option<Resolution>,
+    /// The output of a step that is done.
+    #[schema(value_type = Option<Value>)]
     output: Option<Box<RawValue>>,
 }
 
 /// An unknown key is refused, since a misspelt filter would otherwise widen a repair.
-#[derive(Deserialize)]
+#[derive(Deserialize, IntoParams)]
 #[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
 pub struct Filter {
     name: Option<String>,
     state: Option<SagaState>,
     #[serde(default)]
     stuck: bool,
+    /// The most sagas to take, newest first.
+    #[param(minimum = 1, maximum = 100000, default = 10000)]
     limit: Option<usize>,
+    /// Why, for the sagas' histories.
     #[serde(rename = "note")]
     _note: Option<String>,
 }
 
-impl<S: Send + Sync> FromRequest<S> for Asked {
+impl<S: Send + Sync> FromRequest<S> for Requested {
     type Rejection = Problem;
 
     async fn from_request(request: Request, state: &S) -> Result<Self, Problem> {
@@ -70,35 +94,64 @@ impl<S: Send + Sync> FromRequest<S> for Asked {
         let body = Bytes::from_request(Request::new(body), state).await.map_err(Problem::bad_request)?;
         let details = match signal.is_some() || body.is_empty() {
             true => Details::default(),
-            false => serde_json::from_slice(&body)
-                .map_err(|error| Problem::bad_request(format!("the body is invalid: {error}")))?,
+            false => read_object(&body)?,
         };
-        let content = match (signal, repair.as_deref(), details.r#as) {
-            (Some(signal), ..) => Content::signal(&signal, &body),
-            (_, Some("retry"), _) => Ok(Content::Retry),
-            (_, Some("abort"), _) => Ok(Content::Abort),
-            (_, Some("resolve"), Some(resolution)) => Content::resolve(
-                details.step,
-                resolution,
-                details.output.as_ref().map(|output| output.get().as_bytes()),
-            ),
-            (_, Some("resolve"), None) => Err("the body needs `as`: done, refused or compensated".to_owned()),
-            _ => {
-                return Err(Problem::new(
-                    StatusCode::NOT_FOUND,
-                    "a repair is retry, abort, resolve or signals/NAME",
-                ));
-            }
-        };
+        let content =
+            match (signal, repair.and_then(|verb| serde_json::from_value(verb.into()).ok()), details.r#as) {
+                (Some(signal), ..) => Content::signal(&signal, &body),
+                (_, Some(Verb::Retry), _) => Ok(Content::Retry),
+                (_, Some(Verb::Abort), _) => Ok(Content::Abort),
+                (_, Some(Verb::Resolve), Some(resolution)) => Content::resolve(
+                    details.step,
+                    resolution,
+                    details.output.as_ref().map(|output| output.get().as_bytes()),
+                ),
+                (_, Some(Verb::Resolve), None) => {
+                    Err("the body needs `as`: done, refused or compensated".to_owned())
+                }
+                _ => {
+                    return Err(Problem::new(
+                        StatusCode::NOT_FOUND,
+                        "a repair is retry, abort, resolve or signals/NAME",
+                    ));
+                }
+            };
         let repair = content.and_then(|content| Repair::new(content, details.note.or(note).as_deref()));
         repair.map(Self).map_err(Problem::bad_request)
     }
 }
 
+/// Send a saga a signal
+#[utoipa::path(post, path = "/v1/sagas/{name}/{id}/signals/{signal}", operation_id = "signal_saga", tag = "sagas",
+    params(Address, ("signal" = String, Path), Note, Parameters),
+    request_body(content = Option<Value>, description = "It becomes the step's output."),
+    responses(
+        (status = 200, description = "It was applied.", body = SagaView),
+        (status = 202, description = "It is stored, and the saga's history will say what came of it.", body = SagaView),
+        (status = 409, description = "It does not apply to the saga as it stands."),
+        (status = 422, description = "The saga has no such step or signal."),
+    ))]
+pub async fn signal_one(
+    engine: State<Arc<Engine>>,
+    target: Target,
+    signal: Requested,
+) -> Result<Response, Problem> {
+    one(engine, target, signal).await
+}
+
+/// Retry, abort or resolve a saga
+#[utoipa::path(post, path = "/v1/sagas/{name}/{id}/{repair}", operation_id = "repair_saga", tag = "sagas",
+    params(Address, ("repair" = inline(Verb), Path), Note, Parameters), request_body = Option<Details>,
+    responses(
+        (status = 200, description = "It was applied.", body = SagaView),
+        (status = 202, description = "It is stored, and the saga's history will say what came of it.", body = SagaView),
+        (status = 409, description = "It does not apply to the saga as it stands."),
+        (status = 422, description = "The saga has no such step or signal."),
+    ))]
 pub async fn one(
     State(engine): State<Arc<Engine>>,
     target: Target,
-    Asked(repair): Asked,
+    Requested(repair): Requested,
 ) -> Result<Response, Problem> {
     let sagas = std::slice::from_ref(&target.key);
     let receipt = repair.send(engine.store(), sagas, Some(engine.orchestrator())).await?.remove(0);
@@ -113,21 +166,37 @@ pub async fn one(
     Ok((status, Json(SagaView::from(&*target.find(&engine).await?))).into_response())
 }
 
+/// Send a signal to the sagas that a filter finds
+#[utoipa::path(post, path = "/v1/saga-repairs/signals/{signal}", operation_id = "signal_sagas", tag = "sagas",
+    params(("signal" = String, Path), Filter),
+    request_body(content = Option<Value>, description = "It becomes the step's output."),
+    responses((status = 200, description = "What came of it, for each saga.", body = Vec<Receipt>)))]
+pub async fn signal_many(
+    engine: State<Arc<Engine>>,
+    filter: Result<Query<Filter>, QueryRejection>,
+    signal: Requested,
+) -> Result<Response, Problem> {
+    many(engine, filter, signal).await
+}
+
+/// Retry, abort or resolve the sagas that a filter finds
+///
+/// It needs at least one of `name`, `state` and `stuck`.
+#[utoipa::path(post, path = "/v1/saga-repairs/{repair}", operation_id = "repair_sagas", tag = "sagas",
+    params(("repair" = inline(Verb), Path), Filter), request_body = Option<Details>,
+    responses((status = 200, description = "What came of it, for each saga.", body = Vec<Receipt>)))]
 pub async fn many(
     State(engine): State<Arc<Engine>>,
     filter: Result<Query<Filter>, QueryRejection>,
-    Asked(repair): Asked,
+    Requested(repair): Requested,
 ) -> Result<Response, Problem> {
     let Query(Filter { name, state, stuck, limit, .. }) = filter.map_err(Problem::bad_request)?;
     name.iter().try_for_each(|name| check_name("saga", name)).map_err(Problem::bad_request)?;
     if name.is_none() && state.is_none() && !stuck {
         return Err(Problem::bad_request("choose the sagas with `name`, `state` or `stuck=true`"));
     }
-    let limit = limit.unwrap_or(Repair::USUAL_SAGAS);
-    if !(1..=limits::LISTED).contains(&limit) {
-        return Err(Problem::bad_request(format!("`limit` must be from 1 to {}", limits::LISTED)));
-    }
-    let found = engine.store().sagas(&SagaFilter { name, state, stuck, open: true }, limit).await?;
-    let sagas: Vec<_> = found.into_iter().map(|saga| SagaKey { name: saga.name, id: saga.id }).collect();
+    let limit = within("limit", limit.unwrap_or(Repair::USUAL_SAGAS), limits::LISTED)?;
+    let filter = SagaFilter { name, state, stuck, open: true, ..SagaFilter::default() };
+    let sagas = Vec::from_iter(engine.store().sagas(&filter, limit).await?.into_iter().map(SagaSummary::key));
     Ok(Json(repair.send(engine.store(), &sagas, Some(engine.orchestrator())).await?).into_response())
 }

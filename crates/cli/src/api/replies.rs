@@ -3,14 +3,44 @@
 use std::sync::Arc;
 
 use axum::{
+    Json,
     body::Bytes,
     extract::{Path, State, rejection::PathRejection},
     http::{HeaderMap, StatusCode},
 };
 use estorno_engine::{Engine, orchestrator::Replied};
+use estorno_store::Stray;
+use serde::Deserialize;
 
-use super::problem::Problem;
+use super::{
+    Answer,
+    extract::{Listing, Page, Paging},
+    problem::Problem,
+};
 
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NoFilter {}
+
+/// List the replies that named no saga's call
+#[utoipa::path(get, path = "/v1/strays", operation_id = "list_strays", tag = "replies", params(Paging),
+    responses((status = 200, description = "A page, the newest first.", body = Page<Stray>)))]
+pub async fn strays(State(engine): State<Arc<Engine>>, listing: Listing<NoFilter>) -> Answer<Page<Stray>> {
+    Ok(Json(
+        listing
+            .page(|after, limit| async move { engine.store().strays(after.as_ref(), limit).await })
+            .await?,
+    ))
+}
+
+/// Answer a call later
+#[utoipa::path(post, path = "/v1/replies/{key}", operation_id = "reply", tag = "replies",
+    params(
+        ("key" = String, Path, description = "The call's `Idempotency-Key`."),
+        ("Saga-Status" = Option<String>, Header, nullable = false, description = "An HTTP status for the answer. By default, 200."),
+    ),
+    request_body(content = Option<Value>, description = "The answer's body."),
+    responses((status = 202, description = "It is stored.")))]
 pub async fn by_key(
     State(engine): State<Arc<Engine>>,
     key: Result<Path<String>, PathRejection>,
@@ -26,7 +56,18 @@ pub async fn by_key(
     }
 }
 
+/// Answer a command with a CloudEvent
+///
 /// From a route of the participant's. A stray is accepted, or it would hold back that route's later replies.
+#[utoipa::path(post, path = "/v1/replies", operation_id = "reply_as_event", tag = "replies",
+    params(
+        ("ce-id" = String, Header),
+        ("ce-causationid" = Option<String>, Header, nullable = false, description = "The command's id."),
+        ("ce-type" = Option<String>, Header, nullable = false),
+        ("Saga-Status" = Option<String>, Header, nullable = false, description = "An HTTP status for the answer. By default, 200."),
+    ),
+    request_body(content = Option<Value>, description = "The answer's body."),
+    responses((status = 202, description = "It is stored.")))]
 pub async fn as_event(
     State(engine): State<Arc<Engine>>,
     headers: HeaderMap,

@@ -9,17 +9,25 @@ use axum::{
     http::{HeaderMap, StatusCode, request::Parts},
     response::{IntoResponse, Response},
 };
-
-use estorno_core::{saga::check_id, source::parse_duration, text::check_name};
+use estorno_core::{
+    event::TRACEPARENT,
+    saga::{Entry, SagaState, check_id},
+    source::parse_duration,
+    text::check_name,
+};
 use estorno_engine::{
     Engine,
     orchestrator::{NewSaga, PostError, SagaView},
 };
-use estorno_store::{SagaKey, StoredSaga};
-
+use estorno_store::{SagaFilter, SagaKey, SagaSummary, Store, StoredSaga};
 use serde::Deserialize;
+use utoipa::IntoParams;
 
-use super::problem::Problem;
+use super::{
+    Answer,
+    extract::{Listing, Page, Paging},
+    problem::Problem,
+};
 
 const LONGEST_WAIT: Duration = Duration::from_secs(300);
 
@@ -35,15 +43,48 @@ impl Target {
     }
 }
 
-#[derive(Deserialize)]
-struct Parameters {
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Parameters {
+    /// How long to wait for the saga to end, such as `30s`. At most 300 s.
     wait: Option<String>,
 }
 
-#[derive(Deserialize)]
-struct Address {
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Path)]
+pub struct Address {
+    #[param(example = "order")]
     name: String,
+    #[param(example = "42", min_length = 1, max_length = 255)]
     id: String,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct SagaQuery {
+    pub name: Option<String>,
+    /// A saga's whole id, or its correlation id.
+    pub id: Option<String>,
+    pub state: Option<SagaState>,
+    /// Only those that need an operator.
+    pub stuck: Option<bool>,
+}
+
+impl Listing<SagaQuery> {
+    pub async fn find(&self, store: &Store) -> Result<Page<SagaSummary>, Problem> {
+        let SagaQuery { name, id, state, stuck } = &self.filter;
+        let filter = SagaFilter {
+            name: name.clone(),
+            id: id.clone(),
+            state: *state,
+            stuck: *stuck == Some(true),
+            ..SagaFilter::default()
+        };
+        Ok(self
+            .page(|after, limit| async move { store.sagas(&SagaFilter { after, ..filter }, limit).await })
+            .await?)
+    }
 }
 
 impl<S: Send + Sync> FromRequestParts<S> for Target {
@@ -63,19 +104,54 @@ impl<S: Send + Sync> FromRequestParts<S> for Target {
     }
 }
 
+/// List sagas
+#[utoipa::path(get, path = "/v1/sagas", operation_id = "list_sagas", tag = "sagas", params(SagaQuery, Paging),
+    responses((status = 200, description = "A page, the newest first.", body = Page<SagaSummary>)))]
+pub async fn list(
+    State(engine): State<Arc<Engine>>,
+    listing: Listing<SagaQuery>,
+) -> Answer<Page<SagaSummary>> {
+    listing.find(engine.store()).await.map(Json)
+}
+
+/// Show a saga
+#[utoipa::path(get, path = "/v1/sagas/{name}/{id}", operation_id = "get_saga", tag = "sagas", params(Address, Parameters),
+    responses((status = 200, description = "As it stands.", body = SagaView)))]
 pub async fn get(State(engine): State<Arc<Engine>>, target: Target) -> Result<Response, Problem> {
     Ok(Json(SagaView::from(&*target.find(&engine).await?)).into_response())
 }
 
+/// Show a saga's timeline
+#[utoipa::path(get, path = "/v1/sagas/{name}/{id}/history", operation_id = "get_saga_history", tag = "sagas", params(Address),
+    responses((status = 200, description = "The oldest first.", body = Vec<Entry>)))]
 pub async fn history(State(engine): State<Arc<Engine>>, target: Target) -> Result<Response, Problem> {
     Ok(Json(engine.store().history(&*target.find(&engine).await?).await?).into_response())
 }
 
+/// Draw a saga
+#[utoipa::path(get, path = "/v1/sagas/{name}/{id}/graph", operation_id = "get_saga_graph", tag = "sagas", params(Address),
+    responses((status = 200, description = "A Mermaid diagram.", body = String)))]
 pub async fn graph(State(engine): State<Arc<Engine>>, target: Target) -> Result<String, Problem> {
     let saga = target.find(&engine).await?;
     Ok(engine.store().definition(&saga.definition).await?.diagram(Some(&saga.progress)))
 }
 
+/// Start a saga
+///
+/// It is durable before either answer. The same id and input is the same saga.
+#[utoipa::path(put, path = "/v1/sagas/{name}/{id}", operation_id = "start_saga", tag = "sagas",
+    params(
+        Address, Parameters,
+        ("Correlation-Id" = Option<String>, Header, nullable = false, description = "By default, the saga's id."),
+        ("traceparent" = Option<String>, Header, nullable = false, description = "The W3C trace that its calls continue."),
+    ),
+    request_body(content = Option<Value>, description = "The input. With no body, it is `{}`."),
+    responses(
+        (status = 200, description = "It has ended.", body = SagaView),
+        (status = 202, description = "It has not ended yet.", body = SagaView),
+        (status = 422, description = "A saga with this id has another input."),
+        (status = 429, description = "Too many sagas are waiting for their turn."),
+    ))]
 pub async fn put(
     State(engine): State<Arc<Engine>>,
     Target { key, wait }: Target,
@@ -83,8 +159,14 @@ pub async fn put(
     input: Bytes,
 ) -> Result<Response, Problem> {
     let correlation_id = headers.get("correlation-id").map(|value| String::from_utf8_lossy(value.as_bytes()));
-    let new =
-        NewSaga { name: &key.name, id: &key.id, input: &input, correlation_id: correlation_id.as_deref() };
+    let traceparent = headers.get(TRACEPARENT).and_then(|value| value.to_str().ok());
+    let new = NewSaga {
+        name: &key.name,
+        id: &key.id,
+        input: &input,
+        correlation_id: correlation_id.as_deref(),
+        traceparent,
+    };
     let mut saga = engine.orchestrator().start(new).await?;
     if !wait.is_zero() && !saga.progress.state.has_ended() {
         // The saga is durable by now, so a failure to look again is no reason to say otherwise.

@@ -7,10 +7,10 @@ use estorno_engine::audit::{Audit, ConsumerReport, Ids, Report};
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::events::parse_time;
 use crate::{
     Options,
     failure::{Failure, Outcome},
+    operator::{Operator, events::parse_time, flows},
     output::{Progress, count, duration, print, quote, table},
 };
 
@@ -52,11 +52,11 @@ pub async fn run(options: &Options, args: Args) -> Outcome {
     if args.since.zip(args.until).is_some_and(|(since, until)| since >= until) {
         return Err(Failure::usage("--since must come before --until"));
     }
-    let (services, basics) = super::connect_to_all(options).await?;
+    let Operator { services, basics } = super::operator(options).await?;
     let audit = Audit {
         services: &services,
         basics: &basics,
-        flows: &super::flows::load(&basics)?,
+        flows: &flows::load(&basics)?,
         since: args.since,
         until: args.until,
     };

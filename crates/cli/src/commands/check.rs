@@ -42,7 +42,7 @@ pub fn run(options: &Options) -> Outcome {
 }
 
 /// None is an error, since another process may have the route or the saga, and older sagas another definition.
-fn warnings(config: &Config, sagas: &Definitions) -> Vec<String> {
+pub(super) fn warnings(config: &Config, sagas: &Definitions) -> Vec<String> {
     let mut warnings = Vec::new();
     for (name, definition) in sagas {
         let unrouted = |topic: &&str| !config.routes.iter().any(|route| route.takes_from_outbox(topic));

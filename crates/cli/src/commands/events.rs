@@ -1,13 +1,10 @@
 //! `estorno events`.
 
 use std::{
-    collections::BTreeMap,
     io::{BufRead, BufReader},
     path::PathBuf,
 };
 
-use base64::{Engine, prelude::BASE64_STANDARD};
-use estorno_core::{source::parse_duration, text::one_line};
 use estorno_store::{Delivery, DeliveryState, EventFilter, Store};
 use jiff::Timestamp;
 use serde_json::json;
@@ -15,6 +12,7 @@ use serde_json::json;
 use crate::{
     Options,
     failure::{Doing, Failure, Outcome},
+    operator::events::{EventRepair, EventReport, NEEDING_ATTENTION, parse_states, parse_time},
     output::{age, count, fields, table, word},
 };
 
@@ -25,7 +23,7 @@ pub enum Command {
     /// List deliveries; by default those that need attention
     List {
         /// Any of parked, held, waiting, unrouted, pending, discarded and delivered, or all
-        #[arg(long, value_delimiter = ',', default_value = "parked,held,waiting,unrouted", value_parser = parse_states)]
+        #[arg(long, default_value = NEEDING_ATTENTION, value_parser = parse_states)]
         state: Vec<Vec<DeliveryState>>,
         #[command(flatten)]
         filter: Filter,
@@ -110,54 +108,28 @@ impl Filter {
             key: self.key,
             since: self.since,
             until: self.until,
+            after: None,
         }
     }
-}
-
-fn parse_states(text: &str) -> Result<Vec<DeliveryState>, String> {
-    let states: Vec<_> =
-        DeliveryState::ALL.into_iter().filter(|state| text == "all" || word(state) == text).collect();
-    if states.is_empty() {
-        Err(format!("use all, {}", DeliveryState::ALL.map(word).join(", ")))
-    } else {
-        Ok(states)
-    }
-}
-
-pub(super) fn parse_time(text: &str) -> Result<Timestamp, String> {
-    let ago = parse_duration(text).map(|age| Timestamp::now() - age);
-    ago.or_else(|_| text.parse())
-        .or_else(|_| format!("{text}T00:00:00Z").parse())
-        .map_err(|_| "use a time such as 2026-01-31T00:00:00Z, a day in UTC, or an age such as 2h".to_owned())
 }
 
 pub async fn run(options: &Options, command: Command) -> Outcome {
-    let (store, _) = super::connect(options).await?;
-    let (done, wanted, changed) = match command {
+    let operator = super::operator(options).await?;
+    let (repair, selection) = match command {
         Command::List { state, filter, limit } => {
-            return list(options, &store, &state.concat(), &filter.with_ids(Vec::new()), limit).await;
+            return list(options, operator.store(), &state.concat(), &filter.with_ids(Vec::new()), limit)
+                .await;
         }
-        Command::Show { id } => return show(options, &store, id).await,
-        Command::Retry(selection) => {
-            ("retried", "held or parked", store.retry_events(&selection.into_filter()?).await?)
+        Command::Show { id } => {
+            let event = operator.event(&id).await?;
+            return options.report(&event, || describe(&event));
         }
-        Command::Replay(selection) => {
-            ("replayed", "delivered or discarded", store.replay_events(&selection.into_filter()?).await?)
-        }
-        Command::Discard { selection, unrouted: true } => {
-            ("discarded", "unrouted", store.discard_unrouted(&selection.into_filter()?).await?)
-        }
-        Command::Discard { selection, unrouted: false } => (
-            "discarded",
-            "parked (for unrouted ones, add --unrouted)",
-            store.discard_events(&selection.into_filter()?).await?,
-        ),
+        Command::Retry(selection) => (EventRepair::Retry, selection),
+        Command::Replay(selection) => (EventRepair::Replay, selection),
+        Command::Discard { selection, unrouted: true } => (EventRepair::DiscardUnrouted, selection),
+        Command::Discard { selection, unrouted: false } => (EventRepair::Discard, selection),
     };
-    if changed == 0 {
-        return Err(Failure::Failed(format!(
-            "no matching event is {wanted}; `estorno events show ID` tells where one stands"
-        )));
-    }
+    let (done, changed) = operator.repair_events(repair, &selection.into_filter()?).await?;
     options.report(&json!({done: changed}), || format!("{} {done}.", count(changed, "event")))
 }
 
@@ -201,40 +173,23 @@ fn delivery_cells(Delivery { route, state, attempts, error, .. }: &Delivery) -> 
     [route.clone().unwrap_or_default(), word(state), attempts, error.clone().unwrap_or_default()]
 }
 
-async fn show(options: &Options, store: &Store, id: String) -> Outcome {
-    let missing = || Failure::Failed(format!("no stored event has the id `{}`", one_line(&id)));
-    let event = store.event(&id).await?.ok_or_else(missing)?;
-    let found = store
-        .deliveries(&EventFilter { ids: vec![id], ..EventFilter::default() }, &DeliveryState::ALL, usize::MAX)
-        .await?;
-    let deliveries: Vec<_> = found.into_iter().map(|found| found.delivery).collect();
-    let text = event.payload.as_deref().and_then(|payload| std::str::from_utf8(payload).ok());
-    let binary =
-        event.payload.as_ref().filter(|_| text.is_none()).map(|payload| BASE64_STANDARD.encode(payload));
-    let headers: BTreeMap<_, _> = event.headers.iter().cloned().collect();
-    let report = json!({
-        "id": event.id, "topic": event.topic, "key": event.key, "type": event.kind, "created_at": event.time,
-        "content_type": event.content_type, "headers": headers, "correlation_id": event.correlation_id,
-        "causation_id": event.causation_id, "payload": text, "payload_base64": binary, "defect": event.defect,
-        "deliveries": deliveries,
-    });
-    options.report(&report, || {
-        let names = [
-            "id",
-            "topic",
-            "key",
-            "type",
-            "created_at",
-            "content_type",
-            "correlation_id",
-            "causation_id",
-            "payload",
-            "payload_base64",
-            "defect",
-        ];
-        let texts = names.map(|name| (name, report[name].as_str().map(str::to_owned)));
-        let headers = ("headers", (!headers.is_empty()).then(|| report["headers"].to_string()));
-        let routes = table(["ROUTE", "STATE", "ATTEMPTS", "ERROR"], deliveries.iter().map(delivery_cells));
-        format!("{}\n\n{routes}", fields(texts.into_iter().chain([headers])))
-    })
+fn describe(event: &EventReport) -> String {
+    let facts = fields([
+        ("id", Some(event.id.clone())),
+        ("topic", Some(event.topic.clone())),
+        ("key", event.key.clone()),
+        ("type", event.kind.clone()),
+        ("created_at", Some(event.created_at.to_string())),
+        ("content_type", Some(event.content_type.clone())),
+        ("correlation_id", Some(event.correlation_id.clone())),
+        ("causation_id", event.causation_id.clone()),
+        ("payload", event.payload.clone()),
+        ("payload_base64", event.payload_base64.clone()),
+        ("defect", event.defect.clone()),
+        ("headers", (!event.headers.is_empty()).then(|| json!(event.headers).to_string())),
+    ]);
+    format!(
+        "{facts}\n\n{}",
+        table(["ROUTE", "STATE", "ATTEMPTS", "ERROR"], event.deliveries.iter().map(delivery_cells))
+    )
 }

@@ -6,18 +6,15 @@ use estorno_core::{
     config::Basics,
     flow::{Arrow, Comparison, Flow, FlowState, Instance},
     limits,
-    text::{nearest, one_line},
 };
-use estorno_engine::{
-    files::{self, Flows},
-    trace::By,
-};
+use estorno_engine::files::{self, Flows};
 use estorno_store::FlowFilter;
 use serde_json::json;
 
 use crate::{
     Options,
     failure::{Failure, Outcome},
+    operator::flows::{self, InstanceReport},
     output::{age, count, fields, table},
 };
 
@@ -84,21 +81,11 @@ fn parse_end(text: &str) -> Result<FlowState, &'static str> {
         .ok_or("use done or undone")
 }
 
-pub(super) fn load(basics: &Basics) -> Outcome<Flows> {
-    Ok(files::load_flows(&basics.flows, &basics.others)?)
-}
-
+/// A name with no file is wrong usage.
 fn find(basics: &Basics, name: &str) -> Outcome<Arc<Flow>> {
-    find_among(&load(basics)?, basics, name)
-}
-
-fn find_among(flows: &Flows, basics: &Basics, name: &str) -> Outcome<Arc<Flow>> {
-    flows.get(name).cloned().ok_or_else(|| {
-        let hint = nearest(name, flows.keys().map(String::as_str));
-        let hint = hint.map_or(format!("{} has no file", basics.flows.path.display()), |found| {
-            format!("did you mean `{found}`?")
-        });
-        Failure::usage(format!("no flow is named `{}`; {hint}", one_line(name)))
+    flows::find(basics, name).map_err(|failure| match failure {
+        Failure::Missing(message) => Failure::usage(message),
+        other => other,
     })
 }
 
@@ -107,76 +94,42 @@ pub async fn run(options: &Options, command: Command) -> Outcome {
         let flow = find(&files::load_basics(&options.config, &files::environment())?, name)?;
         return draw(options, &flow, &flow.compare(None));
     }
-    let (services, basics) = super::connect_to_all(options).await?;
+    let operator = super::operator(options).await?;
+    let (services, basics) = (&operator.services, &operator.basics);
     match command {
         Command::List { name, state, limit } => {
-            let flows = load(&basics)?;
-            name.iter().try_for_each(|name| find_among(&flows, &basics, name).map(drop))?;
-            let instances = services
-                .store
-                .instances(&FlowFilter { flow: name, state, ..FlowFilter::default() }, limit)
-                .await?;
+            name.iter().try_for_each(|name| find(basics, name).map(drop))?;
+            let (filter, flows) =
+                (FlowFilter { flow: name, state, ..FlowFilter::default() }, flows::load(basics)?);
+            let instances = services.store.instances(&filter, limit).await?;
             options.report(&instances, || describe_list(&instances, &flows))?;
             super::note_limit(instances.len(), limit);
             Ok(())
         }
         Command::Show { name, correlation_id } => {
-            let (flow, now) = (find(&basics, &name)?, services.store.clock().await?);
-            let filter = FlowFilter {
-                flow: Some(name),
-                correlation_ids: vec![correlation_id.clone()],
-                ..FlowFilter::default()
-            };
-            let mut found = services.store.instances(&filter, 1).await?;
-            // The trace names a service that cannot be read.
-            let is_known = services.judge(&flow, &mut found, now).await.is_ok();
-            let instance = found.pop().ok_or_else(|| missing(&correlation_id, ""))?;
-            let mut trace = services
-                .trace(&correlation_id, Some(By::Correlation), &basics.others.consumers, limits::TRACED)
-                .await;
-            trace.flows.clear();
-            let report = json!({"instance": instance, "awaited": flow.awaited(&instance), "trace": trace});
-            options.report(&report, || {
-                format!(
-                    "{}\n\n{}",
-                    describe(&flow, &instance),
-                    super::trace::describe(&correlation_id, &trace)
-                )
-            })?;
-            if is_known { Ok(()) } else { Err(Failure::Found) }
+            let report = operator.instance(&find(basics, &name)?.name, &correlation_id).await?;
+            let timeline = || super::trace::describe(&correlation_id, &report.trace);
+            options.report(&report, || format!("{}\n\n{}", describe(&report), timeline()))?;
+            if report.is_known { Ok(()) } else { Err(Failure::Found) }
         }
         Command::Graph { name, sample, .. } => {
-            let flow = find(&basics, &name)?;
+            let flow = find(basics, &name)?;
             draw(options, &flow, &services.observe(&flow, sample.instances).await?)
         }
         Command::Compare { name, sample } => {
-            let comparison = services.observe(&*find(&basics, &name)?, sample.instances).await?;
+            let comparison = services.observe(&*find(basics, &name)?, sample.instances).await?;
             options.report(&comparison, || describe_comparison(&comparison))?;
             if comparison.arrows.iter().all(|arrow| arrow.declared) { Ok(()) } else { Err(Failure::Found) }
         }
         Command::Resolve { name, correlation_id, state, note } => {
-            if !services.store.resolve_instance(&name, &correlation_id, state, &one_line(&note)).await? {
-                return Err(missing(&correlation_id, ", or it has ended"));
-            }
-            options.report(&json!({"state": state}), || format!("The instance is {}.", state.as_str()))
+            let resolved = operator.resolve_instance(&name, &correlation_id, state, &note).await?;
+            options.report(&resolved, || format!("The instance is {}.", state.as_str()))
         }
-        Command::Forget { name } if load(&basics)?.contains_key(&name) => {
-            Err(Failure::Failed(format!("the flow `{name}` still has its file")))
+        Command::Forget { name } => {
+            let changed = operator.forget_flow(name).await?;
+            options.report(&changed, || format!("The flow `{}` is forgotten.", changed.flow))
         }
-        Command::Forget { name } => match services.store.forget_flow(&name).await? {
-            true => options.report(&json!({"flow": name, "result": "forgotten"}), || {
-                format!("The flow `{name}` is forgotten.")
-            }),
-            false => Err(Failure::Failed(format!("no flow named `{}` has run here", one_line(&name)))),
-        },
     }
-}
-
-fn missing(correlation_id: &str, more: &str) -> Failure {
-    Failure::Failed(format!(
-        "no instance of this flow has the correlation id `{}`{more}: see `estorno flows list`",
-        one_line(correlation_id)
-    ))
 }
 
 fn draw(options: &Options, flow: &Flow, comparison: &Comparison) -> Outcome {
@@ -197,11 +150,11 @@ fn describe_list(instances: &[Instance], flows: &Flows) -> String {
     }
 }
 
-fn describe(flow: &Flow, instance: &Instance) -> String {
+fn describe(InstanceReport { instance, awaited, .. }: &InstanceReport) -> String {
     fields([
-        ("flow", Some(format!("{} {}", flow.name, instance.correlation_id))),
+        ("flow", Some(format!("{} {}", instance.flow, instance.correlation_id))),
         ("state", Some(instance.state.as_str().to_owned())),
-        ("awaits", Some(flow.awaited(instance).join(" or ")).filter(|awaited| !awaited.is_empty())),
+        ("awaits", Some(awaited.join(" or ")).filter(|awaited| !awaited.is_empty())),
         ("deadline", Some(format!("{:.3}", instance.deadline_at))),
         ("ended", instance.ended_at.map(|time| format!("{time:.3}"))),
         ("note", instance.note.clone()),

@@ -1,11 +1,11 @@
 //! `estorno idempotency`.
 
-use estorno_store::{KeyFilter, KeyState, KeySummary, Store};
-use serde_json::json;
+use estorno_store::{KeyFilter, KeyState, KeySummary};
 
 use crate::{
     Options,
-    failure::{Failure, Outcome},
+    failure::Outcome,
+    operator::keys::Release,
     output::{age, count, table, word},
 };
 
@@ -38,51 +38,19 @@ pub enum Command {
 }
 
 pub async fn run(options: &Options, command: Command) -> Outcome {
-    let (store, _) = super::connect(options).await?;
+    let operator = super::operator(options).await?;
     match command {
         Command::Show { key, scope, limit } => {
-            let keys = find(&store, &KeyFilter { only_unknown: key.is_none(), key, scope }, limit).await?;
+            let filter = KeyFilter { only_unknown: key.is_none(), key, scope, after: None };
+            let keys = operator.find_keys(&filter, limit).await?;
             options.report(&keys, || describe(&keys))?;
             super::note_limit(keys.len(), limit);
             Ok(())
         }
         Command::Release { key, scope, all, force } => {
-            let filter = KeyFilter { key, scope, only_unknown: false };
-            if !all {
-                check_releasable(find(&store, &filter, estorno_core::limits::LISTED).await?, force)?;
-            }
-            let released = store.release_keys(&KeyFilter { only_unknown: !force, ..filter }).await?;
-            options.report(&json!({"released": released}), || format!("{} released.", count(released, "key")))
+            let done = operator.release_keys(Release { key, scope, all, force }).await?;
+            options.report(&done, || format!("{} released.", count(done.released, "key")))
         }
-    }
-}
-
-async fn find(store: &Store, filter: &KeyFilter, limit: usize) -> Outcome<Vec<KeySummary>> {
-    match store.keys(filter, limit).await? {
-        keys if keys.is_empty() && filter.key.is_some() => {
-            let hint = if filter.scope.is_some() {
-                "in that scope; give the whole SCOPE that `show` prints"
-            } else {
-                "(give it without quotes)"
-            };
-            Err(Failure::Failed(format!("there is no such key {hint}")))
-        }
-        keys => Ok(keys),
-    }
-}
-
-fn check_releasable(mut keys: Vec<KeySummary>, force: bool) -> Outcome {
-    let state = word(keys[0].state);
-    keys.retain(|key| force || key.state == KeyState::Unknown);
-    match keys.len() {
-        0 => Err(Failure::Failed(format!(
-            "the key's request is {state}; with --force, a repeat would run it again"
-        ))),
-        1 => Ok(()),
-        _ => Err(Failure::Failed(format!(
-            "several callers have this key; choose one with --scope\n{}",
-            describe(&keys)
-        ))),
     }
 }
 

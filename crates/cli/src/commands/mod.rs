@@ -2,7 +2,9 @@
 
 pub mod audit;
 pub mod check;
+pub mod doctor;
 pub mod events;
+pub mod examples;
 pub mod flows;
 pub mod idempotency;
 pub mod init;
@@ -30,6 +32,7 @@ use estorno_store::Store;
 use crate::{
     Options,
     failure::{Failure, Outcome},
+    operator::Operator,
 };
 
 fn limit_parser() -> clap::builder::RangedU64ValueParser<usize> {
@@ -59,9 +62,14 @@ async fn connect(options: &Options) -> Outcome<(Store, Basics)> {
 }
 
 /// The same, with its peers.
-async fn connect_to_all(options: &Options) -> Outcome<(Services, Basics)> {
+async fn operator(options: &Options) -> Outcome<Operator> {
     let (store, basics) = connect(options).await?;
-    Ok((Services::new(&basics.service, store, &basics.others.peers, &files::environment()), basics))
+    Ok(with_peers(store, basics))
+}
+
+fn with_peers(store: Store, basics: Basics) -> Operator {
+    let services = Services::new(&basics.service, store, &basics.others.peers, &files::environment());
+    Operator { services: services.into(), basics }
 }
 
 /// A file, or stdin for `-`.

@@ -1,6 +1,6 @@
 //! `estorno run`.
 
-use std::{io::IsTerminal, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use estorno_engine::{
     Engine,
@@ -13,11 +13,14 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 use tokio_util::sync::CancellationToken;
-use tracing_subscriber::EnvFilter;
 
 use crate::{
-    Options, api,
+    Options,
+    api::{self, App},
+    console::History,
     failure::{Doing, Failure, Outcome},
+    operator::Operator,
+    telemetry::{self, Meters, Tracing},
 };
 
 /// How long the API's last answers may take, once the engine has stopped.
@@ -27,13 +30,9 @@ pub async fn run(options: &Options) -> Outcome {
     let environment = files::environment();
     let project = Project::load(&options.config, &environment)?;
     let config = project.config.clone();
-    // Logs go to stderr, since stdout belongs to `stdout:` routes. Brokers' clients would flood them in an outage.
-    tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal())
-        .with_target(false)
-        .with_env_filter(EnvFilter::try_from_env("ESTORNO_LOG").unwrap_or_else(|_| "off,estorno=info".into()))
-        .init();
+    let basics = files::load_basics(&options.config, &environment)?;
+    telemetry::start_logs(options.json);
+    let (meters, tracing) = (Meters::install(), Tracing::install(&config.service, &environment)?);
 
     estorno_transport::make_room_for_connections();
     let stop = stop_on_signal()?;
@@ -44,7 +43,9 @@ pub async fn run(options: &Options) -> Outcome {
         .await
         .doing(format_args!("listen on {} (the key `listen`)", config.listen))?;
     tracing::info!("listening on http://{}", listener.local_addr().doing("read the address")?);
-    let service = TowerToHyperService::new(api::router(engine.clone(), &config));
+    let operator = Arc::new(Operator { services: engine.services().clone(), basics });
+    let app = App { engine: engine.clone(), history: History::keep(engine.clone()), operator, meters };
+    let service = TowerToHyperService::new(api::router(app, &config));
     let server = tokio::spawn(estorno_transport::serve(
         estorno_transport::Listener::Api,
         listener,
@@ -55,6 +56,9 @@ pub async fn run(options: &Options) -> Outcome {
     let ended = engine.run().await;
     stop.cancel();
     let _ = tokio::time::timeout(LAST_ANSWERS, server).await;
+    if let Some(tracing) = tracing {
+        tracing.flush().await;
+    }
     match ended {
         Err(Error::Refused(message)) => Err(Failure::usage(message)),
         ended => Ok(ended.inspect(|()| tracing::info!("stopped"))?),

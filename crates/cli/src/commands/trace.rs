@@ -8,6 +8,7 @@ use estorno_engine::trace::{By, Moment, RouteState, Trace, What};
 use crate::{
     Options,
     failure::{Failure, Outcome},
+    operator::Operator,
     output::{duration, table, word},
 };
 
@@ -19,23 +20,16 @@ pub struct Args {
     #[arg(long, value_name = "event|key|correlation|saga", value_parser = parse_by)]
     by: Option<By>,
     /// The most events and sagas to follow
-    #[arg(long, default_value_t = 200, value_parser = super::up_to(limits::TRACED))]
+    #[arg(long, default_value_t = Operator::USUAL_TRACE, value_parser = super::up_to(limits::TRACED))]
     limit: usize,
 }
 
 fn parse_by(text: &str) -> Result<By, &'static str> {
-    match text {
-        "event" => Ok(By::Event),
-        "key" => Ok(By::Key),
-        "correlation" => Ok(By::Correlation),
-        "saga" => Ok(By::Saga),
-        _ => Err("use event, key, correlation or saga"),
-    }
+    serde_json::from_value(text.into()).map_err(|_| "use event, key, correlation or saga")
 }
 
 pub async fn run(options: &Options, Args { id, by, limit }: Args) -> Outcome {
-    let (services, basics) = super::connect_to_all(options).await?;
-    let trace = services.trace(&id, by, &basics.others.consumers, limit).await;
+    let trace = super::operator(options).await?.trace(&id, by, limit).await;
     options.report(&trace, || describe(&id, &trace))?;
     if trace.timeline.is_empty() || !trace.unknown.is_empty() { Err(Failure::Found) } else { Ok(()) }
 }

@@ -4,6 +4,7 @@ mod ledger;
 mod naive;
 mod network;
 mod node;
+mod serve;
 mod shop;
 
 use std::{path::Path, sync::Arc, time::Duration};
@@ -37,6 +38,12 @@ pub struct Args {
     /// Run the same shop and faults without Estorno
     #[arg(long)]
     naive: bool,
+    /// Keep the shop running until Ctrl-C, with the console on
+    #[arg(long, conflicts_with = "naive")]
+    serve: bool,
+    /// The console's port, on 127.0.0.1
+    #[arg(long, requires = "serve", default_value_t = 7070)]
+    port: u16,
 }
 
 /// What takes an order through the other services.
@@ -76,6 +83,9 @@ pub async fn run(options: &Options, args: Args) -> Outcome {
     let stop = stop_on_signal()?;
     let folder =
         tempfile::Builder::new().prefix("estorno-demo-").tempdir().doing("create a temporary folder")?;
+    if args.serve {
+        return stop.run_until_cancelled(serve::run(folder.path(), args.port)).await.unwrap_or(Ok(()));
+    }
     let how = if args.naive { "without Estorno: plain retries, and no guards" } else { "with Estorno" };
     eprintln!("{ORDERS} orders through five services, each with its own SQLite file, {how}.");
     eprintln!("Payments and deliveries get refused, replies get lost, and messages get repeated.\n");
@@ -100,7 +110,7 @@ async fn trade(folder: &Path, with_estorno: bool) -> Outcome<(Ledger, network::F
         node::install_tables(folder).await?;
     }
     let shop = Arc::new(Shop::open(folder, with_estorno).doing("open the shop")?);
-    let network = Network::serve(&shop).await?;
+    let network = Network::serve(&shop, false).await?;
     let mut coordinator = match with_estorno {
         true => Coordinator::Estorno(Node::new(folder, &network)?),
         false => Coordinator::Naive(Naive::new(network.urls.clone())),

@@ -4,7 +4,7 @@ use std::{
     collections::HashMap,
     fmt,
     sync::{Arc, Mutex},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use axum::{
@@ -22,6 +22,7 @@ use super::shop::{Identity, Order, Service, Shop};
 use crate::failure::{Doing, Outcome};
 
 const LATENCY: Duration = Duration::from_millis(30);
+const OUTAGE: Duration = Duration::from_secs(8);
 
 #[derive(Debug, Clone, Default, Serialize)]
 pub struct Faults {
@@ -44,7 +45,10 @@ impl fmt::Display for Faults {
 #[derive(Default)]
 struct Traffic {
     faults: Faults,
-    calls: HashMap<(i64, String), u32>,
+    /// When each operation was first asked for, and how often since.
+    calls: HashMap<(i64, String), (Instant, u32)>,
+    /// Some calls fail until Estorno has given up on them.
+    has_outages: bool,
 }
 
 pub struct Network {
@@ -57,8 +61,9 @@ pub struct Network {
 type Endpoint = (Arc<Shop>, Service, Arc<Mutex<Traffic>>);
 
 impl Network {
-    pub async fn serve(shop: &Arc<Shop>) -> Outcome<Self> {
-        let (mut urls, mut servers, traffic) = (Vec::new(), JoinSet::new(), Arc::<Mutex<Traffic>>::default());
+    pub async fn serve(shop: &Arc<Shop>, has_outages: bool) -> Outcome<Self> {
+        let (mut urls, mut servers, traffic) =
+            (Vec::new(), JoinSet::new(), Arc::new(Mutex::new(Traffic { has_outages, ..Traffic::default() })));
         for service in Service::ALL {
             let listener = TcpListener::bind("127.0.0.1:0").await.doing("listen on loopback")?;
             urls.push(format!("http://{}", listener.local_addr().doing("read the address")?));
@@ -91,8 +96,21 @@ async fn receive(
     };
     let (is_repeated, is_lost) = {
         let mut traffic = traffic.lock().expect("no panic holds this lock");
-        let call =
-            traffic.calls.entry((order.id, operation.clone())).and_modify(|calls| *calls += 1).or_default();
+        let has_outages = traffic.has_outages;
+        let calls = traffic.calls.entry((order.id, operation.clone()));
+        let (first, call) = *calls.and_modify(|(_, calls)| *calls += 1).or_insert((Instant::now(), 0));
+        let outage = match &*operation {
+            "refund" if order.has_luck("a bank that is down", 25) => {
+                Some((StatusCode::SERVICE_UNAVAILABLE, "the bank does not answer"))
+            }
+            "invoice" if order.has_luck("a locked account", 3) => {
+                Some((StatusCode::CONFLICT, "the customer's account is locked"))
+            }
+            _ => None,
+        };
+        if let Some(answer) = outage.filter(|_| has_outages && first.elapsed() < OUTAGE) {
+            return answer.into_response();
+        }
         // Some deliveries get no reply however often they are asked for, and so must be cancelled.
         let is_deaf = operation == "schedule" && order.has_luck("a silent carrier", 3);
         (

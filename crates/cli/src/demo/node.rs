@@ -14,7 +14,12 @@ use crate::failure::{Doing, Failure, Outcome};
 
 fn estorno(folder: &Path, arguments: &[&str]) -> Outcome<Command> {
     let mut command = Command::new(std::env::current_exe().doing("find this program")?);
-    command.args(arguments).current_dir(folder).stdin(Stdio::null()).kill_on_drop(true);
+    command
+        .args(arguments)
+        .current_dir(folder)
+        .env_remove("ESTORNO_LOG")
+        .stdin(Stdio::null())
+        .kill_on_drop(true);
     Ok(command)
 }
 
@@ -53,17 +58,45 @@ impl Node {
     pub fn start(&mut self) -> Outcome {
         let log = File::create(self.folder.join("estorno.log")).doing("create a log")?;
         let mut command = estorno(&self.folder, &["run"])?;
-        self.process =
-            Some(command.envs(self.urls.clone()).stderr(log).spawn().doing("start `estorno run`")?);
+        self.process = Some(
+            command
+                .envs(self.urls.clone())
+                .stdout(Stdio::null())
+                .stderr(log)
+                .spawn()
+                .doing("start `estorno run`")?,
+        );
         Ok(())
     }
 
-    pub async fn kill(&mut self) -> Outcome {
-        let Some(mut process) = self.process.take() else { return Ok(()) };
-        if process.try_wait().doing("look at `estorno run`")?.is_some() {
-            let log = fs::read_to_string(self.folder.join("estorno.log")).unwrap_or_default();
-            return Err(Failure::Failed(format!("`estorno run` ended by itself:\n{log}")));
+    fn log(&self) -> String {
+        fs::read_to_string(self.folder.join("estorno.log")).unwrap_or_default()
+    }
+
+    pub fn check_alive(&mut self) -> Outcome {
+        match self.process.as_mut().map(Child::try_wait).transpose().doing("look at `estorno run`")?.flatten()
+        {
+            Some(_) => Err(Failure::Failed(format!("`estorno run` ended by itself:\n{}", self.log()))),
+            None => Ok(()),
         }
+    }
+
+    /// Waits until it listens.
+    pub async fn url(&mut self) -> Outcome<String> {
+        loop {
+            self.check_alive()?;
+            if let Some((url, _)) =
+                self.log().split_once("listening on ").and_then(|(_, rest)| rest.split_once('\n'))
+            {
+                return Ok(url.to_owned());
+            }
+            tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+        }
+    }
+
+    pub async fn kill(&mut self) -> Outcome {
+        self.check_alive()?;
+        let Some(mut process) = self.process.take() else { return Ok(()) };
         process.kill().await.doing("kill `estorno run`")
     }
 

@@ -103,7 +103,8 @@ impl Shop {
 
     fn emit(&self, transaction: &Transaction, topic: &str, order: &Order) -> Result<()> {
         if self.has_outbox {
-            let insert = "INSERT INTO estorno_outbox (topic, key, payload) VALUES (?, ?, ?)";
+            let insert = "INSERT INTO estorno_outbox (id, topic, key, correlation_id, causation_id, payload)
+                          VALUES (?1 || '-' || ?2, ?1, ?2, 'order-' || ?2, nullif('orders.placed-' || ?2, ?1 || '-' || ?2), ?3)";
             transaction.execute(insert, params![topic, order.id, serde_json::json!(order).to_string()])?;
         }
         Ok(())
@@ -166,7 +167,7 @@ impl Shop {
             "charge" if order.has_luck("a declined card", 10) => return Ok(402),
             "schedule" if order.has_luck("an address out of reach", 8) => return Ok(422),
             "accept" => set_state("accepted"),
-            "reject" => set_state("rejected"),
+            "reject" => self.emit(transaction, "orders.rejected", order).and(set_state("rejected")),
             "confirm" => self.emit(transaction, "orders.confirmed", order).and(set_state("confirmed")),
             "reserve" => take_stock(order.units),
             "release" => take_stock(-order.units),

@@ -20,6 +20,14 @@ pub struct Shaped<'a> {
 }
 
 impl Shape {
+    /// The topic, subject, stream or queue that an event goes to. `None` if that is for an exchange to say.
+    pub fn place(&self, event: &Event, environment: &Environment) -> Option<String> {
+        let chosen = self.routing_key.as_ref().or(self.topic.as_ref());
+        let scope = LazyCell::new(|| event.scope());
+        let render = |template: &Template| template.render_line(|| &scope).ok()?.resolve(environment).ok();
+        chosen.map_or(Some(event.topic.clone()), render).filter(|_| self.exchange.is_none())
+    }
+
     /// Every expression sees the event as it was written.
     pub fn apply<'a>(&'a self, event: &'a Event, environment: &Environment) -> Result<Shaped<'a>, String> {
         let scope = LazyCell::new(|| event.scope());

@@ -33,7 +33,7 @@ pub struct Flow {
     arrows: BTreeMap<(String, String), bool>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum FlowState {
     Open,
@@ -50,7 +50,8 @@ impl FlowState {
     }
 }
 
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Serialize, utoipa::ToSchema)]
+#[schema(as = FlowInstance)]
 pub struct Instance {
     pub flow: String,
     pub correlation_id: String,
@@ -77,7 +78,15 @@ impl Flow {
         if kind.ends_with(OVERDUE) && kind == self.overdue_topic() { OVERDUE } else { kind }
     }
 
-    fn events(&self) -> BTreeSet<&str> {
+    /// The end that this event is a part of.
+    pub fn end_at(&self, event: &str) -> Option<FlowState> {
+        let ends = [(FlowState::Undone, &self.undone), (FlowState::Done, &self.done)];
+        ends.into_iter()
+            .find(|(_, ends)| ends.iter().flatten().any(|end| end == event))
+            .map(|(state, _)| state)
+    }
+
+    pub fn events(&self) -> BTreeSet<&str> {
         self.arrows
             .keys()
             .flat_map(|(from, to)| [from, to])

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde::Serialize;
 
-use super::{Flow, OVERDUE};
+use super::{Flow, FlowState, OVERDUE};
 use crate::{event::Mention, text::escape_mermaid};
 
-#[derive(Debug, PartialEq, Serialize)]
+#[derive(Debug, PartialEq, Serialize, utoipa::ToSchema)]
 pub struct Arrow {
     /// `None` where the event names no cause, or one that was not found.
     pub from: Option<String>,
@@ -17,7 +17,7 @@ pub struct Arrow {
     pub seen: u64,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, utoipa::ToSchema)]
 pub struct Comparison {
     /// How many were observed. `None` for the declared flow alone.
     pub instances: Option<usize>,
@@ -77,12 +77,11 @@ impl Flow {
 
     fn shape(&self, event: Option<&str>, is_declared: bool) -> String {
         let Some(event) = event else { return "((\"no known cause\"))".to_owned() };
-        let (label, is_in) =
-            (escape_mermaid(event), |ends: &[Vec<String>]| ends.iter().flatten().any(|end| end == event));
+        let label = escape_mermaid(event);
         match event {
             _ if !is_declared => format!(">\"{label}\"]"),
-            _ if is_in(&self.undone) => format!("([\"{label}<br>undone\"])"),
-            _ if is_in(&self.done) => format!("([\"{label}<br>done\"])"),
+            _ if self.end_at(event) == Some(FlowState::Undone) => format!("([\"{label}<br>undone\"])"),
+            _ if self.end_at(event) == Some(FlowState::Done) => format!("([\"{label}<br>done\"])"),
             OVERDUE => format!("{{{{\"{label}<br>after {}\"}}}}", humantime::format_duration(self.deadline)),
             _ => format!("[\"{label}\"]"),
         }

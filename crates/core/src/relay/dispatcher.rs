@@ -156,6 +156,7 @@ impl<M> Dispatcher<M> {
             Ok(()) => {
                 self.health.succeed(flight.serial);
                 self.remove_delivered(id);
+                self.ledger.pending.delivered += 1;
                 false
             }
             Err(failure) => self.fail(id, &flight, failure, now),

@@ -144,11 +144,19 @@ pub struct Checkpoint<M> {
     /// By position: the events of new rows that the outbox does not have.
     pub copies: BTreeMap<i64, Arc<Event>>,
     pub finished_replays: Vec<i64>,
+    /// For the route's throughput. It is no reason to commit.
+    pub delivered: i64,
 }
 
 impl<M> Default for Checkpoint<M> {
     fn default() -> Self {
-        Self { mark: None, held: BTreeMap::new(), copies: BTreeMap::new(), finished_replays: Vec::new() }
+        Self {
+            mark: None,
+            held: BTreeMap::new(),
+            copies: BTreeMap::new(),
+            finished_replays: Vec::new(),
+            delivered: 0,
+        }
     }
 }
 
@@ -159,8 +167,8 @@ impl<M> Checkpoint<M> {
 
     /// For a source that keeps its own place: its mark, and the rest.
     pub fn split<N>(self) -> (Option<M>, Checkpoint<N>) {
-        let Self { mark, held, copies, finished_replays } = self;
-        (mark, Checkpoint { mark: None, held, copies, finished_replays })
+        let Self { mark, held, copies, finished_replays, delivered } = self;
+        (mark, Checkpoint { mark: None, held, copies, finished_replays, delivered })
     }
 }
 

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     environment::{Environment, Unresolved, escape_form, escape_json},
-    event::check_attribute,
+    event::{TRACEPARENT, check_attribute},
     expression::{Expression, Failed, Scope, scalar_text},
     limits,
 };
@@ -146,7 +146,8 @@ impl Saga {
             ("saga-step-id", self.step_id(call.place)),
         ];
         let item = call.place.item.map(|item| ("saga-item", item.to_string()));
-        headers.into_iter().chain(item).map(|(name, value)| (name.to_owned(), value))
+        let trace = self.progress.traceparent.clone().map(|parent| (TRACEPARENT, parent));
+        headers.into_iter().chain(item).chain(trace).map(|(name, value)| (name.to_owned(), value))
     }
 
     pub fn request(&self, call: &Call, environment: &Environment, now: Timestamp) -> Result<Request, String> {

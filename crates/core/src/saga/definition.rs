@@ -31,7 +31,7 @@ pub struct Step {
     pub name: String,
     /// Where its name stands in the file.
     pub(super) span: Range<usize>,
-    pub(super) after: Vec<usize>,
+    pub after: Vec<usize>,
     /// One bit for each step that it comes after, directly or not.
     pub(super) ancestors: u128,
     pub(super) when: Option<Expression>,
@@ -142,6 +142,11 @@ impl Step {
             (Phase::Action, _) => None,
             (Phase::Compensate, _) => self.compensate.as_ref(),
         }
+    }
+
+    /// The name of the signal that it waits for.
+    pub fn awaited_signal(&self) -> Option<&str> {
+        self.signal().map(|signal| signal.name.as_str())
     }
 
     pub(super) fn signal(&self) -> Option<&Signal> {

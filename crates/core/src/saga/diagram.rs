@@ -21,7 +21,7 @@ impl Definition {
         let mut lines = vec!["flowchart TD".to_owned(), "    start((start))".to_owned()];
         for (index, step) in self.steps.iter().enumerate() {
             let state = progress.and_then(|progress| progress.steps.get(index)).map(state_and_colour);
-            let words = traits(step).into_iter().chain(state.iter().map(|(state, _)| state.clone()));
+            let words = step.traits().into_iter().chain(state.iter().map(|(state, _)| state.clone()));
             let label: Vec<_> =
                 std::iter::once(step.name.clone()).chain(words).map(|text| escape_mermaid(&text)).collect();
             let (open, close) = match step.work {
@@ -43,30 +43,32 @@ impl Definition {
     }
 }
 
-/// URLs are left out, since a diagram gets pasted into places where they do not belong.
-fn traits(step: &Step) -> Vec<String> {
-    let work = match &step.work {
-        Work::Signal(signal) => Some(format!("signal {}", signal.name)),
-        Work::Sleep(_) => Some("sleep".to_owned()),
-        Work::Call(action) => match &action.target {
-            Target::Message { topic, .. } => Some(format!("message to {topic}")),
-            _ => action.callback().map(|_| "callback".to_owned()),
-        },
-    };
-    let traits = [
-        work,
-        step.when.as_ref().map(|when| format!("when {}", when.source())),
-        step.for_each.as_ref().map(|list| format!("for each of {}", list.source())),
-        step.read_only.then(|| "read only".to_owned()),
-        step.pivot.then(|| "pivot".to_owned()),
-    ];
-    traits.into_iter().flatten().collect()
+impl Step {
+    /// URLs are left out, since a diagram gets pasted into places where they do not belong.
+    pub fn traits(&self) -> Vec<String> {
+        let work = match &self.work {
+            Work::Signal(signal) => Some(format!("signal {}", signal.name)),
+            Work::Sleep(_) => Some("sleep".to_owned()),
+            Work::Call(action) => match &action.target {
+                Target::Message { topic, .. } => Some(format!("message to {topic}")),
+                _ => action.callback().map(|_| "callback".to_owned()),
+            },
+        };
+        let traits = [
+            work,
+            self.when.as_ref().map(|when| format!("when {}", when.source())),
+            self.for_each.as_ref().map(|list| format!("for each of {}", list.source())),
+            self.read_only.then(|| "read only".to_owned()),
+            self.pivot.then(|| "pivot".to_owned()),
+        ];
+        traits.into_iter().flatten().collect()
+    }
 }
 
 fn state_and_colour(step: &StepProgress) -> (String, &'static str) {
     let state = serde_json::json!(step.state).as_str().unwrap_or_default().to_owned();
     let colour = match step.state {
-        _ if step.items.iter().chain([step]).any(|each| each.stuck.is_some()) => {
+        _ if step.is_stuck() => {
             return (state + ", stuck", "bad");
         }
         StepState::Done => "good",

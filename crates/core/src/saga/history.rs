@@ -5,8 +5,9 @@ use serde::{Deserialize, Serialize};
 
 use super::progress::{Phase, is_default};
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(default)]
+#[schema(as = HistoryEntry)]
 pub struct Entry {
     pub at: Timestamp,
     pub what: Happening,
@@ -29,7 +30,7 @@ pub struct Entry {
     pub request: Option<String>,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Happening {
     #[default]

@@ -70,7 +70,7 @@ impl Saga {
         if self.progress.steps.is_empty() && !self.definition.steps.is_empty() {
             let begun = Self::begin(self.run.clone(), self.definition.clone()).progress;
             let earlier = std::mem::replace(&mut self.progress, begun);
-            self.progress.history = earlier.history;
+            (self.progress.history, self.progress.traceparent) = (earlier.history, earlier.traceparent);
             earlier.deferred.into_iter().for_each(|mail| self.deliver(mail, environment, now));
         }
         for place in self.progress.places(StepProgress::is_in_flight) {

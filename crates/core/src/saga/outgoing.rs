@@ -1,10 +1,10 @@
 //! Events that a saga writes to the outbox, in the commit of a transition.
 
 use serde::Serialize;
-use serde_json::value::RawValue;
+use serde_json::{json, value::RawValue};
 
 use super::progress::{Progress, Run, SagaState};
-use crate::text::matches_pattern;
+use crate::{event::TRACEPARENT, text::matches_pattern};
 
 pub const NEWS_PREFIX: &str = "estorno.saga.";
 
@@ -73,7 +73,7 @@ impl Outgoing {
             topic,
             key: run.id.clone(),
             kind: None,
-            headers: None,
+            headers: after.traceparent.as_ref().map(|parent| json!({TRACEPARENT: parent}).to_string()),
             correlation_id: run.correlation_id.clone(),
             payload: serde_json::to_string(&news).expect("it has only string keys"),
             is_repeat: false,

@@ -64,7 +64,7 @@ pub fn check_id(id: &str) -> Result<(), String> {
     Err(format!("a saga's id has 1 to {} bytes and no control characters", limits::SAGA_ID_BYTES))
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum SagaState {
     #[default]
@@ -75,6 +75,8 @@ pub enum SagaState {
 }
 
 impl SagaState {
+    pub const ALL: [Self; 4] = [Self::Running, Self::Compensating, Self::Completed, Self::Compensated];
+
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Running => "running",
@@ -89,7 +91,7 @@ impl SagaState {
     }
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum StepState {
     #[default]
@@ -103,7 +105,7 @@ pub enum StepState {
     Compensated,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Phase {
     Action,
@@ -151,6 +153,9 @@ pub struct Progress {
     pub draining: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub takes_replies: bool,
+    /// The W3C trace that its calls and events belong to.
+    #[serde(skip_serializing_if = "is_default")]
+    pub traceparent: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub output: Option<Box<RawValue>>,
     /// Why the `output` expression failed.
@@ -278,6 +283,11 @@ impl std::ops::IndexMut<Place> for Progress {
 }
 
 impl StepProgress {
+    /// It, or one of its items.
+    pub fn is_stuck(&self) -> bool {
+        self.items.iter().chain([self]).any(|each| each.stuck.is_some())
+    }
+
     /// A request is out, as opposed to a wait for a later reply.
     pub(super) fn is_in_flight(&self) -> bool {
         self.calling.is_some() && self.until.is_none()

@@ -12,7 +12,7 @@ use super::{
 use crate::text::{nearest, one_line};
 
 /// What an operator found to be true of a step.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Resolution {
     Done,

@@ -1,19 +1,24 @@
 //! Making one call of a saga.
 
-use std::{panic::AssertUnwindSafe, sync::Arc};
+use std::{panic::AssertUnwindSafe, sync::Arc, time::Instant};
 
 use estorno_core::{
     config::origin_of,
+    event::TRACEPARENT,
     leases::{Token, shard_lease},
     limits,
     saga::{Call, Invocation, Outcome, Saga},
 };
 use futures_util::{FutureExt, future::Either};
 use jiff::Timestamp;
+use opentelemetry::trace::SpanKind;
 use tokio::time::{sleep, timeout};
 
 use super::{Function, Orchestrator, participants::Participant};
-use crate::GRACE;
+use crate::{
+    GRACE,
+    telemetry::{Span, note_call},
+};
 
 impl Orchestrator {
     pub(super) fn participant(&self, saga: &str, call: &Call) -> Arc<Participant> {
@@ -32,8 +37,24 @@ impl Orchestrator {
         shard: i64,
         token: Token,
     ) -> impl Future<Output = Option<Outcome>> + use<> {
+        let (name, step, phase) =
+            (saga.run.name.clone(), saga.definition.steps[call.place.step].name.clone(), call.phase);
+        let span = Span::begin(SpanKind::Client, saga.progress.traceparent.as_deref(), || {
+            let attributes = [
+                ("estorno.saga.name", name.clone()),
+                ("estorno.saga.id", saga.run.id.clone()),
+                ("estorno.saga.step", step.clone()),
+                ("estorno.saga.phase", phase.as_str().to_owned()),
+            ];
+            (format!("{} {name}.{step}", phase.as_str()), attributes)
+        });
         let prepared = match &call.function {
-            None => saga.request(call, &self.context.environment, Timestamp::now()).map(Either::Left),
+            None => saga.request(call, &self.context.environment, Timestamp::now()).map(|mut request| {
+                request.headers.extend(
+                    span.as_ref().and_then(Span::traceparent).map(|own| (TRACEPARENT.to_owned(), own)),
+                );
+                Either::Left(request)
+            }),
             Some(name) => match self.catalog.function(&saga.run.name, name) {
                 Some(function) => Ok(Either::Right((function, saga.invocation(call)))),
                 None => Err(format!("this process has no function for `{name}`, which the saga began with")),
@@ -44,17 +65,33 @@ impl Orchestrator {
             let context = &orchestrator.context;
             let send = async {
                 context.leases.confirm(&shard_lease(shard), token).await.then_some(())?;
-                Some(match prepared {
+                let started = Instant::now();
+                let outcome = match prepared {
                     Ok(Either::Left(request)) => context.client.send(request, limits::RESPONSE_BYTES).await,
                     Ok(Either::Right((function, invocation))) => invoke(function, invocation).await,
                     Err(cause) => Outcome::NotSent(cause),
-                })
+                };
+                let result = result_of(&outcome);
+                note_call(name, step, phase, result, started.elapsed());
+                span.iter().filter(|_| result != "2xx").for_each(|span| span.fail(result));
+                Some(outcome)
             };
             tokio::select! {
                 outcome = send => outcome,
                 () = async { context.stop.cancelled().await; sleep(GRACE).await } => None,
             }
         }
+    }
+}
+
+fn result_of(outcome: &Outcome) -> &'static str {
+    match outcome {
+        Outcome::Answered(response) if response.status.is_success() => "2xx",
+        Outcome::Answered(response) if response.status.is_client_error() => "4xx",
+        Outcome::Refused(_) => "4xx",
+        Outcome::Answered(_) => "other_status",
+        Outcome::Unanswered(_) => "unanswered",
+        Outcome::NotSent(_) => "not_sent",
     }
 }
 

@@ -13,12 +13,14 @@ use jiff::Timestamp;
 use tokio::sync::oneshot;
 
 use super::{Orchestrator, catalog::home_shard, task::Task};
+use crate::telemetry::sound_traceparent;
 
 pub struct NewSaga<'a> {
     pub name: &'a str,
     pub id: &'a str,
     pub input: &'a [u8],
     pub correlation_id: Option<&'a str>,
+    pub traceparent: Option<&'a str>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -110,7 +112,8 @@ impl NewSaga<'_> {
             input: Run::parse_input(self.input).map_err(StartError::Invalid)?,
             started_at: now_in_millis(),
         };
-        let Saga { run, progress, .. } = Saga::begin(run, definition.clone());
+        let Saga { run, mut progress, .. } = Saga::begin(run, definition.clone());
+        progress.traceparent = self.traceparent.and_then(sound_traceparent);
         Ok(StoredSaga {
             shard: home_shard(self.name, definition).unwrap_or_else(|| rand::random_range(0..SHARDS)),
             definition: definition.hash.clone(),

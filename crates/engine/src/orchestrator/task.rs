@@ -9,12 +9,17 @@ use estorno_core::{
 };
 use estorno_store::{Error, Result, SHARDS, SagaWrite, StoredSaga};
 use jiff::Timestamp;
+use opentelemetry::trace::SpanKind;
 use tokio::{sync::oneshot, task::JoinSet, time::sleep};
 
 use super::{
     Orchestrator, live::Slot, participants::Seat, picker::Reason, placement::Elsewhere, start::now_in_millis,
 };
-use crate::{DATABASE_PAUSE, leases::Hold};
+use crate::{
+    DATABASE_PAUSE,
+    leases::Hold,
+    telemetry::{Span, note_end},
+};
 
 /// A saga that must wait longer gives up its place in memory.
 const LONGEST_LIVE_WAIT: Duration = Duration::from_secs(1);
@@ -60,8 +65,16 @@ impl<'a> Task<'a> {
         stored: StoredSaga,
         definition: Arc<Definition>,
     ) -> Self {
+        let mut saga = Saga { run: stored.run.clone(), definition, progress: stored.progress.clone() };
+        if saga.progress.traceparent.is_none() {
+            // A root, so that the calls of a saga that came with no trace still share one.
+            let root = Span::begin(SpanKind::Internal, None, || {
+                (format!("start {}", saga.run.name), [("estorno.saga.id", saga.run.id.clone())])
+            });
+            saga.progress.traceparent = root.and_then(|root| root.traceparent());
+        }
         Self {
-            saga: Saga { run: stored.run.clone(), definition, progress: stored.progress.clone() },
+            saga,
             next_version: stored.version + 1,
             stored: stored.into(),
             jobs: JoinSet::new(),
@@ -304,6 +317,10 @@ impl<'a> Task<'a> {
         }
         if let (None, Some(reason)) = (&last.progress.stuck, &progress.stuck) {
             orchestrator.throttle.warn(format_args!("saga {} {} is stuck: {reason}", run.name, run.id));
+        }
+        // With no definition, its name could be anything.
+        if let (None, Some(end), false) = (last.ended_at, stored.ended_at, stored.definition.is_empty()) {
+            note_end(&run.name, progress.state, until(end, run.started_at));
         }
         (self.stored, self.next_version) = (stored, version + 1);
         Ok(())

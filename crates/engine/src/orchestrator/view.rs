@@ -6,7 +6,8 @@ use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::value::RawValue;
 
-#[derive(Serialize)]
+#[derive(Serialize, utoipa::ToSchema)]
+#[schema(as = Saga)]
 pub struct SagaView<'a> {
     pub name: &'a str,
     pub id: &'a str,
@@ -20,12 +21,15 @@ pub struct SagaView<'a> {
     pub ended_at: Option<Timestamp>,
     /// A participant has no room for its next call yet.
     pub queued: bool,
+    #[schema(value_type = Value)]
     pub input: &'a RawValue,
+    #[schema(value_type = Option<Value>)]
     pub output: Option<&'a RawValue>,
     pub steps: Vec<StepView<'a>>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, utoipa::ToSchema)]
+#[schema(as = Step)]
 pub struct StepView<'a> {
     pub name: &'a str,
     pub state: StepState,
@@ -35,11 +39,14 @@ pub struct StepView<'a> {
     pub retry_at: Option<Timestamp>,
     /// When the wait for a reply, a signal or the end of a sleep is over.
     pub waits_until: Option<Timestamp>,
+    #[schema(value_type = Option<Value>)]
     pub output: Option<&'a RawValue>,
     pub error: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Value>)]
     pub item: Option<&'a RawValue>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schema(no_recursion)]
     pub items: Vec<StepView<'a>>,
 }
 

@@ -2,7 +2,7 @@
 
 mod keyed;
 
-use std::{convert::Infallible, sync::Arc};
+use std::{convert::Infallible, sync::Arc, time::Instant};
 
 use estorno_core::{config, limits};
 use estorno_protocol::{Problem, body::read_request};
@@ -16,7 +16,7 @@ use hyper::{
 use tokio::{net::TcpListener, sync::Semaphore, task::JoinSet, time::sleep};
 use tokio_util::task::TaskTracker;
 
-use crate::{Context, GRACE, LAST_COMMIT, committer::Committer, throttle::Throttle};
+use crate::{Context, GRACE, LAST_COMMIT, committer::Committer, telemetry::note_request, throttle::Throttle};
 
 struct Proxy {
     config: config::Proxy,
@@ -57,9 +57,15 @@ impl Proxy {
     async fn run(self: Arc<Self>, listener: TcpListener) {
         let (proxy, stop) = (self.clone(), &self.context.stop);
         let service = service_fn(move |request| {
-            let answer = proxy.clone().answer(request);
-            async {
-                Ok::<_, Infallible>(answer.await.unwrap_or_else(|problem| problem.response().map(whole)))
+            let (proxy, started) = (proxy.clone(), Instant::now());
+            async move {
+                let answer = proxy
+                    .clone()
+                    .answer(request)
+                    .await
+                    .unwrap_or_else(|problem| problem.response().map(whole));
+                note_request(&proxy.config.name, answer.status(), started.elapsed());
+                Ok::<_, Infallible>(answer)
             }
         });
         let overdue = async {

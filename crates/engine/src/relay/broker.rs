@@ -21,6 +21,9 @@ use crate::{Context, leases::Leases, throttle::Throttle};
 const SEARCH_DEPTH: usize = 50_000;
 
 /// A broker keeps the cursor, and the database only the events that are set aside.
+/// The broker keeps the place, so a healthy route commits only for its throughput.
+const COUNT_GAP: Duration = Duration::from_secs(1);
+
 pub(super) struct BrokerFeed<'a> {
     route: &'a Route,
     intake: &'a Intake,
@@ -34,6 +37,9 @@ pub(super) struct BrokerFeed<'a> {
     error: Option<String>,
     backlog: Option<u64>,
     refreshed: Instant,
+    /// Deliveries that the database has not been told of, and when it last was.
+    uncounted: i64,
+    counted: Instant,
 }
 
 impl<'a> BrokerFeed<'a> {
@@ -59,6 +65,8 @@ impl<'a> BrokerFeed<'a> {
             error: None,
             backlog: None,
             refreshed: Instant::now(),
+            uncounted: 0,
+            counted: Instant::now(),
         })
     }
 
@@ -72,7 +80,9 @@ impl<'a> BrokerFeed<'a> {
     /// Writes only if there is a change to store.
     async fn store(&mut self, checkpoint: Checkpoint<Cursor>) -> Result<()> {
         let trouble = self.trouble();
-        if checkpoint.is_empty() && trouble == self.session.error {
+        self.uncounted += checkpoint.delivered;
+        let must_count = self.uncounted > 0 && self.counted.elapsed() >= COUNT_GAP;
+        if checkpoint.is_empty() && trouble == self.session.error && !must_count {
             return Ok(());
         }
         if let Some(cause) =
@@ -80,7 +90,9 @@ impl<'a> BrokerFeed<'a> {
         {
             self.throttle.warn(format_args!("route `{}` {cause}", self.route.name));
         }
-        self.session.commit(checkpoint, trouble).await
+        self.counted = Instant::now();
+        let delivered = std::mem::take(&mut self.uncounted);
+        self.session.commit(Checkpoint { delivered, ..checkpoint }, trouble).await
     }
 
     async fn refresh_if_due(&mut self) -> Result<()> {

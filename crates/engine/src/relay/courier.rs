@@ -1,28 +1,38 @@
 //! One attempt to deliver one event on a route.
 
-use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
+use std::{
+    panic::AssertUnwindSafe,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use async_trait::async_trait;
 use estorno_core::{
     config::{Destination, Route, Shaped},
     environment::Environment,
-    event::Event,
+    event::{Event, TRACEPARENT},
     relay::{Failure, Fault},
 };
 use estorno_transport::{Envelope, HttpClient, Stdout, Transport, Webhook, publisher};
 use futures_util::FutureExt;
+use opentelemetry::trace::SpanKind;
 
 use super::{
     fit_to_show,
     sagas::{ToReplies, ToSaga},
 };
-use crate::{Context, Handler, orchestrator::Orchestrator};
+use crate::{
+    Context, Handler,
+    orchestrator::Orchestrator,
+    telemetry::{RouteMeters, Span},
+};
 
 pub(crate) struct Courier<'a> {
     route: &'a Route,
     service: &'a str,
     environment: &'a Environment,
     transport: Box<dyn Transport + 'a>,
+    meters: RouteMeters,
 }
 
 impl<'a> Courier<'a> {
@@ -48,7 +58,13 @@ impl<'a> Courier<'a> {
                     .expect("it leads out");
             }
         };
-        Self { route, service, environment: &context.environment, transport }
+        Self {
+            route,
+            service,
+            environment: &context.environment,
+            transport,
+            meters: RouteMeters::new(&route.name),
+        }
     }
 
     /// For a route to HTTP or to a broker, which needs no node.
@@ -70,23 +86,45 @@ impl<'a> Courier<'a> {
             }),
             _ => return None,
         };
-        Some(Self { route, service, environment, transport })
+        Some(Self { route, service, environment, transport, meters: RouteMeters::new(&route.name) })
     }
 
     /// A failure's message is fit to store and to log.
     pub async fn deliver(&self, event: &Event, is_replay: bool) -> Result<(), Failure> {
-        let sent = self.send(event, is_replay).await;
-        sent.map_err(|failure| Failure {
-            message: fit_to_show(&failure.message, self.route, self.environment),
-            ..failure
+        let started = Instant::now();
+        let span = Span::begin(SpanKind::Producer, event.header(TRACEPARENT), || {
+            let attributes = [
+                ("estorno.route", self.route.name.clone()),
+                ("messaging.destination.name", event.topic.clone()),
+                ("messaging.message.id", event.id.clone()),
+                ("messaging.message.conversation_id", event.correlation_id.clone()),
+            ];
+            (format!("deliver {}", self.route.name), attributes)
+        });
+        let sent = self.send(event, is_replay, span.as_ref().and_then(Span::traceparent)).await;
+        self.meters.note(event, is_replay, sent.is_ok(), started.elapsed());
+        sent.map_err(|failure| {
+            let message = fit_to_show(&failure.message, self.route, self.environment);
+            span.iter().for_each(|span| span.fail(&message));
+            Failure { message, ..failure }
         })
     }
 
-    async fn send(&self, written: &Event, is_replay: bool) -> Result<(), Failure> {
+    async fn send(
+        &self,
+        written: &Event,
+        is_replay: bool,
+        traceparent: Option<String>,
+    ) -> Result<(), Failure> {
         let shaped =
             written.defect.clone().map_or_else(|| self.route.shape.apply(written, self.environment), Err);
-        let Shaped { event, headers, exchange, routing_key } =
+        let Shaped { event, mut headers, exchange, routing_key } =
             shaped.map_err(|cause| Failure::new(Fault::Unsendable, cause))?;
+        if let Some(traceparent) = traceparent {
+            // Under the event's own spelling, since brokers tell upper case from lower.
+            let spelt = written.headers.iter().find(|(name, _)| name.eq_ignore_ascii_case(TRACEPARENT));
+            headers.insert(0, (spelt.map_or(TRACEPARENT, |(name, _)| name), traceparent));
+        }
         let envelope = Envelope {
             event: &event,
             written,

@@ -26,7 +26,7 @@ use crate::{Context, DATABASE_PAUSE, Handler, leases::Hold, orchestrator::Orches
 const REFRESH_GAP: Duration = Duration::from_millis(250);
 
 /// Makes a cause fit to store and to log.
-fn fit_to_show(cause: &str, route: &Route, environment: &Environment) -> String {
+pub(crate) fn fit_to_show(cause: &str, route: &Route, environment: &Environment) -> String {
     one_line(&environment.scrub(cause, route.variables.iter().map(String::as_str)))
 }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use estorno_core::{
+    event::TRACEPARENT,
     expression::Expression,
     relay::{Failure, Fault},
     saga::check_id,
@@ -43,7 +44,8 @@ fn not_posted(error: PostError) -> Failure {
 
 #[async_trait]
 impl Transport for ToSaga<'_> {
-    async fn send(&self, Envelope { event, written, .. }: Envelope<'_>) -> Result<(), Failure> {
+    async fn send(&self, envelope: Envelope<'_>) -> Result<(), Failure> {
+        let Envelope { event, written, .. } = envelope;
         let id = self.id.map_or_else(|| Ok(event.id.clone()), |id| id.text(&written.scope()));
         let id = id.map_err(|failed| Failure::new(Fault::Unsendable, format!("`saga_id`: {failed}")))?;
         if let Some(signal) = self.signal {
@@ -56,6 +58,7 @@ impl Transport for ToSaga<'_> {
             id: &id,
             input: &event.body(),
             correlation_id: Some(&event.correlation_id),
+            traceparent: envelope.header(TRACEPARENT),
         };
         self.orchestrator.start(saga).await.map(drop).map_err(|error| {
             let fault = match &error {

@@ -21,6 +21,7 @@ use estorno_core::{
     environment::Environment,
 };
 
+pub(crate) use self::status::SLOT;
 use self::{catalog::Table, source::Source};
 pub use self::{
     chores::Chores,
@@ -134,7 +135,7 @@ impl Store {
             table
         );
         let unknown =
-            || Error::Refused(format!("no source reads the table `{table}`: see `estorno sources list`"));
+            || Error::Missing(format!("no source reads the table `{table}`: see `estorno sources list`"));
         self.0.read(find).await?.decode(Row::take)?.pop().ok_or_else(unknown)
     }
 

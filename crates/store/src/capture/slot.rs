@@ -140,7 +140,7 @@ impl Capturer<'_> {
     pub async fn prepare_wal(&mut self) -> Result<()> {
         self.check_same_database().await?;
         let has_slot = self.store.capture_status().await?.publication.is_some();
-        let version = self.check_server(has_slot).await?;
+        let version = self.direct.check_wal_settings(has_slot).await?;
         let publication = self.publish().await?;
         if has_slot {
             free_slot(&self.direct).await?;
@@ -180,34 +180,6 @@ impl Capturer<'_> {
             ))),
             None => Ok(()),
         }
-    }
-
-    /// Returns the server's version.
-    async fn check_server(&self, has_slot: bool) -> Result<i64> {
-        let ask = sql!(
-            "SELECT current_setting('server_version_num')::bigint, current_setting('wal_level'), quote_ident(rolname),
-                 rolreplication OR rolsuper OR EXISTS (
-                     SELECT FROM pg_roles g WHERE g.rolname = 'rds_replication' AND pg_has_role(g.oid, 'member')),
-                 current_setting('max_replication_slots')::bigint, (SELECT count(*) FROM pg_replication_slots)
-             FROM pg_roles WHERE rolname = current_user"
-        );
-        let mut row = self.direct.0.read(ask).await?.one()?;
-        let (version, level, role): (i64, String, String) = (row.take()?, row.take()?, row.take()?);
-        let (may_replicate, slots, used): (bool, i64, i64) = (row.take()?, row.take()?, row.take()?);
-        Err(Error::Setup(match () {
-            _ if level != "logical" => format!(
-                "`wal_level` is {level}, too low to read the WAL: run `ALTER SYSTEM SET wal_level = logical;` and restart Postgres"
-            ),
-            _ if !may_replicate => {
-                format!("the role {role} may not read the WAL: run `ALTER ROLE {role} REPLICATION;`")
-            }
-            _ if !has_slot && used >= slots => format!(
-                "all {slots} replication slots are taken: drop one that `pg_replication_slots` shows unused, or run \
-                 `ALTER SYSTEM SET max_replication_slots = {};` and restart Postgres",
-                slots + 4
-            ),
-            _ => return Ok(version),
-        }))
     }
 
     /// A slot holds WAL while it waits for running transactions, so it gives up soon rather than wait unguarded.
@@ -269,5 +241,35 @@ async fn wait_for_writers(store: &Store, table: u32, name: &str) -> Result<()> {
             left => Some(left),
         };
         tokio::time::sleep(RECHECK_GAP).await;
+    }
+}
+
+impl Store {
+    /// Fails unless this server and role can stream the WAL. Returns the server's version.
+    pub async fn check_wal_settings(&self, has_slot: bool) -> Result<i64> {
+        let ask = sql!(
+            "SELECT current_setting('server_version_num')::bigint, current_setting('wal_level'), quote_ident(rolname),
+                 rolreplication OR rolsuper OR EXISTS (
+                     SELECT FROM pg_roles g WHERE g.rolname = 'rds_replication' AND pg_has_role(g.oid, 'member')),
+                 current_setting('max_replication_slots')::bigint, (SELECT count(*) FROM pg_replication_slots)
+             FROM pg_roles WHERE rolname = current_user"
+        );
+        let mut row = self.0.read(ask).await?.one()?;
+        let (version, level, role): (i64, String, String) = (row.take()?, row.take()?, row.take()?);
+        let (may_replicate, slots, used): (bool, i64, i64) = (row.take()?, row.take()?, row.take()?);
+        Err(Error::Setup(match () {
+            _ if level != "logical" => format!(
+                "`wal_level` is {level}, too low to read the WAL: run `ALTER SYSTEM SET wal_level = logical;` and restart Postgres"
+            ),
+            _ if !may_replicate => {
+                format!("the role {role} may not read the WAL: run `ALTER ROLE {role} REPLICATION;`")
+            }
+            _ if !has_slot && used >= slots => format!(
+                "all {slots} replication slots are taken: drop one that `pg_replication_slots` shows unused, or run \
+                 `ALTER SYSTEM SET max_replication_slots = {};` and restart Postgres",
+                slots + 4
+            ),
+            _ => return Ok(version),
+        }))
     }
 }

@@ -11,10 +11,10 @@ use crate::{
 };
 
 /// SQL. A slot's name must be unique in the cluster, and a database's oid outlasts a rename.
-pub(super) const SLOT: &str =
+pub(crate) const SLOT: &str =
     "(SELECT 'estorno_' || oid FROM pg_database WHERE datname = current_database())";
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, utoipa::ToSchema)]
 pub struct CaptureStatus {
     pub slot: Option<SlotStatus>,
     /// In bytes. `None` is no limit.
@@ -29,7 +29,7 @@ pub struct CaptureStatus {
     pub keeps_slot: bool,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, utoipa::ToSchema)]
 pub struct SlotStatus {
     pub name: String,
     pub active: bool,
@@ -41,7 +41,7 @@ pub struct SlotStatus {
     pub(super) confirmed: u64,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, utoipa::ToSchema)]
 pub struct SourceStatus {
     pub table: String,
     pub configured: bool,

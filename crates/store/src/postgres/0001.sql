@@ -260,6 +260,7 @@ CREATE TABLE estorno.routes (
     -- Set on a route from a broker. Such a route has no patterns, and the broker keeps its cursor.
     broker_group  text,
     backlog       bigint NOT NULL DEFAULT 0,
+    delivered     bigint NOT NULL DEFAULT 0,
     start_at      timestamptz,
     -- What it sees came before the route's start.
     start_mark    pg_snapshot NOT NULL DEFAULT '1:1:',
@@ -309,6 +310,13 @@ CREATE TABLE estorno.copies (
     payload    bytea,
     PRIMARY KEY (route, position),
     FOREIGN KEY (route, position) REFERENCES estorno.held ON DELETE CASCADE
+);
+
+-- At most one row: the events up to a mark that the routes, with these patterns, do not match.
+CREATE TABLE estorno.survey (
+    mark     bigint PRIMARY KEY,
+    patterns text NOT NULL,
+    unrouted text NOT NULL
 );
 
 CREATE TABLE estorno.replays (
@@ -387,7 +395,10 @@ CREATE TABLE estorno.sagas (
     PRIMARY KEY (name, id)
 ) WITH (fillfactor = 80);
 CREATE INDEX sagas_wake_at ON estorno.sagas (wake_at) WHERE wake_at IS NOT NULL;
-CREATE INDEX sagas_started_at ON estorno.sagas (started_at);
+-- For lists, counts and retention.
+CREATE INDEX sagas_state ON estorno.sagas (state, name, started_at);
+CREATE INDEX sagas_stuck ON estorno.sagas (name, started_at) WHERE stuck IS NOT NULL;
+CREATE INDEX sagas_in_rust ON estorno.sagas (shard) WHERE shard >= 16 AND wake_at IS NOT NULL;
 CREATE INDEX sagas_correlation_id ON estorno.sagas (correlation_id) WHERE correlation_id <> id;
 CREATE INDEX sagas_nonce ON estorno.sagas (nonce) WHERE takes_replies;
 CREATE INDEX sagas_waits_for ON estorno.sagas (waits_for, started_at) WHERE waits_for IS NOT NULL;

@@ -48,6 +48,23 @@ impl Dialect for Postgres {
         )
     }
 
+    fn first_ahead(&self, chosen: &str) -> String {
+        format!(
+            "(SELECT min(seq + 0) FROM estorno.outbox WHERE txid >= (
+                 SELECT min(pg_snapshot_xmin(r.done_snapshot)::text::bigint) FROM estorno.routes r WHERE {chosen})::text::xid8)"
+        )
+    }
+
+    /// The id of a transaction that has a row, since a crash may let later ids be used again.
+    fn settled_end(&self) -> &'static str {
+        "(SELECT o.txid::text::bigint FROM estorno.outbox o
+          WHERE o.txid < pg_snapshot_xmin(pg_current_snapshot()) ORDER BY o.txid DESC LIMIT 1)"
+    }
+
+    fn is_after(&self, end: &str) -> String {
+        format!("o.txid > {end}::text::xid8")
+    }
+
     fn pattern(&self, topic: &str) -> String {
         topic.replace('\\', r"\\").replace('%', r"\%").replace('_', r"\_").replace('*', "%")
     }

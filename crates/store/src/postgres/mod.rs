@@ -3,6 +3,7 @@
 //! Every fenced write is one statement, so a node that freezes holds no lock. No statement is named and no
 //! session state is set, so a pooler in transaction mode works.
 
+mod checkup;
 mod connect;
 mod dialect;
 mod keys;
@@ -15,7 +16,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use deadpool_postgres::Pool;
-use estorno_core::{environment::Environment, relay::Checkpoint};
+use estorno_core::{checkup::Finding, environment::Environment, relay::Checkpoint};
 use tokio_postgres::SimpleQueryMessage;
 
 use self::{connect::Connection, wire::query};
@@ -86,6 +87,10 @@ impl Backend for Postgres {
 
     async fn adopt_copy(&self) -> Result<bool> {
         origin::adopt_copy(self).await
+    }
+
+    async fn examine(&self) -> Result<Vec<Finding>> {
+        checkup::examine(self).await
     }
 
     async fn read(&self, statement: Statement) -> Result<Vec<Row>> {

@@ -36,6 +36,7 @@ pub(super) async fn adopt_copy(postgres: &Postgres) -> Result<bool> {
              UPDATE estorno.capture SET flushes = flushes + 1
              WHERE flushes = (SELECT min(flushes) FROM estorno.capture) AND {IS_A_COPY} RETURNING 1
          ), unmarked AS (DELETE FROM estorno.origin WHERE EXISTS (TABLE claimed)),
+         unsurveyed AS (DELETE FROM estorno.survey WHERE EXISTS (TABLE claimed)),
          present AS (SELECT pg_current_snapshot() AS snapshot, coalesce(max(seq), 0) AS seq FROM estorno.outbox),
          events AS (
              UPDATE estorno.outbox SET txid = '1'

@@ -78,6 +78,7 @@ pub(super) fn checkpoint(owner: Owner, checkpoint: Checkpoint<Cursor>, error: Op
     let mut statement = sql!(
         "WITH owned AS (
              UPDATE estorno.routes SET version = version + 1, error = $4, last_seq = coalesce($7, last_seq),
+                 delivered = delivered + $18,
                  done_snapshot = coalesce($5::pg_snapshot, done_snapshot),
                  open_snapshot = coalesce($6::pg_snapshot, open_snapshot), (seq_at_commit, time_at_commit) = ({AT_COMMIT})
              WHERE id = $1 AND version = $2 AND (SELECT $3 = ANY (estorno.fence(ARRAY[$3])))
@@ -107,6 +108,7 @@ pub(super) fn checkpoint(owner: Owner, checkpoint: Checkpoint<Cursor>, error: Op
         Param::Bools(rows().map(|row| row.replayed).collect()),
         Param::ints(delivered),
         Param::ints(checkpoint.finished_replays.iter().copied()),
+        checkpoint.delivered,
     );
     if !checkpoint.copies.is_empty() {
         let events = || checkpoint.copies.values();

@@ -147,6 +147,7 @@ CREATE TABLE estorno_routes (
     -- Set on a route from a broker. Such a route has no patterns, and the broker keeps its cursor.
     broker_group TEXT,
     backlog  INTEGER NOT NULL DEFAULT 0,
+    delivered INTEGER NOT NULL DEFAULT 0,
     start_at TEXT,
     -- Events up to this seq came before the route's start.
     start_mark INTEGER NOT NULL DEFAULT 0,
@@ -192,6 +193,13 @@ CREATE TABLE estorno_copies (
     FOREIGN KEY (route, position) REFERENCES estorno_held ON DELETE CASCADE
 );
 
+-- At most one row: the events up to a mark that the routes, with these patterns, do not match.
+CREATE TABLE estorno_survey (
+    mark     INTEGER PRIMARY KEY,
+    patterns TEXT NOT NULL,
+    unrouted TEXT NOT NULL
+);
+
 CREATE TABLE estorno_replays (
     route INTEGER NOT NULL REFERENCES estorno_routes ON DELETE CASCADE,
     seq   INTEGER NOT NULL,
@@ -225,7 +233,10 @@ CREATE TABLE estorno_sagas (
     PRIMARY KEY (name, id)
 );
 CREATE INDEX estorno_sagas_wake_at ON estorno_sagas (wake_at) WHERE wake_at IS NOT NULL;
-CREATE INDEX estorno_sagas_started_at ON estorno_sagas (started_at);
+-- For lists, counts and retention.
+CREATE INDEX estorno_sagas_state ON estorno_sagas (state, name, started_at);
+CREATE INDEX estorno_sagas_stuck ON estorno_sagas (name, started_at) WHERE stuck IS NOT NULL;
+CREATE INDEX estorno_sagas_in_rust ON estorno_sagas (shard) WHERE shard >= 16 AND wake_at IS NOT NULL;
 CREATE INDEX estorno_sagas_correlation_id ON estorno_sagas (correlation_id) WHERE correlation_id <> id;
 CREATE INDEX estorno_sagas_nonce ON estorno_sagas (nonce) WHERE takes_replies;
 CREATE INDEX estorno_sagas_waits_for ON estorno_sagas (waits_for, started_at) WHERE waits_for IS NOT NULL;

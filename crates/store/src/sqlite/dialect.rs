@@ -35,6 +35,18 @@ impl Dialect for Sqlite {
         "1".into()
     }
 
+    fn first_ahead(&self, chosen: &str) -> String {
+        format!("(SELECT min(r.last_seq) FROM estorno.routes r WHERE {chosen})")
+    }
+
+    fn settled_end(&self) -> &'static str {
+        "(SELECT max(seq) FROM estorno.outbox)"
+    }
+
+    fn is_after(&self, end: &str) -> String {
+        format!("o.seq > {end}")
+    }
+
     /// For GLOB, since LIKE ignores case.
     fn pattern(&self, topic: &str) -> String {
         topic.replace('[', "[[]").replace('?', "[?]")

@@ -13,7 +13,10 @@ use std::{
 };
 
 use async_trait::async_trait;
-use estorno_core::relay::Checkpoint;
+use estorno_core::{
+    checkup::{Finding, Grade},
+    relay::Checkpoint,
+};
 
 use self::connection::{Connections, query, query_as_text};
 use crate::{
@@ -88,6 +91,24 @@ impl Backend for Sqlite {
             Ok(found)
         };
         self.connections.write(migrate).await
+    }
+
+    async fn examine(&self) -> Result<Vec<Finding>> {
+        let path = self.path.display();
+        if !self.path.exists() {
+            return Err(Error::Setup(format!("there is no file {path}: `estorno migrate` creates it")));
+        }
+        self.read(sql!("SELECT count(*) FROM sqlite_master")).await?;
+        let writing = match self.transact(Vec::new()).await {
+            Ok(_) => Grade::Ok.of("transactions", "the write lock is free"),
+            Err(Error::Unavailable(cause)) => Grade::Problem
+                .of("transactions", format!("cannot take the write lock: {cause}"))
+                .fix("find the process that has a transaction open on the file, and end that transaction"),
+            Err(error) => Grade::Problem
+                .of("grants", error.to_string())
+                .fix("let this user write the file and its folder"),
+        };
+        Ok(vec![Grade::Ok.of("database", format!("SQLite {}, {path}", rusqlite::version())), writing])
     }
 
     async fn read(&self, statement: Statement) -> Result<Vec<Row>> {

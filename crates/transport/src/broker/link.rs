@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use estorno_core::{
+    checkup::{Finding, Grade},
     config::Broker,
     relay::{Failure, Fault},
 };
@@ -15,6 +16,13 @@ use tokio::{
 use super::within;
 use crate::{Envelope, Transport};
 
+const DURABILITY: &str = "durability";
+
+/// A way in which a broker could lose what it has acknowledged, or a topic that it does not have yet.
+pub(super) fn weakness(detail: impl Into<String>, fix: impl Into<String>) -> Finding {
+    Grade::Warning.of(DURABILITY, detail).fix(fix)
+}
+
 pub(super) trait Connection: Sized + Send + Sync + 'static {
     type Address: Send + Sync;
 
@@ -22,6 +30,12 @@ pub(super) trait Connection: Sized + Send + Sync + 'static {
     fn connect(address: &Self::Address) -> impl Future<Output = Result<Self, String>> + Send;
     /// `Ok` is the broker's acknowledgement. `Unreachable` and `Unavailable` end the connection.
     fn publish(&self, envelope: &Envelope) -> impl Future<Output = Result<(), Failure>> + Send;
+    /// An error means that the broker would not tell.
+    fn examine(
+        &self,
+        address: &Self::Address,
+        topics: &[String],
+    ) -> impl Future<Output = Result<Vec<Finding>, String>> + Send;
 }
 
 enum State<C> {
@@ -72,5 +86,15 @@ impl<C: Connection> Transport for Link<C> {
             }
         }
         published
+    }
+
+    async fn examine(&self, topics: &[String]) -> Result<Vec<Finding>, String> {
+        let connection = self.connection().await?;
+        let examined = within(self.timeout, connection.examine(&self.address, topics)).await;
+        Ok(examined.unwrap_or_else(|cause| {
+            let unknown =
+                Grade::Unknown.of(DURABILITY, format!("cannot read the broker's settings: {cause}"));
+            vec![unknown.fix("check them with an account that may")]
+        }))
     }
 }

@@ -16,7 +16,7 @@ use estorno_engine::{
 };
 use estorno_store::{SagaFilter, SagaKey, Store};
 
-pub(super) use self::show::entry_row;
+pub(crate) use self::show::entry_row;
 use self::show::show;
 use crate::{
     Options,
@@ -83,7 +83,8 @@ pub async fn run(options: &Options, command: Command) -> Outcome {
         Command::Start { name, id, input, input_file, wait } => {
             let input = input_file.map_or(Ok(input.into_bytes()), |path| super::read_input(&path))?;
             let id = id.unwrap_or_else(|| uuid::Uuid::new_v4().to_string());
-            let new = NewSaga { name: &name, id: &id, input: &input, correlation_id: None };
+            let new =
+                NewSaga { name: &name, id: &id, input: &input, correlation_id: None, traceparent: None };
             let definition =
                 definition(&basics, &name, async || Ok(store.published_definition(&name).await?)).await?;
             let saga = enqueue(&store, &definition.into(), new).await.map_err(|error| match error {
@@ -93,7 +94,7 @@ pub async fn run(options: &Options, command: Command) -> Outcome {
             follow(options, &store, &saga.key(), wait).await
         }
         Command::List { name, state, stuck, limit } => {
-            list(options, &store, &SagaFilter { name, state, stuck, open: false }, limit).await
+            list(options, &store, &SagaFilter { name, state, stuck, ..SagaFilter::default() }, limit).await
         }
         Command::Show { name, id } => show(options, &store, &SagaKey { name, id }).await.map(drop),
         Command::Graph { name, id } => {
@@ -152,7 +153,7 @@ async fn list(options: &Options, store: &Store, filter: &SagaFilter, limit: usiz
 }
 
 async fn strays(options: &Options, store: &Store, limit: usize) -> Outcome {
-    let strays = store.strays(limit).await?;
+    let strays = store.strays(None, limit).await?;
     options.report(&strays, || {
         let rows = strays.iter().map(|stray| {
             let to = stray.reply_to.as_deref().unwrap_or("(no causation id)").to_owned();

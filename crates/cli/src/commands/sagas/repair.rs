@@ -2,7 +2,7 @@
 
 use estorno_core::saga::{Content, Resolution, SagaState};
 use estorno_engine::orchestrator::{Receipt, Repair, Verdict};
-use estorno_store::{SagaFilter, SagaKey, Store};
+use estorno_store::{SagaFilter, SagaKey, SagaSummary, Store};
 
 use crate::{
     Options,
@@ -95,11 +95,13 @@ pub async fn run(options: &Options, store: &Store, command: Command) -> Outcome 
     let sagas = match (&saga[..], name.is_some() || state.is_some() || stuck) {
         ([name, id], false) => vec![SagaKey { name: name.clone(), id: id.clone() }],
         ([], true) => {
-            let found = store.sagas(&SagaFilter { name, state, stuck, open: true }, limit).await?;
+            let found = store
+                .sagas(&SagaFilter { name, state, stuck, open: true, ..SagaFilter::default() }, limit)
+                .await?;
             if found.len() >= limit {
                 eprintln!("Only the newest {limit} are taken; --limit takes more.");
             }
-            found.into_iter().map(|saga| SagaKey { name: saga.name, id: saga.id }).collect()
+            found.into_iter().map(SagaSummary::key).collect()
         }
         _ => {
             return Err(Failure::usage(

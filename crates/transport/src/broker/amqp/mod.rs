@@ -8,18 +8,19 @@ mod consume;
 use std::{sync::Mutex, time::Duration};
 
 use estorno_core::{
+    checkup::Finding,
     config::Broker,
     relay::{Failure, Fault},
 };
 use lapin::{
     BasicProperties, Channel, Confirmation, ConnectionProperties, ErrorKind,
-    options::BasicPublishOptions,
+    options::{BasicPublishOptions, QueueDeclareOptions},
     types::{AMQPValue, FieldTable, ShortString},
     uri::AMQPUri,
 };
 
 pub(super) use self::consume::Consumer;
-use super::link::Connection;
+use super::link::{Connection, weakness};
 use crate::Envelope;
 
 const PERSISTENT: u8 = 2;
@@ -47,6 +48,35 @@ impl Connection for Publisher {
         let properties = ConnectionProperties::default().with_connection_name("estorno".into());
         let connection = lapin::Connection::connect_uri(address.clone(), properties).await;
         Ok(Self { connection: connection.map_err(|error| failure(error).message)?, idle: Mutex::default() })
+    }
+
+    /// AMQP tells whether a queue is durable only by refusing a declaration that differs.
+    async fn examine(&self, _: &AMQPUri, queues: &[String]) -> Result<Vec<Finding>, String> {
+        let declare = async |queue: &str, passive| {
+            let options = QueueDeclareOptions { passive, durable: true, ..Default::default() };
+            let channel = self.connection.create_channel().await.map_err(failure)?;
+            channel
+                .queue_declare(short("a queue's name", queue)?, options, FieldTable::default())
+                .await
+                .map_err(failure)
+        };
+        let mut findings = Vec::new();
+        for queue in queues {
+            if declare(queue, true).await.is_err() {
+                findings
+                    .push(weakness(format!("there is no queue named `{queue}`"), "declare it, as durable"));
+                continue;
+            }
+            match declare(queue, false).await.map_err(|refusal| refusal.message) {
+                Err(cause) if cause.contains("inequivalent arg 'durable'") => findings.push(weakness(
+                    format!("the queue `{queue}` is not durable, so a restart loses its messages"),
+                    "empty it, delete it, and declare it again as durable",
+                )),
+                Err(cause) if !cause.contains("inequivalent arg") => return Err(cause),
+                _ => {}
+            }
+        }
+        Ok(findings)
     }
 
     async fn publish(&self, envelope: &Envelope<'_>) -> Result<(), Failure> {

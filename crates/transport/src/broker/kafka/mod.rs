@@ -1,11 +1,13 @@
 //! Kafka: `acks=all`, the idempotent producer, and the partitions that Java's client would choose.
 
+mod checkup;
 mod client;
 mod consume;
 
 use std::time::Duration;
 
 use estorno_core::{
+    checkup::Finding,
     config::Broker,
     relay::{Failure, Fault},
 };
@@ -54,6 +56,14 @@ impl Connection for Publisher {
             Ok(Self { producer: Apart::new(producer), batching: RwLock::default() })
         })
         .await
+    }
+
+    async fn examine(
+        &self,
+        (config, timeout): &Self::Address,
+        topics: &[String],
+    ) -> Result<Vec<Finding>, String> {
+        checkup::examine(config, *timeout, topics).await
     }
 
     async fn publish(&self, envelope: &Envelope<'_>) -> Result<(), Failure> {

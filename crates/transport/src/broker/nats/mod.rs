@@ -14,6 +14,7 @@ use async_nats::{
     },
 };
 use estorno_core::{
+    checkup::Finding,
     config::Broker,
     limits,
     relay::{Failure, Fault},
@@ -21,7 +22,7 @@ use estorno_core::{
 use percent_encoding::{percent_decode_str, utf8_percent_encode};
 
 pub(super) use self::consume::Consumer;
-use super::link::Connection;
+use super::link::{Connection, weakness};
 use crate::{Envelope, envelope::ATTRIBUTE};
 
 pub(super) struct Publisher {
@@ -77,6 +78,37 @@ impl Connection for Publisher {
         // The route's own timeout applies.
         jetstream.set_timeout(limits::DURATION);
         Ok(Self { client, jetstream })
+    }
+
+    async fn examine(&self, _: &Address, subjects: &[String]) -> Result<Vec<Finding>, String> {
+        let (mut findings, mut streams) = (Vec::new(), std::collections::BTreeSet::new());
+        self.jetstream.query_account().await.map_err(|error| error.to_string())?;
+        for subject in subjects {
+            match self.jetstream.stream_by_subject(subject).await {
+                Ok(name) => _ = streams.insert(name),
+                Err(_) => findings.push(weakness(
+                    format!("no stream takes the subject `{subject}`, so its events wait"),
+                    "add a stream with that subject and file storage",
+                )),
+            }
+        }
+        for name in streams {
+            let stream = self.jetstream.get_stream(&name).await.map_err(|error| error.to_string())?;
+            let config = &stream.cached_info().config;
+            if config.storage == jetstream::stream::StorageType::Memory {
+                findings.push(weakness(
+                    format!("the stream `{name}` is kept in memory"),
+                    "make it again, with file storage",
+                ));
+            }
+            if config.num_replicas < 2 {
+                findings.push(weakness(
+                    format!("the stream `{name}` has one copy, which a power cut can cut short"),
+                    "give it 3 replicas, or set `sync_interval: always` on the server",
+                ));
+            }
+        }
+        Ok(findings)
     }
 
     async fn publish(&self, envelope: &Envelope<'_>) -> Result<(), Failure> {

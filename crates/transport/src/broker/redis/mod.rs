@@ -5,13 +5,14 @@ mod consume;
 use std::time::Duration;
 
 use estorno_core::{
+    checkup::Finding,
     config::Broker,
     relay::{Failure, Fault},
 };
 use redis::{AsyncConnectionConfig, Client, aio::MultiplexedConnection};
 
 pub(super) use self::consume::Consumer;
-use super::link::Connection;
+use super::link::{Connection, weakness};
 use crate::Envelope;
 
 pub(super) struct Publisher(MultiplexedConnection);
@@ -34,6 +35,31 @@ impl Connection for Publisher {
             Err(error) if error.code() != Some("NOPERM") => Err(error.to_string()),
             _ => Ok(Self(connection)),
         }
+    }
+
+    async fn examine(&self, _: &Client, _: &[String]) -> Result<Vec<Finding>, String> {
+        let rules: [(_, fn(&str) -> bool, _, _); 3] = [
+            ("appendonly", |value| value == "yes", "yes", "a restart loses entries"),
+            ("appendfsync", |value| value == "always", "always", "a power cut loses the last entries"),
+            (
+                "maxmemory-policy",
+                |value| !value.starts_with("allkeys"),
+                "noeviction",
+                "a stream can be evicted",
+            ),
+        ];
+        let mut findings = Vec::new();
+        for (name, is_safe, safe, risk) in rules {
+            let read = redis::cmd("CONFIG").arg("GET").arg(name).query_async(&mut self.0.clone()).await;
+            let (_, value): (String, String) = read.map_err(|error| error.to_string())?;
+            findings.extend((!is_safe(&value)).then(|| {
+                weakness(
+                    format!("`{name}` is {value}, so {risk}"),
+                    format!("`CONFIG SET {name} {safe}`, and the same in redis.conf"),
+                )
+            }));
+        }
+        Ok(findings)
     }
 
     async fn publish(&self, envelope: &Envelope<'_>) -> Result<(), Failure> {

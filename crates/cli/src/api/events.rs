@@ -1,0 +1,132 @@
+//! `/v1/events` and `/v1/event-repairs`.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use axum::{Json, extract::State};
+use estorno_store::{EventFilter, EventSummary, Store};
+use jiff::Timestamp;
+use serde::Deserialize;
+use utoipa::{IntoParams, ToSchema};
+
+use super::{
+    Answer,
+    extract::{Listing, Named, Page, Paging, Sent},
+    problem::Problem,
+};
+use crate::operator::{
+    Operator,
+    events::{EventRepair, EventReport, NEEDING_ATTENTION, parse_states, parse_time},
+};
+
+#[derive(Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct EventQuery {
+    /// Any of parked, held, waiting, unrouted, pending, discarded and delivered, with commas between them; or all.
+    #[param(default = "parked,held,waiting,unrouted", example = "all")]
+    pub state: Option<String>,
+    pub route: Option<String>,
+    /// `*` is any run of characters.
+    pub topic: Option<String>,
+    pub key: Option<String>,
+    /// Written since then: a time, or an age such as `2h`.
+    pub since: Option<String>,
+    /// Written before then.
+    pub until: Option<String>,
+}
+
+/// Every condition that is given must hold. With none, `all` must be true.
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Selection {
+    #[schema(min_items = 1)]
+    ids: Option<Vec<String>>,
+    route: Option<String>,
+    topic: Option<String>,
+    key: Option<String>,
+    /// A time, or an age such as `2h`.
+    since: Option<String>,
+    until: Option<String>,
+    #[serde(default)]
+    all: bool,
+}
+
+fn time(text: &Option<String>) -> Result<Option<Timestamp>, Problem> {
+    text.as_deref()
+        .map(parse_time)
+        .transpose()
+        .map_err(|cause| Problem::bad_request(format!("for `since` and `until`, {cause}")))
+}
+
+impl Listing<EventQuery> {
+    pub async fn find(&self, store: &Store) -> Result<Page<EventSummary>, Problem> {
+        let EventQuery { state, route, topic, key, since, until } = &self.filter;
+        let states = parse_states(state.as_deref().unwrap_or(NEEDING_ATTENTION));
+        let states = states.map_err(|cause| Problem::bad_request(format!("for `state`, {cause}")))?;
+        let (route, topic, key, since, until) =
+            (route.clone(), topic.clone(), key.clone(), time(since)?, time(until)?);
+        let find = |after, limit| async move {
+            store
+                .deliveries(
+                    &EventFilter { ids: Vec::new(), route, topic, key, since, until, after },
+                    &states,
+                    limit,
+                )
+                .await
+        };
+        Ok(self.page(find).await?)
+    }
+}
+
+/// List deliveries
+///
+/// One item is one event on one route. They come state by state: the newest first if delivered, and otherwise the oldest.
+#[utoipa::path(get, path = "/v1/events", operation_id = "list_events", tag = "events", params(EventQuery, Paging),
+    responses((status = 200, description = "A page.", body = Page<EventSummary>)))]
+pub async fn list(
+    State(operator): State<Arc<Operator>>,
+    listing: Listing<EventQuery>,
+) -> Answer<Page<EventSummary>> {
+    listing.find(operator.store()).await.map(Json)
+}
+
+/// Show an event
+#[utoipa::path(get, path = "/v1/events/{id}", operation_id = "get_event", tag = "events", params(("id" = String, Path, example = "e1")),
+    responses((status = 200, description = "With where it stands on each route.", body = EventReport)))]
+pub async fn get(State(operator): State<Arc<Operator>>, Named(id): Named<String>) -> Answer<EventReport> {
+    Ok(Json(operator.event(&id).await?))
+}
+
+/// Retry, discard or replay events
+///
+/// `retry` takes held and parked ones. `discard` takes parked ones, or any that are set aside and named in `ids`.
+/// `discard-unrouted` deletes those that match no route. `replay` takes delivered and discarded ones.
+#[utoipa::path(post, path = "/v1/event-repairs/{repair}", operation_id = "repair_events", tag = "events",
+    params(("repair" = inline(EventRepair), Path)), request_body = Selection,
+    responses(
+        (status = 200, description = "How many were retried, discarded or replayed.", body = BTreeMap<String, usize>, example = json!({"retried": 3})),
+        (status = 409, description = "No matching event is in a state for that."),
+    ))]
+pub async fn repair(
+    State(operator): State<Arc<Operator>>,
+    Named(repair): Named<EventRepair>,
+    Sent(Selection { ids, route, topic, key, since, until, all }): Sent<Selection>,
+) -> Answer<BTreeMap<&'static str, usize>> {
+    // An empty list would otherwise leave the other conditions to choose every event.
+    let has_condition = [&route, &topic, &key, &since, &until].iter().any(|condition| condition.is_some());
+    if ids.as_ref().map_or(!has_condition && !all, Vec::is_empty) {
+        return Err(Problem::bad_request(
+            "choose the events with at least one of `ids`, with a filter, or with `all`",
+        ));
+    }
+    let filter = EventFilter {
+        ids: ids.unwrap_or_default(),
+        route,
+        topic,
+        key,
+        since: time(&since)?,
+        until: time(&until)?,
+        after: None,
+    };
+    Ok(Json([operator.repair_events(repair, &filter).await?].into()))
+}

@@ -1,0 +1,87 @@
+//! `/v1/routes` and `/v1/sources`.
+
+use std::sync::Arc;
+
+use axum::{Json, extract::State};
+use estorno_store::SourceStatus;
+use serde::Deserialize;
+use utoipa::ToSchema;
+
+use super::{
+    Answer,
+    extract::{Named, Page, Sent},
+};
+use crate::operator::{
+    Operator,
+    capture::{SourceChange, SourceChanged},
+    routes::{RouteChange, RouteChanged, RouteReport},
+};
+
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Verb {
+    Pause,
+    Resume,
+    Forget,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewName {
+    name: String,
+}
+
+/// List routes
+#[utoipa::path(get, path = "/v1/routes", operation_id = "list_routes", tag = "routes",
+    responses((status = 200, description = "All of them, in one page.", body = Page<RouteReport>)))]
+pub async fn list(State(operator): State<Arc<Operator>>) -> Answer<Page<RouteReport>> {
+    Ok(Json(operator.routes().await?.into()))
+}
+
+/// Pause, resume or forget a route
+///
+/// Forgetting one gives up what it still owes.
+#[utoipa::path(post, path = "/v1/routes/{name}/{change}", operation_id = "change_route", tag = "routes",
+    params(("name" = String, Path, example = "main"), ("change" = inline(Verb), Path)),
+    responses((status = 200, description = "Done.", body = RouteChanged), (status = 409, description = "It is still configured.")))]
+pub async fn change(
+    State(operator): State<Arc<Operator>>,
+    Named((name, verb)): Named<(String, Verb)>,
+) -> Answer<RouteChanged> {
+    let change = match verb {
+        Verb::Pause => RouteChange::Pause,
+        Verb::Resume => RouteChange::Resume,
+        Verb::Forget => RouteChange::Forget,
+    };
+    Ok(Json(operator.change_route(name, change).await?))
+}
+
+/// Keep a route's progress under a new name
+#[utoipa::path(post, path = "/v1/routes/{name}/rename", operation_id = "rename_route", tag = "routes",
+    params(("name" = String, Path)), request_body = NewName,
+    responses((status = 200, description = "Done.", body = RouteChanged), (status = 409, description = "The new name is taken or invalid.")))]
+pub async fn rename(
+    State(operator): State<Arc<Operator>>,
+    Named(name): Named<String>,
+    Sent(new): Sent<NewName>,
+) -> Answer<RouteChanged> {
+    Ok(Json(operator.change_route(name, RouteChange::Rename(new.name)).await?))
+}
+
+/// List the application's own outbox tables
+#[utoipa::path(get, path = "/v1/sources", operation_id = "list_sources", tag = "routes",
+    responses((status = 200, description = "All of them, in one page.", body = Page<SourceStatus>)))]
+pub async fn sources(State(operator): State<Arc<Operator>>) -> Answer<Page<SourceStatus>> {
+    Ok(Json(operator.capture().await?.map(|capture| capture.sources).unwrap_or_default().into()))
+}
+
+/// Accept a source's gap, or forget it
+#[utoipa::path(post, path = "/v1/sources/{table}/{change}", tag = "routes",
+    params(("table" = String, Path), ("change" = inline(SourceChange), Path)),
+    responses((status = 200, description = "Done.", body = SourceChanged), (status = 409, description = "It has no gap, or is still configured.")))]
+pub async fn change_source(
+    State(operator): State<Arc<Operator>>,
+    Named((table, change)): Named<(String, SourceChange)>,
+) -> Answer<SourceChanged> {
+    Ok(Json(operator.change_source(table, change).await?))
+}

@@ -1,0 +1,87 @@
+//! Each route's lag and throughput, and its switches.
+
+use axum::extract::State;
+use estorno_core::retry::until;
+use estorno_store::RouteStatus;
+use jiff::Timestamp;
+use maud::{Markup, html};
+
+use crate::{
+    api::App,
+    console::{
+        History,
+        action::Action,
+        chart::{self, Chart},
+        frame::{Shown, View},
+        parts::{badge, empty, link, number},
+    },
+    operator::routes::RouteReport,
+};
+
+pub async fn list(State(app): State<App>) -> Shown {
+    let routes = app.operator.routes().await?;
+    Ok(View::of(
+        "Routes",
+        html! {
+            h1 { "Routes" }
+            @if routes.is_empty() { (none()) }
+            @for route in &routes { (card(route, &app.history)) }
+        },
+    ))
+}
+
+pub fn none() -> Markup {
+    empty("No routes yet", "Add a `[[route]]` to estorno.toml, and restart `estorno run`.")
+}
+
+pub fn charts(history: &History, route: &RouteStatus) -> [Chart; 2] {
+    let mut lags = history.lag(&route.name);
+    let lag = route.oldest_undelivered.map(|time| until(Timestamp::now(), time)).unwrap_or_default();
+    lags.push((std::time::Instant::now(), lag.as_secs_f64()));
+    [
+        Chart { title: "Lag", points: lags, label: chart::lag },
+        Chart { title: "Throughput", points: history.throughput(&route.name), label: chart::rate },
+    ]
+}
+
+pub fn pending(route: &RouteStatus) -> String {
+    number(route.pending) + if route.pending == RouteStatus::PENDING_CAP { "+" } else { "" }
+}
+
+fn card(RouteReport { status: route, configured, state }: &RouteReport, history: &History) -> Markup {
+    let name = route.name.as_str();
+    let change = |label, verb, done| Action::new(label, &["routes", name, verb], done);
+    let counts = [
+        ("pending", pending(route)),
+        ("held", number(route.held)),
+        ("parked", number(route.parked)),
+        ("waiting", number(route.waiting)),
+        ("delivered", number(route.delivered)),
+    ];
+    html! {
+        section.card.route id=(name) data-key=(name) {
+            .spread {
+                div { h2 { (name) " " (badge(state)) } p.muted { "Topics: " @for topic in &route.topics { code { (topic) } " " } } }
+                .buttons {
+                    @if !configured {
+                        (change("Rename", "rename", "Renamed.").ask(format!("Keep the progress of {name} under a new name?"), html! {
+                            label { "Its name in the configuration" input name="name" required autocomplete="off"; }
+                        }))
+                        (change("Forget", "forget", "Forgotten.").warn(format!("Forget the route {name}?"), html! {
+                            p { "The events that it still owes will never be delivered on it." }
+                        }))
+                    } @else if route.paused {
+                        (change("Resume", "resume", "Resumed.").primary())
+                    } @else {
+                        (change("Pause", "pause", "Paused.").ask(format!("Pause the route {name}?"), html! {
+                            p { "It delivers nothing until it is resumed. Its events are kept." }
+                        }))
+                    }
+                }
+            }
+            @if let Some(error) = &route.error { .notice.bad { p { (error) } } }
+            .charts { @for chart in charts(history, route) { (chart.large()) } }
+            .counts { @for (state, count) in counts { a href=(link("events", [("route", name), ("state", state)])) { b { (count) } " " (state) } } }
+        }
+    }
+}

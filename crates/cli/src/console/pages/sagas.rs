@@ -1,0 +1,91 @@
+//! The list of sagas.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use estorno_core::{retry::until, saga::SagaState};
+use maud::html;
+use serde_json::json;
+
+use crate::{
+    api::{extract::Listing, sagas::SagaQuery},
+    console::{
+        action::Action,
+        frame::{Shown, View},
+        parts::{ago, badge, empty, field, link, pager, prose, saga_link, table, tabs},
+    },
+    operator::Operator,
+    output::duration,
+};
+
+pub fn retry_stuck(name: Option<&str>) -> Action {
+    let filter = link("", [("stuck", "true"), ("name", name.unwrap_or_default())]);
+    // `retry.within` halts a saga because its participant may have forgotten the key.
+    Action::new("Retry all", &["saga-repairs", "retry"], "Retrying.").query(&filter[1..]).ask("Retry every stuck saga?", html! {
+        p { "Each makes its waiting or halted calls now" @if let Some(name) = name { ", if it is named " code { (name) } } ". " (RETRY_RISK) }
+    })
+}
+
+pub const RETRY_RISK: &str =
+    "A participant that has forgotten a call's idempotency key may run it a second time.";
+
+pub async fn list(State(operator): State<Arc<Operator>>, listing: Listing<SagaQuery>) -> Shown {
+    let (page, names) = (listing.find(operator.store()).await?, operator.store().saga_names().await?);
+    let SagaQuery { name, id, state, stuck } = &listing.filter;
+    let chosen = (state.map_or("", SagaState::as_str), if *stuck == Some(true) { "true" } else { "" });
+    let in_state = |(state, stuck)| {
+        link(
+            "sagas",
+            [
+                ("name", name.as_deref().unwrap_or_default()),
+                ("id", id.as_deref().unwrap_or_default()),
+                ("state", state),
+                ("stuck", stuck),
+            ],
+        )
+    };
+    let states = [
+        ("All", ("", "")),
+        ("Stuck", ("", "true")),
+        ("Running", ("running", "")),
+        ("Compensating", ("compensating", "")),
+        ("Completed", ("completed", "")),
+        ("Compensated", ("compensated", "")),
+    ];
+    Ok(View::of(
+        "Sagas",
+        html! {
+            .spread {
+                h1 { "Sagas" }
+                @if chosen == ("", "true") && id.is_none() && !page.items.is_empty() { (retry_stuck(name.as_deref()).primary()) }
+            }
+            (tabs(states.map(|(label, state)| (label, in_state(state), state == chosen))))
+            form.filters action="sagas" {
+                input type="hidden" name="state" value=(chosen.0);
+                input type="hidden" name="stuck" value=(chosen.1);
+                label { "Name" select name="name" { option value="" { "any" } @for known in &names { option selected[name.as_ref() == Some(known)] { (known) } } } }
+                (field("Id or correlation id", "id", id, "the whole id"))
+                button { "Search" }
+            }
+            @if names.is_empty() {
+                (empty("No sagas yet", "Start one with `estorno sagas start NAME`, or with `PUT /v1/sagas/NAME/ID`."))
+            } @else if page.items.is_empty() {
+                (empty("No saga matches", "Those that have ended are kept for 30 days, unless `retention.sagas` says otherwise."))
+            } @else {
+                (table(["Id", "Name", "State", "Started", "Took", "Why it is stuck"], html! {
+                    @for saga in &page.items {
+                        tr data-key=(json!([saga.name, saga.id])) {
+                            td { a.id href=(saga_link(&saga.name, &saga.id)) title=(saga.id) { (saga.id) } }
+                            td { (saga.name) }
+                            td { (badge(&saga.state)) @if saga.stuck { " " (badge("stuck")) } }
+                            td { (ago(saga.started_at)) }
+                            td { @if let Some(end) = saga.ended_at { (duration(until(end, saga.started_at))) } }
+                            td { @if let Some(reason) = &saga.stuck_reason { span.why { (prose(reason)) } } }
+                        }
+                    }
+                }))
+            }
+            (pager(&in_state(chosen), &page, listing.is_later()))
+        },
+    ))
+}

@@ -1,0 +1,63 @@
+//! Something that needs an operator.
+
+use std::fmt;
+
+use serde::{Serialize, Serializer};
+
+#[derive(Clone)]
+pub struct Concern {
+    /// A sentence, with no full stop if there is a command to go on with.
+    pub what: String,
+    pub subject: Subject,
+}
+
+#[derive(Clone, PartialEq)]
+pub enum Subject {
+    Nodes,
+    Files,
+    Capture,
+    Route(String),
+    Orphan(String),
+    EventsOf(String),
+    Unrouted,
+    StuckSagas,
+    BlindFlow,
+    Overdue(String),
+    Keys,
+}
+
+impl Subject {
+    pub fn concern(self, what: impl Into<String>) -> Concern {
+        Concern { what: what.into(), subject: self }
+    }
+}
+
+impl Concern {
+    /// What to do at a shell.
+    pub fn advice(&self) -> Option<String> {
+        let see = |command: &str| Some(format!("see `estorno {command}`"));
+        match &self.subject {
+            Subject::EventsOf(route) => see(&format!("events list --route {route}")),
+            Subject::Unrouted => see("events list --state unrouted"),
+            Subject::StuckSagas => see("sagas list --stuck"),
+            Subject::Overdue(flow) => see(&format!("flows list --name {flow} --state overdue")),
+            Subject::Keys => see("idempotency show"),
+            Subject::Orphan(route) => Some(format!(
+                "put it back, or run `estorno routes rename {route} NEW` or `estorno routes forget {route}`"
+            )),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Concern {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.what, self.advice().map(|advice| format!(": {advice}.")).unwrap_or_default())
+    }
+}
+
+impl Serialize for Concern {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}

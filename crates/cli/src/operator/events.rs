@@ -1,0 +1,124 @@
+//! One event in full, and the repair of deliveries.
+
+use std::collections::BTreeMap;
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use estorno_core::{source::parse_duration, text::one_line};
+use estorno_store::{Delivery, DeliveryState, EventFilter};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::Operator;
+use crate::{
+    failure::{Failure, Outcome},
+    output::word,
+};
+
+/// What a list shows unless it is told otherwise.
+pub const NEEDING_ATTENTION: &str = "parked,held,waiting,unrouted";
+
+#[derive(Serialize, ToSchema)]
+#[schema(as = Event)]
+pub struct EventReport {
+    pub id: String,
+    pub topic: String,
+    pub key: Option<String>,
+    #[serde(rename = "type")]
+    pub kind: Option<String>,
+    pub created_at: Timestamp,
+    pub content_type: String,
+    pub headers: BTreeMap<String, String>,
+    pub correlation_id: String,
+    pub causation_id: Option<String>,
+    pub payload: Option<String>,
+    /// In place of `payload`, where that is not UTF-8.
+    pub payload_base64: Option<String>,
+    /// Why it can never be sent.
+    pub defect: Option<String>,
+    pub deliveries: Vec<Delivery>,
+}
+
+#[derive(Clone, Copy, Deserialize, ToSchema)]
+#[serde(rename_all = "kebab-case")]
+pub enum EventRepair {
+    Retry,
+    Discard,
+    DiscardUnrouted,
+    Replay,
+}
+
+impl Operator {
+    pub async fn event(&self, id: &str) -> Outcome<EventReport> {
+        let missing = || Failure::Missing(format!("no stored event has the id `{}`", one_line(id)));
+        let event = self.store().event(id).await?.ok_or_else(missing)?;
+        let filter = EventFilter { ids: vec![id.to_owned()], ..EventFilter::default() };
+        let found = self.store().deliveries(&filter, &DeliveryState::ALL, usize::MAX).await?;
+        let text = event.payload.as_deref().and_then(|payload| std::str::from_utf8(payload).ok());
+        Ok(EventReport {
+            payload_base64: event
+                .payload
+                .as_ref()
+                .filter(|_| text.is_none())
+                .map(|bytes| BASE64_STANDARD.encode(bytes)),
+            payload: text.map(str::to_owned),
+            deliveries: found.into_iter().map(|found| found.delivery).collect(),
+            headers: event.headers.into_iter().collect(),
+            id: event.id,
+            topic: event.topic,
+            key: event.key,
+            kind: event.kind,
+            created_at: event.time,
+            content_type: event.content_type,
+            correlation_id: event.correlation_id,
+            causation_id: event.causation_id,
+            defect: event.defect,
+        })
+    }
+
+    /// Returns what was done, as a word, and to how many. It fails if that is none.
+    pub async fn repair_events(
+        &self,
+        repair: EventRepair,
+        filter: &EventFilter,
+    ) -> Outcome<(&'static str, usize)> {
+        let store = self.store();
+        let (done, wanted, changed) = match repair {
+            EventRepair::Retry => ("retried", "held or parked", store.retry_events(filter).await?),
+            EventRepair::Replay => ("replayed", "delivered or discarded", store.replay_events(filter).await?),
+            EventRepair::DiscardUnrouted => ("discarded", "unrouted", store.discard_unrouted(filter).await?),
+            EventRepair::Discard => (
+                "discarded",
+                "parked (for unrouted ones, add --unrouted)",
+                store.discard_events(filter).await?,
+            ),
+        };
+        match changed {
+            0 => Err(Failure::Failed(format!(
+                "no matching event is {wanted}; `estorno events show ID` tells where one stands"
+            ))),
+            _ => Ok((done, changed)),
+        }
+    }
+}
+
+/// Any of the states, or `all`, with commas between them.
+pub fn parse_states(text: &str) -> Result<Vec<DeliveryState>, String> {
+    let words = DeliveryState::ALL.map(word);
+    match text.split(',').all(|name| name == "all" || words.iter().any(|known| known == name)) {
+        true => {
+            let is_named =
+                |state: &DeliveryState| text.split(',').any(|name| name == "all" || name == word(state));
+            Ok(DeliveryState::ALL.into_iter().filter(is_named).collect())
+        }
+        false => Err(format!("use all, {}", words.join(", "))),
+    }
+}
+
+pub fn parse_time(text: &str) -> Result<Timestamp, String> {
+    let ago = parse_duration(text).map(|age| Timestamp::now() - age);
+    let time = ago.or_else(|_| text.parse()).or_else(|_| format!("{text}T00:00:00Z").parse());
+    // Postgres does not go as far back as a `Timestamp`.
+    time.map(|time: Timestamp| time.max(Timestamp::UNIX_EPOCH))
+        .map_err(|_| "use a time such as 2026-01-31T00:00:00Z, a day in UTC, or an age such as 2h".to_owned())
+}

@@ -1,0 +1,108 @@
+//! Flows and their instances.
+
+use std::sync::Arc;
+
+use estorno_core::{
+    config::Basics,
+    flow::{Flow, FlowState, Instance},
+    limits,
+    text::{nearest, one_line},
+};
+use estorno_engine::{
+    files::{self, Flows},
+    trace::{By, Trace},
+};
+use estorno_store::FlowFilter;
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use super::Operator;
+use crate::failure::{Failure, Outcome};
+
+#[derive(Serialize, ToSchema)]
+pub struct InstanceReport {
+    pub instance: Instance,
+    /// The events that could come next.
+    pub awaited: Vec<String>,
+    pub trace: Trace,
+    /// False if one of its services could not be read, which the trace then names.
+    #[serde(skip)]
+    pub is_known: bool,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Resolved {
+    pub state: FlowState,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct FlowChanged {
+    pub flow: String,
+    pub result: &'static str,
+}
+
+pub fn load(basics: &Basics) -> Outcome<Flows> {
+    Ok(files::load_flows(&basics.flows, &basics.others)?)
+}
+
+pub fn find(basics: &Basics, name: &str) -> Outcome<Arc<Flow>> {
+    let flows = load(basics)?;
+    flows.get(name).cloned().ok_or_else(|| {
+        let hint = nearest(name, flows.keys().map(String::as_str));
+        let hint = hint.map_or(format!("{} has no file", basics.flows.path.display()), |found| {
+            format!("did you mean `{found}`?")
+        });
+        Failure::Missing(format!("no flow is named `{}`; {hint}", one_line(name)))
+    })
+}
+
+fn missing(correlation_id: &str, more: &str) -> Failure {
+    Failure::Missing(format!(
+        "no instance of this flow has the correlation id `{}`{more}: see `estorno flows list`",
+        one_line(correlation_id)
+    ))
+}
+
+impl Operator {
+    /// As it is now, and not as it was last seen.
+    pub async fn instance(&self, name: &str, correlation_id: &str) -> Outcome<InstanceReport> {
+        let (flow, now) = (find(&self.basics, name)?, self.store().clock().await?);
+        let correlation_ids = vec![correlation_id.to_owned()];
+        let filter = FlowFilter { flow: Some(name.to_owned()), correlation_ids, ..FlowFilter::default() };
+        let mut found = self.store().instances(&filter, 1).await?;
+        let is_known = self.services.judge(&flow, &mut found, now).await.is_ok();
+        let instance = found.pop().ok_or_else(|| missing(correlation_id, ""))?;
+        let mut trace = self.trace(correlation_id, Some(By::Correlation), limits::TRACED).await;
+        trace.flows.clear();
+        let awaited = flow.awaited(&instance).into_iter().map(str::to_owned).collect();
+        Ok(InstanceReport { instance, awaited, trace, is_known })
+    }
+
+    pub async fn resolve_instance(
+        &self,
+        name: &str,
+        correlation_id: &str,
+        state: FlowState,
+        note: &str,
+    ) -> Outcome<Resolved> {
+        if !matches!(state, FlowState::Done | FlowState::Undone) || note.trim().is_empty() {
+            return Err(Failure::usage(
+                "an instance is resolved as done or undone, with a note that says how you know",
+            ));
+        }
+        match self.store().resolve_instance(name, correlation_id, state, &one_line(note)).await? {
+            true => Ok(Resolved { state }),
+            false => Err(missing(correlation_id, ", or it has ended")),
+        }
+    }
+
+    pub async fn forget_flow(&self, name: String) -> Outcome<FlowChanged> {
+        if load(&self.basics)?.contains_key(&name) {
+            return Err(Failure::Failed(format!("the flow `{name}` still has its file")));
+        }
+        match self.store().forget_flow(&name).await? {
+            true => Ok(FlowChanged { flow: name, result: "forgotten" }),
+            false => Err(Failure::Missing(format!("no flow named `{}` has run here", one_line(&name)))),
+        }
+    }
+}

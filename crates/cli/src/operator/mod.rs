@@ -1,0 +1,35 @@
+//! What an operator can see and do. The commands, the API and the console all go through this.
+
+pub mod capture;
+pub mod concern;
+pub mod events;
+pub mod flows;
+pub mod keys;
+pub mod routes;
+pub mod status;
+
+use std::sync::Arc;
+
+use estorno_core::config::Basics;
+use estorno_engine::{
+    services::Services,
+    trace::{By, Trace},
+};
+use estorno_store::Store;
+
+pub struct Operator {
+    pub services: Arc<Services>,
+    pub basics: Basics,
+}
+
+impl Operator {
+    pub const USUAL_TRACE: usize = 200;
+
+    pub fn store(&self) -> &Store {
+        &self.services.store
+    }
+
+    pub async fn trace(&self, id: &str, by: Option<By>, limit: usize) -> Trace {
+        self.services.trace(id, by, &self.basics.others.consumers, limit).await
+    }
+}

@@ -1,0 +1,99 @@
+//! Whether what a configuration names can be reached, and will keep what it is given. Nothing is sent.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use estorno_core::{
+    checkup::{Finding, Grade},
+    config::{Broker, Destination, Route},
+    environment::Environment,
+    event::Event,
+};
+use futures_util::{FutureExt, StreamExt, stream};
+use tokio::{net::TcpStream, time::timeout};
+
+use crate::{files::Project, relay::fit_to_show};
+
+const PATIENCE: Duration = Duration::from_secs(5);
+const AT_ONCE: usize = 16;
+
+/// `recent_topics` stand in for the patterns of routes.
+pub async fn examine(project: &Project, environment: &Environment, recent_topics: &[String]) -> Vec<Finding> {
+    let mut checks = Vec::new();
+    for route in &project.config.routes {
+        checks.push(examine_route(route, environment, recent_topics).boxed());
+    }
+    let participants = BTreeSet::from_iter(project.sagas.values().flat_map(|saga| saga.hosts(environment)));
+    for origin in participants {
+        checks.push(async move { vec![knock("participant", &origin).await] }.boxed());
+    }
+    for proxy in &project.config.proxies {
+        checks.push(
+            async move { vec![knock(&format!("proxy {}", proxy.name), proxy.upstream.as_str()).await] }
+                .boxed(),
+        );
+    }
+    stream::iter(checks).buffered(AT_ONCE).concat().await
+}
+
+async fn examine_route(route: &Route, environment: &Environment, recent_topics: &[String]) -> Vec<Finding> {
+    let check = format!("route {}", route.name);
+    let named = route.topics.iter().filter(|topic| !topic.contains('*'));
+    let mut findings = Vec::new();
+    if let Some(intake) = &route.from {
+        findings.extend(examine_broker(&check, &intake.broker, named.clone().cloned().collect()).await);
+    }
+    match &route.to {
+        Destination::Http { url, .. } => findings.push(knock(&check, url.as_str()).await),
+        Destination::Broker(broker) => {
+            let topics = named.chain(recent_topics.iter().filter(|topic| route.takes_from_outbox(topic)));
+            let place = |topic: &String| {
+                route.shape.place(&Event { topic: topic.clone(), ..Event::default() }, environment)
+            };
+            findings.extend(examine_broker(&check, broker, topics.filter_map(place).collect()).await);
+        }
+        _ => {}
+    }
+    let is_failure = |finding: &&mut Finding| matches!(finding.result, Grade::Problem | Grade::Unknown);
+    for finding in findings.iter_mut().filter(is_failure) {
+        finding.detail = fit_to_show(&finding.detail, route, environment);
+    }
+    findings
+}
+
+async fn examine_broker(check: &str, broker: &Broker, topics: BTreeSet<String>) -> Vec<Finding> {
+    let (address, topics) = (broker.without_secrets(), Vec::from_iter(topics));
+    let examined = async { estorno_transport::publisher(broker, PATIENCE)?.examine(&topics).await };
+    match examined.await {
+        Ok(weaknesses) => {
+            let looked_at = match topics.len() {
+                0 => "no topic of it was looked at".to_owned(),
+                _ => format!("looked at {}", topics.join(", ")),
+            };
+            let weaknesses =
+                weaknesses.into_iter().map(|finding| Finding { check: check.to_owned(), ..finding });
+            [Grade::Ok.of(check, format!("{address} answers; {looked_at}"))]
+                .into_iter()
+                .chain(weaknesses)
+                .collect()
+        }
+        Err(cause) => vec![
+            Grade::Problem
+                .of(check, format!("cannot connect to {address}: {cause}"))
+                .fix("start the broker, or correct the route's URL and credentials"),
+        ],
+    }
+}
+
+/// Only opens a connection, since any request might have an effect.
+async fn knock(check: &str, url: &str) -> Finding {
+    let host_and_port = |url: url::Url| Some(format!("{}:{}", url.host()?, url.port_or_known_default()?));
+    let address = url.parse().ok().and_then(host_and_port).unwrap_or_default();
+    let cause = match timeout(PATIENCE, TcpStream::connect(&address)).await {
+        Ok(Ok(_)) => return Grade::Ok.of(check, format!("{address} takes connections")),
+        Ok(Err(error)) => error.to_string(),
+        Err(_) => format!("no answer within {PATIENCE:?}"),
+    };
+    Grade::Problem
+        .of(check, format!("cannot connect to {address}: {cause}"))
+        .fix("start that service, or correct its URL")
+}
