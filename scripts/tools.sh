@@ -65,3 +65,14 @@ need_npm_packages() {
     [ "$1/node_modules/.package-lock.json" -nt "$1/package-lock.json" ] ||
         (cd "$1" && npm ci --silent --ignore-scripts --no-audit --no-fund)
 }
+
+# Only unpacked, since installing Debian's package would start a Prometheus.
+need_promtool() {
+    PATH=$PATH:$tools/prometheus/usr/bin
+    if ! command -v promtool >/dev/null && command -v apt-get >/dev/null; then
+        install_packages dpkg --
+        mkdir -p "$tools/prometheus"
+        (cd "$tools/prometheus" && apt-get download -qq prometheus 2>/dev/null && dpkg -x prometheus_*.deb .)
+    fi
+    need promtool prometheus prometheus
+}

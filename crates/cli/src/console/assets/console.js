@@ -11,6 +11,8 @@ const THEME = "estorno-theme";
 let isLive = true;
 /** Counts loads, so that a late answer does not replace a newer page. */
 let loads = 0;
+/** Rows hold still while the pointer is on its way to one. */
+let aimedAt = -REFRESH_MS;
 let timer = 0;
 let toastTimer = 0;
 /** The address of what is shown, less its fragment. */
@@ -85,6 +87,12 @@ function dress(page) {
   return page;
 }
 
+/** A narrow screen shows only a part of a diagram. */
+function showTrouble() {
+  const [diagram, shape] = [one(".diagram"), one(".shape.bad")];
+  if (shape) diagram.scrollLeft += shape.getBoundingClientRect().right - diagram.getBoundingClientRect().right + 48;
+}
+
 /** @param {boolean} isNewPage */
 async function load(isNewPage) {
   const [turn, started] = [++loads, performance.now()];
@@ -104,6 +112,7 @@ async function load(isNewPage) {
       const target = document.getElementById(decodeURIComponent(location.hash.slice(1)));
       if (target) target.scrollIntoView();
       else scrollTo(0, 0);
+      showTrouble();
     } else {
       morph(old, page);
     }
@@ -120,7 +129,7 @@ async function load(isNewPage) {
 
 function tick() {
   const isBusy = document.hidden || dialog.open || getSelection()?.type === "Range" || one("#sign-in");
-  if (isLive && !isBusy) load(shown !== location.pathname + location.search);
+  if (isLive && !isBusy && performance.now() - aimedAt > REFRESH_MS) load(shown !== location.pathname + location.search);
   else timer = setTimeout(tick, REFRESH_MS);
 }
 
@@ -253,10 +262,15 @@ document.addEventListener("keydown", (event) => {
   }
 });
 
+document.addEventListener("pointermove", (event) => {
+  if (event.target instanceof Element && event.target.closest("tbody, .concern")) aimedAt = performance.now();
+});
+
 addEventListener("popstate", () => shown !== location.pathname + location.search && load(true));
 
 document.documentElement.dataset.theme = localStorage.getItem(THEME) ?? "";
 dress(one("#page"));
+showTrouble();
 if (one("#sign-in") && storedToken() !== null) {
   one("#page").hidden = true;
   load(true).then(() => (one("#page").hidden = false));

@@ -109,7 +109,7 @@ pub async fn list(State(operator): State<Arc<Operator>>, listing: Listing<EventQ
             form.filters action="events" {
                 input type="hidden" name="state" value=(chosen);
                 (field("Route", "route", route, "any")) (field("Topic", "topic", topic, "orders.*")) (field("Key", "key", key, "any"))
-                (field("Since", "since", since, "2h")) (field("Until", "until", until, "now"))
+                (field("Since", "since", since, "2h")) (field("Until", "until", until, "2026-01-31"))
                 button { "Filter" }
             }
             @if page.items.is_empty() {

@@ -111,7 +111,7 @@ fn step_row(step: &StepView) -> Markup {
             }
             td {
                 @if step.items.is_empty() {
-                    @if let Some(error) = step.error { span.why { (error) } }
+                    @if let Some(error) = step.error { span.why { (prose(error)) } }
                     @match step.output.map(|output| output.get()) {
                         Some(output) if output.len() > 60 => details { summary { "Output" } (block(output)) },
                         Some(output) => code { (output) },

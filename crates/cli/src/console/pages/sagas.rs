@@ -72,15 +72,14 @@ pub async fn list(State(operator): State<Arc<Operator>>, listing: Listing<SagaQu
             } @else if page.items.is_empty() {
                 (empty("No saga matches", "Those that have ended are kept for 30 days, unless `retention.sagas` says otherwise."))
             } @else {
-                (table(["Id", "Name", "State", "Started", "Took", "Why it is stuck"], html! {
+                (table(["Id", "Name", "State", "Started", "Took"], html! {
                     @for saga in &page.items {
                         tr data-key=(json!([saga.name, saga.id])) {
                             td { a.id href=(saga_link(&saga.name, &saga.id)) title=(saga.id) { (saga.id) } }
                             td { (saga.name) }
-                            td { (badge(&saga.state)) @if saga.stuck { " " (badge("stuck")) } }
+                            td { (badge(&saga.state)) @if let Some(reason) = &saga.stuck_reason { " " (badge("stuck")) span.why { (prose(reason)) } } }
                             td { (ago(saga.started_at)) }
                             td { @if let Some(end) = saga.ended_at { (duration(until(end, saga.started_at))) } }
-                            td { @if let Some(reason) = &saga.stuck_reason { span.why { (prose(reason)) } } }
                         }
                     }
                 }))

@@ -2,6 +2,7 @@
 
 mod broker;
 mod broker_client;
+mod browser;
 mod cluster;
 mod database;
 mod endpoint;
@@ -11,6 +12,7 @@ use std::time::Duration;
 
 pub use broker::{Broker, BrokerKind, CERTIFICATES, PASSWORD, WRONG_PASSWORD, assert_no_password};
 pub use broker_client::Received;
+pub use browser::Browser;
 pub use cluster::{Cluster, Version};
 pub use database::{Database, Kind, Session};
 pub use endpoint::{Answer, Call, Endpoint, Reply, request, reserve_port};

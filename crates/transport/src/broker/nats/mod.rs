@@ -10,7 +10,7 @@ use async_nats::{
     header::NATS_MESSAGE_ID,
     jetstream::{
         self, ErrorCode,
-        context::{PublishError, PublishErrorKind},
+        context::{GetStreamByNameErrorKind, PublishError, PublishErrorKind},
     },
 };
 use estorno_core::{
@@ -82,10 +82,10 @@ impl Connection for Publisher {
 
     async fn examine(&self, _: &Address, subjects: &[String]) -> Result<Vec<Finding>, String> {
         let (mut findings, mut streams) = (Vec::new(), std::collections::BTreeSet::new());
-        self.jetstream.query_account().await.map_err(|error| error.to_string())?;
         for subject in subjects {
             match self.jetstream.stream_by_subject(subject).await {
                 Ok(name) => _ = streams.insert(name),
+                Err(error) if error.kind() != GetStreamByNameErrorKind::NotFound => return Err(error.to_string()),
                 Err(_) => findings.push(weakness(
                     format!("no stream takes the subject `{subject}`, so its events wait"),
                     "add a stream with that subject and file storage",
