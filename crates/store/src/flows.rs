@@ -176,11 +176,11 @@ impl Store {
     pub async fn instances(&self, filter: &FlowFilter, limit: usize) -> Result<Vec<Instance>> {
         let (mut select, mut conditions) = (sql!("", limit), vec!["1 = 1".to_owned()]);
         conditions.extend(filter.flow.as_deref().map(|flow| format!("flow = {}", select.bind(flow))));
-        conditions.extend(filter.state.map(|state| format!("state = {}", select.bind(state.as_str()))));
-        conditions.extend(filter.due_before.map(|time| format!("deadline_at <= {}", select.bind(time))));
-        let is_open =
-            filter.due_before.is_some() || matches!(filter.state, Some(FlowState::Open | FlowState::Overdue));
-        conditions.extend(is_open.then(|| "look_at IS NOT NULL".to_owned()));
+        conditions.extend(
+            filter
+                .due_before
+                .map(|time| format!("deadline_at <= {} AND look_at IS NOT NULL", select.bind(time))),
+        );
         if !filter.correlation_ids.is_empty() {
             conditions
                 .push(self.0.is_in("correlation_id", &select.bind(Param::texts(&filter.correlation_ids))));
@@ -189,10 +189,22 @@ impl Store {
             let last = select.bind_rows([[(*time).into(), id.as_str().into(), flow.as_str().into()]]);
             conditions.push(format!("(started_at, correlation_id, flow) < {last}"));
         }
-        let conditions = conditions.join(" AND ");
-        select.sql = format!(
-            "SELECT {COLUMNS} FROM estorno.flows WHERE {conditions} ORDER BY started_at DESC, correlation_id DESC, flow DESC LIMIT $1"
-        );
+        let is_in = |state: FlowState| format!("state = '{}'", state.as_str());
+        let ranges = match (&filter.flow, filter.state) {
+            // Most are done, so the newest are found sooner by time. `|| ''` keeps the plan off the index of states.
+            (None, Some(FlowState::Done)) => vec!["state || '' = 'done'".to_owned()],
+            (_, Some(state)) => vec![is_in(state)],
+            (Some(_), None) if filter.due_before.is_none() && filter.correlation_ids.is_empty() => {
+                FlowState::ALL.map(is_in).into()
+            }
+            _ => vec!["1 = 1".to_owned()],
+        };
+        let (conditions, order) =
+            (conditions.join(" AND "), "ORDER BY started_at DESC, correlation_id DESC, flow DESC LIMIT $1");
+        let ranges = ranges.iter().map(|range| {
+            format!("SELECT * FROM (SELECT {COLUMNS} FROM estorno.flows WHERE {range} AND {conditions} {order}) part")
+        });
+        select.sql = format!("SELECT * FROM ({}) merged {order}", Vec::from_iter(ranges).join(" UNION ALL "));
         self.0.read(select).await?.decode(take_instance)
     }
 

@@ -446,6 +446,7 @@ CREATE TABLE estorno.flows (
     PRIMARY KEY (correlation_id, flow)
 );
 CREATE INDEX flows_look_at ON estorno.flows (flow, look_at) WHERE look_at IS NOT NULL;
+CREATE INDEX flows_state ON estorno.flows (state, flow, started_at);
 CREATE INDEX flows_started_at ON estorno.flows (started_at);
 
 -- Replies that name no saga's call.

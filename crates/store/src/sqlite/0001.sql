@@ -284,6 +284,7 @@ CREATE TABLE estorno_flows (
     PRIMARY KEY (correlation_id, flow)
 );
 CREATE INDEX estorno_flows_look_at ON estorno_flows (flow, look_at) WHERE look_at IS NOT NULL;
+CREATE INDEX estorno_flows_state ON estorno_flows (state, flow, started_at);
 CREATE INDEX estorno_flows_started_at ON estorno_flows (started_at);
 
 -- Replies that name no saga's call.

@@ -85,7 +85,9 @@ impl Connection for Publisher {
         for subject in subjects {
             match self.jetstream.stream_by_subject(subject).await {
                 Ok(name) => _ = streams.insert(name),
-                Err(error) if error.kind() != GetStreamByNameErrorKind::NotFound => return Err(error.to_string()),
+                Err(error) if error.kind() != GetStreamByNameErrorKind::NotFound => {
+                    return Err(error.to_string());
+                }
                 Err(_) => findings.push(weakness(
                     format!("no stream takes the subject `{subject}`, so its events wait"),
                     "add a stream with that subject and file storage",

@@ -38,21 +38,16 @@ impl Connection for Publisher {
     }
 
     async fn examine(&self, _: &Client, _: &[String]) -> Result<Vec<Finding>, String> {
-        let rules: [(_, fn(&str) -> bool, _, _); 3] = [
-            ("appendonly", |value| value == "yes", "yes", "a restart loses entries"),
-            ("appendfsync", |value| value == "always", "always", "a power cut loses the last entries"),
-            (
-                "maxmemory-policy",
-                |value| !value.starts_with("allkeys"),
-                "noeviction",
-                "a stream can be evicted",
-            ),
+        let rules = [
+            ("appendonly", &["no"][..], "yes", "a restart loses entries"),
+            ("appendfsync", &["no", "everysec"], "always", "a power cut loses the last entries"),
+            ("maxmemory-policy", &["allkeys"], "noeviction", "a stream can be evicted"),
         ];
         let mut findings = Vec::new();
-        for (name, is_safe, safe, risk) in rules {
+        for (name, risky, safe, risk) in rules {
             let read = redis::cmd("CONFIG").arg("GET").arg(name).query_async(&mut self.0.clone()).await;
             let (_, value): (String, String) = read.map_err(|error| error.to_string())?;
-            findings.extend((!is_safe(&value)).then(|| {
+            findings.extend(risky.iter().any(|start| value.starts_with(start)).then(|| {
                 weakness(
                     format!("`{name}` is {value}, so {risk}"),
                     format!("`CONFIG SET {name} {safe}`, and the same in redis.conf"),
