@@ -143,6 +143,10 @@ impl Engine {
         &self.context.store
     }
 
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
     pub fn services(&self) -> &Arc<Services> {
         &self.services
     }

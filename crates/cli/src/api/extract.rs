@@ -1,8 +1,10 @@
 //! Paths, queries and bodies, refused as problems; and lists in pages.
 
+use std::error::Error;
+
 use axum::{
     body::Bytes,
-    extract::{FromRequest, FromRequestParts, Path, Query, Request},
+    extract::{FromRequest, FromRequestParts, Path, Query, Request, rejection::QueryRejection},
     http::{Uri, request::Parts},
 };
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD as BASE64};
@@ -27,7 +29,10 @@ fn refuse_nul(has_one: bool) -> Result<(), Problem> {
 fn read_query<T: DeserializeOwned>(query: &str) -> Result<T, Problem> {
     refuse_nul(query.contains("%00"))?;
     let uri = Uri::try_from(format!("/?{query}")).map_err(Problem::bad_request)?;
-    Ok(Query::try_from_uri(&uri).map_err(Problem::bad_request)?.0)
+    let invalid = |error: QueryRejection| {
+        Problem::bad_request(format!("the query is invalid: {}", error.source().unwrap_or(&error)))
+    };
+    Ok(Query::try_from_uri(&uri).map_err(invalid)?.0)
 }
 
 pub struct Named<T>(pub T);

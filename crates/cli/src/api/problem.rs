@@ -9,6 +9,8 @@ use estorno_engine::orchestrator::{PostError, StartError};
 
 use crate::failure::Failure;
 
+pub const SAFE_TO_REPEAT: &str = "; it is safe to repeat this request";
+
 pub struct Problem(pub estorno_protocol::Problem);
 
 /// Goes with the response, for the console to show as a page.
@@ -52,10 +54,9 @@ impl From<Failure> for Problem {
             Failure::Usage(messages) => Self::bad_request(messages.join("\n")),
             Failure::Missing(detail) => Self::new(StatusCode::NOT_FOUND, detail),
             Failure::Failed(detail) => Self::new(StatusCode::CONFLICT, detail),
-            Failure::Unavailable(cause) => Self::new(
-                StatusCode::SERVICE_UNAVAILABLE,
-                format!("{cause}; it is safe to repeat this request"),
-            ),
+            Failure::Unavailable(cause) => {
+                Self::new(StatusCode::SERVICE_UNAVAILABLE, format!("{cause}{SAFE_TO_REPEAT}"))
+            }
             Failure::Found => unreachable!("only a command prints a report"),
         }
     }

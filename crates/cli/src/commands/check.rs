@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use estorno_core::{
-    config::{Config, Destination},
+    config::Destination,
     saga::{NEWS_PREFIX, asks_for, news_topics},
 };
-use estorno_engine::files::{self, Definitions, Project};
+use estorno_engine::files::{self, Project};
 use serde_json::json;
 
 use crate::{Options, failure::Outcome, output::count};
@@ -20,16 +20,10 @@ pub fn run(options: &Options) -> Outcome {
         });
         options.report(&json!({"valid": false, "problems": problems.collect::<Vec<_>>()}), String::new)?;
     }
-    let Project { config, sagas, flows } = project?;
+    let project = project?;
+    let Project { config, sagas, flows } = &project;
     super::open(&config.database, &environment)?;
-    let unheard = flows
-        .values()
-        .map(|flow| flow.overdue_topic())
-        .filter(|topic| !config.routes.iter().any(|route| route.takes_from_outbox(topic)));
-    let unheard = unheard.map(|topic| {
-        format!("no route here takes the topic `{topic}`, so no service would hear of an overdue instance")
-    });
-    warnings(&config, &sagas).into_iter().chain(unheard).for_each(|warning| eprintln!("warning: {warning}"));
+    warnings(&project).iter().for_each(|warning| eprintln!("warning: {warning}"));
     let routes: Vec<_> = config.routes.iter().map(|route| &route.name).collect();
     let (saga_names, flow_names) = (Vec::from_iter(sagas.keys()), Vec::from_iter(flows.keys()));
     let report =
@@ -42,7 +36,7 @@ pub fn run(options: &Options) -> Outcome {
 }
 
 /// None is an error, since another process may have the route or the saga, and older sagas another definition.
-pub(super) fn warnings(config: &Config, sagas: &Definitions) -> Vec<String> {
+pub(super) fn warnings(Project { config, sagas, flows }: &Project) -> Vec<String> {
     let mut warnings = Vec::new();
     for (name, definition) in sagas {
         let unrouted = |topic: &&str| !config.routes.iter().any(|route| route.takes_from_outbox(topic));
@@ -75,5 +69,12 @@ pub(super) fn warnings(config: &Config, sagas: &Definitions) -> Vec<String> {
             format!("no saga here writes `{pattern}`; the topics are {NEWS_PREFIX}NAME.completed, .compensated and .stuck")
         }));
     }
+    let unheard = flows
+        .values()
+        .map(|flow| flow.overdue_topic())
+        .filter(|topic| !config.routes.iter().any(|route| route.takes_from_outbox(topic)));
+    warnings.extend(unheard.map(|topic| {
+        format!("no route here takes the topic `{topic}`, so no service would hear of an overdue instance")
+    }));
     warnings
 }

@@ -49,7 +49,7 @@ pub async fn run(options: &Options) -> Outcome {
 fn configuration(project: &Result<Project, Vec<estorno_core::source::Problem>>) -> Vec<Finding> {
     match project {
         Ok(project) => {
-            let warnings = super::check::warnings(&project.config, &project.sagas).into_iter();
+            let warnings = super::check::warnings(project).into_iter();
             warnings.map(|warning| Grade::Warning.of("configuration", warning)).collect()
         }
         Err(problems) => Vec::from_iter(problems.iter().map(|problem| {
@@ -127,7 +127,7 @@ fn stored_state(status: &Status) -> Vec<Finding> {
         or_ok(check, found, well)
     };
     let add_route = "add a route for the topics that `estorno events list --state unrouted` shows, or run \
-                     `estorno events discard --unrouted --all`";
+                     `estorno events discard --unrouted --topic TOPIC`";
     let no_unrouted =
         if status.unrouted > 0 { "a route that has yet to run may match them" } else { "there are none" };
     let nodes = match status.nodes {

@@ -5,8 +5,8 @@ use maud::{Markup, html};
 const BOX: (usize, usize) = (152, 58);
 const GAP: (usize, usize) = (44, 22);
 const MARGIN: usize = 4;
-const LABEL_CHARS: usize = 18;
-const NOTE_CHARS: usize = 23;
+const LABEL_CHARS: usize = 17;
+const NOTE_CHARS: usize = 21;
 
 pub struct Shape {
     pub label: String,

@@ -14,7 +14,7 @@ use maud::{DOCTYPE, Markup, html};
 use super::parts::prose;
 use crate::api::{
     access::{Access, Tokens},
-    problem::{Detail, Problem},
+    problem::{Detail, Problem, SAFE_TO_REPEAT},
 };
 
 /// A page can load nothing from elsewhere, and run no script that is written in it.
@@ -88,7 +88,15 @@ fn trouble(status: StatusCode, detail: &str) -> View {
         StatusCode::SERVICE_UNAVAILABLE => "The database cannot be read",
         _ => "That did not work",
     };
-    let body = html! { h1 { (title) } .notice.bad role="alert" { p { (prose(detail)) } } p { a href="./" { "Back to the overview" } } };
+    let body = html! {
+        h1 { (title) }
+        .notice.bad role="alert" { p { (prose(detail.trim_end_matches(SAFE_TO_REPEAT))) } }
+        @if status == StatusCode::SERVICE_UNAVAILABLE {
+            p { "This node and this page keep trying, and work waits meanwhile. " code { "estorno doctor" } " may tell more." }
+        } @else {
+            p { a href="./" { "Back to the overview" } }
+        }
+    };
     View::of("", body).titled(title)
 }
 

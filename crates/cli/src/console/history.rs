@@ -31,16 +31,19 @@ impl History {
         let history = Arc::new(Self::default());
         let kept = history.clone();
         tokio::spawn(async move {
+            while engine.check_ready().await.is_err() {
+                tokio::time::sleep(GAP / 20).await;
+            }
             loop {
                 let started = Instant::now();
                 // The node's own loops report a database that is down.
-                if engine.check_ready().await.is_ok()
-                    && let Ok(routes) = engine.store().routes().await
-                {
-                    kept.add(routes);
-                    tokio::time::sleep(started.elapsed() * REST_PER_WORK).await;
-                }
-                tokio::time::sleep(GAP).await;
+                let rest = engine
+                    .store()
+                    .routes()
+                    .await
+                    .map(|routes| kept.add(routes))
+                    .map(|()| started.elapsed() * REST_PER_WORK);
+                tokio::time::sleep(rest.unwrap_or_default().max(GAP)).await;
             }
         });
         history

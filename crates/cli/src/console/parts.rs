@@ -32,8 +32,8 @@ pub fn tone(state: &str) -> &'static str {
         "ok" | "done" | "completed" | "delivered" | "finished" => "good",
         "running" | "pending" | "open" | "compensating" => "busy",
         "held" | "waiting" | "failing" | "paused" | "compensated" | "undone" => "warn",
-        "stuck" | "parked" | "down" | "refused" | "failed" | "overdue" | "unrouted" | "unconfigured"
-        | "gap" | "unknown" => "bad",
+        "stuck" | "parked" | "down" | "refused" | "failed" | "overdue" | "unrouted" | "orphaned" | "gap"
+        | "unknown" => "bad",
         _ => "idle",
     }
 }

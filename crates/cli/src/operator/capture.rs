@@ -39,7 +39,7 @@ pub struct SourceChanged {
 
 pub fn state_of(source: &SourceStatus) -> &'static str {
     match source {
-        SourceStatus { configured: false, .. } => "unconfigured",
+        SourceStatus { configured: false, .. } => "orphaned",
         SourceStatus { gap: Some(_), .. } => "gap",
         _ => "ok",
     }

@@ -14,7 +14,7 @@ pub struct RouteReport {
     #[serde(flatten)]
     pub status: RouteStatus,
     pub configured: bool,
-    /// `ok`, `failing`, `down`, `paused` or `unconfigured`.
+    /// `ok`, `failing`, `down`, `paused` or `orphaned`.
     pub state: &'static str,
 }
 
@@ -38,7 +38,7 @@ impl Operator {
             let configured = self.basics.route_names.contains(&status.name)
                 || roster.is_offered(&route_lease(&status.name));
             let state = match status {
-                _ if !configured => "unconfigured",
+                _ if !configured => "orphaned",
                 RouteStatus { paused: true, .. } => "paused",
                 RouteStatus { error: Some(_), .. } => "down",
                 _ if status.held + status.parked > 0 => "failing",

@@ -108,6 +108,10 @@ async fn a_parked_event_is_retried_by_keyboard_and_discarded_only_after_a_questi
     browser.wait_until("!document.querySelector('dialog').open").await;
     browser.click("Discard…").await;
     browser.press(Browser::ESCAPE).await;
+    browser.click("Discard…").await;
+    browser.evaluate("history.back()").await;
+    browser.wait_until("!document.querySelector('dialog').open").await;
+    browser.click("See events").await;
     project.wait_for_state("parked", 1).await;
     browser.click("Discard…").await;
     browser.click("Discard").await;

@@ -187,7 +187,11 @@ async fn the_guide_works_on_an_empty_postgres() {
 
 pub fn pages() -> Vec<String> {
     let names = fs::read_dir(repository().join("docs")).unwrap().map(|entry| entry.unwrap().file_name());
-    names.map(|name| format!("docs/{}", name.display())).chain(["README.md".into()]).collect()
+    names
+        .map(|name| format!("docs/{}", name.display()))
+        .filter(|page| page.ends_with(".md"))
+        .chain(["README.md".into()])
+        .collect()
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -312,7 +312,7 @@ async fn a_purge_keeps_young_inbox_rows_and_open_sagas(database: Database) {
     let (store, app) = (database.store().await, database.session().await);
     store.write_sagas(&[saga("open", 0, None), saga("ended", 0, None)]).await.unwrap();
     app.run(&format!(
-        "UPDATE estorno.sagas SET ended_at = {LONG_AGO}, wake_at = NULL WHERE id = 'ended';
+        "UPDATE estorno.sagas SET state = 'completed', ended_at = {LONG_AGO}, wake_at = NULL WHERE id = 'ended';
          INSERT INTO estorno.inbox (consumer, message_id) VALUES ('c', 'young');
          INSERT INTO estorno.inbox (consumer, message_id, processed_at) VALUES ('c', 'old', {LONG_AGO});
          INSERT INTO estorno.steps (step_id, created_at) VALUES ('old', {LONG_AGO})"

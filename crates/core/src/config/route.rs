@@ -105,6 +105,20 @@ pub enum Start {
     At(Timestamp),
 }
 
+impl Destination {
+    /// With no credentials, path or query.
+    pub fn without_secrets(&self) -> String {
+        match self {
+            Self::Http { url, .. } => url.origin().ascii_serialization(),
+            Self::Broker(broker) => broker.without_secrets(),
+            Self::Stdout => "stdout:".to_owned(),
+            Self::Replies { .. } => "replies:".to_owned(),
+            Self::Saga { name, .. } => format!("saga:{name}"),
+            Self::Handler { name } => format!("handler:{name}"),
+        }
+    }
+}
+
 impl Route {
     pub fn takes_from_outbox(&self, topic: &str) -> bool {
         self.from.is_none() && self.topics.iter().any(|pattern| matches_pattern(pattern, topic))

@@ -107,6 +107,7 @@ async function load(isNewPage) {
     shown = location.pathname + location.search;
     one("#offline").hidden = true;
     if (isNewPage || page.className !== old.className) {
+      dialog.close();
       old.replaceWith(page);
       one(answer.status === 401 ? "[autofocus]" : "main").focus({ preventScroll: true });
       const target = document.getElementById(decodeURIComponent(location.hash.slice(1)));
@@ -114,7 +115,9 @@ async function load(isNewPage) {
       else scrollTo(0, 0);
       showTrouble();
     } else {
+      const hadFocus = old.contains(document.activeElement);
       morph(old, page);
+      if (hadFocus && document.activeElement === document.body) one("main").focus({ preventScroll: true });
     }
     if (wasRefused) {
       forgetToken();
@@ -266,7 +269,10 @@ document.addEventListener("pointermove", (event) => {
   if (event.target instanceof Element && event.target.closest("tbody, .concern")) aimedAt = performance.now();
 });
 
-addEventListener("popstate", () => shown !== location.pathname + location.search && load(true));
+addEventListener("popstate", () => {
+  dialog.close();
+  if (shown !== location.pathname + location.search) load(true);
+});
 
 document.documentElement.dataset.theme = localStorage.getItem(THEME) ?? "";
 dress(one("#page"));

@@ -12,11 +12,14 @@ use crate::{
     api::{
         events::EventQuery,
         extract::{Asked, Listing},
+        problem::Problem,
     },
     console::{
         action::Action,
         frame::{Shown, View},
-        parts::{ago, badge, block, empty, facts, field, instant, link, pager, table, tabs, trace_link},
+        parts::{
+            ago, badge, block, empty, facts, field, instant, link, pager, prose, table, tabs, trace_link,
+        },
     },
     operator::Operator,
     output::word,
@@ -62,8 +65,9 @@ fn repairs(id: &str, Delivery { route, state, .. }: &Delivery) -> Markup {
     }
 }
 
-fn outcome(Delivery { error, attempts, retry_at, .. }: &Delivery) -> Markup {
+fn outcome(Delivery { state, error, attempts, retry_at, .. }: &Delivery) -> Markup {
     html! {
+        @if *state == DeliveryState::Waiting && error.is_none() { span.muted { "It waits its turn, after any earlier event of its key." } }
         @if let Some(error) = error {
             span.why { (error) }
             small.muted { (crate::output::count(*attempts, "attempt")) @if let Some(time) = retry_at { ", next at " (time.strftime("%T UTC").to_string()) } }
@@ -72,7 +76,10 @@ fn outcome(Delivery { error, attempts, retry_at, .. }: &Delivery) -> Markup {
 }
 
 pub async fn list(State(operator): State<Arc<Operator>>, listing: Listing<EventQuery>) -> Shown {
-    let page = listing.find(operator.store()).await?;
+    let (page, mistake) = match listing.find(operator.store()).await {
+        Err(Problem(wrong)) if wrong.status.is_client_error() => (Vec::new().into(), Some(wrong.detail)),
+        found => (found?, None),
+    };
     let EventQuery { state, route, topic, key, since, until } = &listing.filter;
     let filters = [("route", route), ("topic", topic), ("key", key), ("since", since), ("until", until)];
     let given = || filters.iter().filter_map(|(name, value)| Some((*name, value.as_deref()?)));
@@ -82,6 +89,7 @@ pub async fn list(State(operator): State<Arc<Operator>>, listing: Listing<EventQ
         ("Needs attention", ""),
         ("Parked", "parked"),
         ("Held", "held"),
+        ("Waiting", "waiting"),
         ("Unrouted", "unrouted"),
         ("Pending", "pending"),
         ("Discarded", "discarded"),
@@ -106,13 +114,13 @@ pub async fn list(State(operator): State<Arc<Operator>>, listing: Listing<EventQ
                 }
             }
             (tabs(names.map(|(label, state)| (label, in_state(state), state == chosen))))
-            form.filters action="events" {
+            form.filters.folding.in-use[given().next().is_some()] action="events" {
                 input type="hidden" name="state" value=(chosen);
-                (field("Route", "route", route, "any")) (field("Topic", "topic", topic, "orders.*")) (field("Key", "key", key, "any"))
-                (field("Since", "since", since, "2h")) (field("Until", "until", until, "2026-01-31"))
+                (field("Route", "route", route, "any")) (field("Topic", "topic", topic, "any")) (field("Key", "key", key, "any"))
+                (field("Since", "since", since, "a time, or an age")) (field("Until", "until", until, "a time, or an age"))
                 button { "Filter" }
             }
-            @if page.items.is_empty() {
+            @if let Some(mistake) = mistake { .notice.bad role="alert" { p { (prose(&mistake)) } } } @else if page.items.is_empty() {
                 (empty(if chosen.is_empty() { "No event needs attention" } else { "No event matches" }, "The tab All has every event that is retained."))
             } @else {
                 (table(["Event", "Key", "Route", "State", "Error", ""], html! {

@@ -89,6 +89,9 @@ async fn observe(operator: &Operator, flow: &Flow) -> Markup {
         section.card {
             h2 { (flow.name) " " small.muted { "deadline " (duration(flow.deadline)) } @if strays > 0 { " " span.badge.bad { (count(strays, "undeclared arrow")) } } }
             (diagram(flow, &comparison))
+            @if comparison.arrows.iter().any(|arrow| arrow.from.is_none()) {
+                p { "Some events name no cause. A handler should set " code { "causation_id" } " to the id of the event that it handles." }
+            }
             @if let Some(instances) = comparison.instances {
                 details {
                     summary { "In the newest " (count(instances, "instance")) ". A dashed arrow compensates, a faint one was never seen, and a red one is not declared." }
@@ -127,10 +130,12 @@ fn diagram<'a>(flow: &'a Flow, Comparison { instances, arrows }: &'a Comparison)
             Some(end) => (Some(end), tone(end)),
             None if event == flow.start => (Some("start"), "busy"),
             None if declared.contains(event) => (None, "idle"),
+            None if event == NO_CAUSE => (None, "bad"),
             None => (Some("not declared"), "bad"),
         };
         let caused: u64 = arrows.iter().filter(|arrow| arrow.to == event).map(|arrow| arrow.seen).sum();
         let seen = instances
+            .filter(|_| event != NO_CAUSE)
             .map(|instances| format!("seen {}", if event == flow.start { instances as u64 } else { caused }));
         let note = Vec::from_iter(role.map(str::to_owned).into_iter().chain(seen)).join(", ");
         Shape { label: event.to_owned(), title: format!("{event}: {note}"), note, tone }

@@ -46,14 +46,14 @@ pub async fn show(State(app): State<App>) -> Shown {
         (tiles(&status))
         h2 { "Routes" }
         @if status.routes.is_empty() { (routes::none()) } @else {
-            (table(["Route", "State", "Pending", "Set aside", "Lag", "Throughput"], html! {
+            (table(["Route", "State", "Pending", "Held or parked", "Lag", "Throughput"], html! {
                 @for route in &status.routes {
                     @let [lag, throughput] = routes::charts(&app.history, &route.status);
                     tr data-key=(route.status.name) {
                         td { a href={ "routes#" (route.status.name) } { (route.status.name) } }
                         td { (badge(route.state)) }
                         td { (routes::pending(&route.status)) }
-                        td { (number(route.status.held + route.status.parked + route.status.waiting)) }
+                        td { (number(route.status.held + route.status.parked)) }
                         td { (lag.small()) }
                         td { (throughput.small()) }
                     }
@@ -133,7 +133,7 @@ fn tiles(Status { routes, sagas, flows, nodes, capture, .. }: &Status) -> Markup
         .tiles {
             (tile("events?state=pending", "Pending events", routes.iter().map(|route| route.status.pending).sum(), format!("on {}", count(routes.len(), "route"))))
             (tile("sagas?state=running", "Running sagas", sagas.running, format!("{} compensating", number(sagas.compensating))))
-            (tile("flows?state=open", "Open flows", flows.iter().map(|flow| flow.open).sum(), format!("{} overdue", number(flows.iter().map(|flow| flow.overdue).sum()))))
+            (tile("flows", "Flows under way", flows.iter().map(|flow| flow.open + flow.overdue).sum(), format!("{} overdue", number(flows.iter().map(|flow| flow.overdue).sum()))))
             (tile("nodes", "Nodes", *nodes as u64, slot))
         }
     }

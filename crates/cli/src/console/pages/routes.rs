@@ -25,7 +25,7 @@ pub async fn list(State(app): State<App>) -> Shown {
         html! {
             h1 { "Routes" }
             @if routes.is_empty() { (none()) }
-            @for route in &routes { (card(route, &app.history)) }
+            @for route in &routes { (card(route, &app)) }
         },
     ))
 }
@@ -48,8 +48,9 @@ pub fn pending(route: &RouteStatus) -> String {
     number(route.pending) + if route.pending == RouteStatus::PENDING_CAP { "+" } else { "" }
 }
 
-fn card(RouteReport { status: route, configured, state }: &RouteReport, history: &History) -> Markup {
+fn card(RouteReport { status: route, configured, state }: &RouteReport, app: &App) -> Markup {
     let name = route.name.as_str();
+    let settings = app.engine.config().routes.iter().find(|known| known.name == name);
     let change = |label, verb, done| Action::new(label, &["routes", name, verb], done);
     let counts = [
         ("pending", pending(route)),
@@ -61,7 +62,11 @@ fn card(RouteReport { status: route, configured, state }: &RouteReport, history:
     html! {
         section.card.route id=(name) data-key=(name) {
             .spread {
-                div { h2 { (name) " " (badge(state)) } p.muted { "Topics: " @for topic in &route.topics { code { (topic) } " " } } }
+                div { h2 { (name) " " (badge(state)) } p.muted {
+                    "Takes " @for topic in &route.topics { code { (topic) } " " }
+                    @if let Some(intake) = settings.and_then(|settings| settings.from.as_ref()) { "from " code { (intake.broker.without_secrets()) } " " }
+                    @if let Some(settings) = settings { "to " code { (settings.to.without_secrets()) } }
+                } }
                 .buttons {
                     @if !configured {
                         (change("Rename", "rename", "Renamed.").ask(format!("Keep the progress of {name} under a new name?"), html! {
@@ -80,7 +85,7 @@ fn card(RouteReport { status: route, configured, state }: &RouteReport, history:
                 }
             }
             @if let Some(error) = &route.error { .notice.bad { p { (error) } } }
-            .charts { @for chart in charts(history, route) { (chart.large()) } }
+            .charts { @for chart in charts(&app.history, route) { (chart.large()) } }
             .counts { @for (state, count) in counts { a href=(link("events", [("route", name), ("state", state)])) { b { (count) } " " (state) } } }
         }
     }

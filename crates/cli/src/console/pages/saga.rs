@@ -1,6 +1,6 @@
 //! One saga: its diagram, steps, timeline and repairs.
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
 use axum::extract::State;
 use estorno_core::{
@@ -42,6 +42,8 @@ pub async fn show(State(operator): State<Arc<Operator>>, Asked(Which { name, id 
     let stored = store.saga(&SagaKey { name, id }).await?.ok_or(PostError::NoSaga)?;
     let (definition, history) = (store.definition(&stored.definition).await?, store.history(&stored).await?);
     let saga = SagaView::from(&stored);
+    let stuck = stored.progress.all().filter(|(_, step)| step.is_stuck()).map(|(_, step)| step.name.as_str());
+    let stuck: HashSet<_> = stuck.collect();
     let body = html! {
         .spread {
             h1 { span.muted { (saga.name) " " } (saga.id) " " (badge(saga.state.as_str())) @if saga.stuck { " " (badge("stuck")) } }
@@ -70,7 +72,7 @@ pub async fn show(State(operator): State<Arc<Operator>>, Asked(Which { name, id 
         @if !saga.steps.is_empty() {
             h2 { "Steps" }
             (table(["Step", "State", "Attempts", "Error or output"], html! {
-                @for step in saga.steps.iter().flat_map(|step| std::iter::once(step).chain(&step.items)) { (step_row(step)) }
+                @for step in saga.steps.iter().flat_map(|step| std::iter::once(step).chain(&step.items)) { (step_row(step, stuck.contains(step.name))) }
             }))
         }
         @if !history.is_empty() { h2 { "Timeline" } (timeline(&history)) }
@@ -95,17 +97,18 @@ fn diagram(definition: &Definition, progress: &Progress) -> Markup {
     draw("The steps", &Vec::from_iter(shapes), &Vec::from_iter(lines))
 }
 
-fn step_row(step: &StepView) -> Markup {
+fn step_row(step: &StepView, is_stuck: bool) -> Markup {
     let state = word(step.state);
     html! {
         tr data-key=(step.name) {
             td { (step.name) }
             td {
                 @if step.state == StepState::Pending { span.badge.idle { (state) } } @else { (badge(&state)) }
+                @if is_stuck { " " (badge("stuck")) }
                 @if step.in_doubt { " " span.badge.warn title="A call may have taken effect" { "in doubt" } }
             }
             td {
-                (step.attempts) @if step.compensation_attempts > 0 { ", and " (step.compensation_attempts) " to undo" }
+                (step.attempts) @if step.compensation_attempts > 0 { small.muted { "and " (step.compensation_attempts) " of its compensation" } }
                 @if let Some(time) = step.retry_at { small.muted { "next at " (instant(time)) } }
                 @if let Some(time) = step.waits_until { small.muted { "waits until " (instant(time)) } }
             }
@@ -114,7 +117,7 @@ fn step_row(step: &StepView) -> Markup {
                     @if let Some(error) = step.error { span.why { (prose(error)) } }
                     @match step.output.map(|output| output.get()) {
                         Some(output) if output.len() > 60 => details { summary { "Output" } (block(output)) },
-                        Some(output) => code { (output) },
+                        Some(output) => { @if step.error.is_some() { span.muted { "Output: " } } code { (output) } },
                         None => {},
                     }
                 }
@@ -134,15 +137,24 @@ pub fn entry_tone(entry: &Entry) -> &'static str {
 }
 
 fn timeline(history: &[Entry]) -> Markup {
-    let (older, shown) = history.split_at(history.len().saturating_sub(SHOWN_ENTRIES));
+    let runs = Vec::from_iter(history.chunk_by(|one, next| {
+        one.attempt.is_some()
+            && (&one.step, one.phase, one.what, &one.detail)
+                == (&next.step, next.phase, next.what, &next.detail)
+    }));
+    let (older, shown) = runs.split_at(runs.len().saturating_sub(SHOWN_ENTRIES));
     html! {
         @if !older.is_empty() { p.muted { (count(older.len(), "older line")) " left out. " code { "estorno sagas show" } " has them." } }
         ol.card.timeline {
-            @for (index, entry) in shown.iter().enumerate() {
-                @let [_, step, what, took, detail] = entry_row(entry);
-                li class=(entry_tone(entry)) {
-                    (time_of_day(entry.at, index.checked_sub(1).map(|before| shown[before].at)))
-                    div { b { (step) } " " (what) " " span.muted { (took) } @if !detail.is_empty() { span.why { (prose(&detail)) } } }
+            @for (index, run) in shown.iter().enumerate() {
+                @let [_, step, what, took, detail] = entry_row(&run[0]);
+                li class=(entry_tone(&run[0])) {
+                    (time_of_day(run[0].at, index.checked_sub(1).map(|before| shown[before][0].at)))
+                    div {
+                        b { (step) } " " (what) " " span.muted { (took) }
+                        @if !detail.is_empty() { span.why { (prose(&detail)) } }
+                        @if let [_, .., last] = run { span.why { "The same for " (count(run.len() - 1, "more attempt")) ", the last " (ago(last.at)) "." } }
+                    }
                 }
             }
         }
