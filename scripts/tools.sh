@@ -66,13 +66,31 @@ need_npm_packages() {
         (cd "$1" && npm ci --silent --ignore-scripts --no-audit --no-fund)
 }
 
-# Only unpacked, since installing Debian's package would start a Prometheus.
-need_promtool() {
-    PATH=$PATH:$tools/prometheus/usr/bin
-    if ! command -v promtool >/dev/null && command -v apt-get >/dev/null; then
+# need_unpacked COMMAND PACKAGE: only unpacked on Debian, since installing it would start a server.
+need_unpacked() {
+    PATH=$PATH:$tools/$2/usr/bin:$tools/$2/usr/sbin
+    if ! command -v "$1" >/dev/null && command -v apt-get >/dev/null; then
         install_packages dpkg --
-        mkdir -p "$tools/prometheus"
-        (cd "$tools/prometheus" && apt-get download -qq prometheus 2>/dev/null && dpkg -x prometheus_*.deb .)
+        mkdir -p "$tools/$2"
+        (cd "$tools/$2" && apt-get download -qq "$2" 2>/dev/null && dpkg -x "$2"_*.deb .)
     fi
-    need promtool prometheus prometheus
+    need "$1" "$2" "$2"
+}
+
+# The four brokers, and Debezium.
+need_brokers() {
+    PATH=$PATH:/usr/sbin
+    need rabbitmq-server rabbitmq-server rabbitmq
+    need nats-server nats-server nats-server
+    need redis-server redis-server redis
+    need javac default-jdk-headless openjdk
+    need mvn maven maven
+    need_jars crates/cli/tests/brokers/pom.xml "$tools/kafka"
+    need_jars crates/cli/tests/debezium/pom.xml "$tools/debezium"
+}
+
+# need_jars POM FOLDER
+need_jars() {
+    [ "$2" -nt "$1" ] ||
+        mvn -q -B -f "$1" org.apache.maven.plugins:maven-dependency-plugin:3.6.1:copy-dependencies -DoutputDirectory="$2"
 }

@@ -6,7 +6,6 @@ use estorno_core::{
     checkup::{Finding, Grade},
     config::{Broker, Destination, Route},
     environment::Environment,
-    event::Event,
 };
 use futures_util::{FutureExt, StreamExt, stream};
 use tokio::{net::TcpStream, time::timeout};
@@ -46,9 +45,7 @@ async fn examine_route(route: &Route, environment: &Environment, recent_topics: 
         Destination::Http { url, .. } => findings.push(knock(&check, url.as_str()).await),
         Destination::Broker(broker) => {
             let topics = named.chain(recent_topics.iter().filter(|topic| route.takes_from_outbox(topic)));
-            let place = |topic: &String| {
-                route.shape.place(&Event { topic: topic.clone(), ..Event::default() }, environment)
-            };
+            let place = |topic: &String| route.shape.place(topic, environment);
             findings.extend(examine_broker(&check, broker, topics.filter_map(place).collect()).await);
         }
         _ => {}

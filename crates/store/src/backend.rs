@@ -31,6 +31,8 @@ pub(crate) trait Dialect {
     fn passed(&self) -> String;
     /// The opposite, in a form that an index can serve.
     fn ahead(&self) -> String;
+    /// The column of that index, which puts the oldest first.
+    fn order_ahead(&self) -> &'static str;
     /// The columns of a route's cursor, in the order of [`Cursor`]'s fields.
     fn cursor_columns(&self) -> &'static str;
     /// The event had committed when this column of the route, `start_mark` or `former_mark`, was set.

@@ -173,7 +173,16 @@ impl Store {
                 )
             }
             DeliveryState::Delivered => {
-                ("o.id", "o.seq", format!("{on_route} AND {passed} AND NOT {IS_REPLAYING}"))
+                // Asked once, so that a route from a broker does not walk the outbox for nothing.
+                let reads_outbox = format!(
+                    "EXISTS (SELECT 1 FROM estorno.routes WHERE broker_group IS NULL AND name = coalesce({}, name))",
+                    statement.bind(filter.route.as_deref())
+                );
+                (
+                    "o.id",
+                    "o.seq",
+                    format!("{on_route} AND {reads_outbox} AND {passed} AND NOT {IS_REPLAYING}"),
+                )
             }
             DeliveryState::Unrouted => {
                 let is_unrouted = self.is_unrouted(&self.last_survey().await?, &mut statement);

@@ -208,6 +208,14 @@ impl Store {
         self.0.read(select).await?.decode(take_instance)
     }
 
+    /// Those that a node has watched.
+    pub async fn flow_names(&self) -> Result<Vec<String>> {
+        let select = sql!(
+            "SELECT replace(name, 'flow:', '') FROM estorno.routes r WHERE NOT ({IS_A_ROUTE}) ORDER BY name"
+        );
+        self.0.read(select).await?.decode(Row::take)
+    }
+
     /// `None` if no node has watched it yet.
     pub async fn flow_status(&self, flow: &str) -> Result<Option<FlowStatus>> {
         let select = sql!(

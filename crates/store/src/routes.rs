@@ -143,13 +143,16 @@ impl Store {
     async fn route_status(&self, name: String) -> Result<Option<RouteStatus>> {
         let backend = &*self.0;
         let (ahead, owed, cap) = (backend.ahead(), self.owed(), RouteStatus::PENDING_CAP);
+        let is_pending = format!(
+            "r.broker_group IS NULL AND {ahead} AND {owed}
+             AND NOT EXISTS (SELECT 1 FROM estorno.held h WHERE h.route = r.id AND h.seq = o.seq)"
+        );
+        let order = backend.order_ahead();
         let statement = sql!(
             "WITH pending AS (
                  SELECT count(*) AS events, min(created_at) AS oldest FROM (
                      SELECT o.created_at FROM estorno.routes r, estorno.outbox o
-                     WHERE r.name = $1 AND r.broker_group IS NULL AND {ahead} AND {owed}
-                         AND NOT EXISTS (SELECT 1 FROM estorno.held h WHERE h.route = r.id AND h.seq = o.seq)
-                     LIMIT {cap}) events
+                     WHERE r.name = $1 AND {is_pending} LIMIT {cap}) events
              ), aside AS (
                  SELECT count(*) FILTER (WHERE h.state = 'waiting') AS waiting, count(*) FILTER (WHERE h.state = 'held') AS held,
                      count(*) FILTER (WHERE h.state = 'parked') AS parked, min(coalesce(o.created_at, c.created_at)) AS oldest
@@ -159,7 +162,9 @@ impl Store {
              )
              SELECT r.topics, r.paused, r.error,
                  r.backlog + pending.events + (SELECT count(*) FROM estorno.replays WHERE route = r.id),
-                 aside.waiting, aside.held, aside.parked, r.delivered, pending.oldest, aside.oldest
+                 aside.waiting, aside.held, aside.parked, r.delivered, aside.oldest,
+                 CASE WHEN pending.events < {cap} THEN pending.oldest
+                     ELSE (SELECT o.created_at FROM estorno.outbox o WHERE {is_pending} ORDER BY {order} LIMIT 1) END
              FROM estorno.routes r, pending, aside WHERE r.name = $1",
             name.as_str()
         );

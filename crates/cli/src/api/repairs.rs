@@ -181,7 +181,7 @@ pub async fn signal_many(
 
 /// Retry, abort or resolve the sagas that a filter finds
 ///
-/// It needs at least one of `name`, `state` and `stuck`.
+/// It needs at least one of `name`, `state` and `stuck`. It takes the newest `limit`, so an answer of that length may leave more.
 #[utoipa::path(post, path = "/v1/saga-repairs/{repair}", operation_id = "repair_sagas", tag = "sagas",
     params(("repair" = inline(Verb), Path), Filter), request_body = Option<Details>,
     responses((status = 200, description = "What came of it, for each saga.", body = Vec<Receipt>)))]

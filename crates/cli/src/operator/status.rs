@@ -104,16 +104,21 @@ impl Operator {
                 .push("replies that name no saga's call came in the last hour: see `estorno sagas strays`.");
         }
 
-        let mut flows = Vec::new();
-        match files::load_flows(&basics.flows, &basics.others) {
-            Ok(declared) => {
-                for name in declared.keys() {
-                    flows.extend(store.flow_status(name).await?);
-                }
+        let names = match files::load_flows(&basics.flows, &basics.others) {
+            Ok(declared) => Vec::from_iter(declared.into_keys()),
+            // Running nodes still watch their flows, so those must not drop out of the metrics.
+            Err(invalid) => {
+                problems.extend(
+                    invalid
+                        .iter()
+                        .map(|problem| Subject::Files.concern(format!("No node can start: {problem}"))),
+                );
+                store.flow_names().await?
             }
-            Err(invalid) => problems.extend(
-                invalid.iter().map(|problem| Subject::Files.concern(format!("No node can start: {problem}"))),
-            ),
+        };
+        let mut flows = Vec::new();
+        for name in &names {
+            flows.extend(store.flow_status(name).await?);
         }
         problems.extend(flows.iter().flat_map(flow_problems));
 

@@ -107,7 +107,9 @@ async fn instances_end_or_are_overdue_once_and_are_compared_with_the_file(databa
     run_out_of_time(&orders).await;
     let node = project.start().await;
     wait_for_states(&project, &["a done", "b undone", "c overdue", "d overdue"]).await;
+    project.write("flows/broken.toml", "start =");
     project.estorno("status").await.fails(1, "2 overdue instances");
+    std::fs::remove_file(project.folder().join("flows/broken.toml")).unwrap();
     project.estorno("audit").await.fails(1, "2 instances of the flow `order` overdue");
     project.wait_until_drained().await;
     let is_overdue = |call: &Call| call.header("ce-topic") == "estorno.flow.order.overdue";

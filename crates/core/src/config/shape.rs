@@ -20,12 +20,16 @@ pub struct Shaped<'a> {
 }
 
 impl Shape {
-    /// The topic, subject, stream or queue that an event goes to. `None` if that is for an exchange to say.
-    pub fn place(&self, event: &Event, environment: &Environment) -> Option<String> {
+    /// The topic, subject, stream or queue that a topic's events go to. `None` if an exchange says, or each event.
+    pub fn place(&self, topic: &str, environment: &Environment) -> Option<String> {
         let chosen = self.routing_key.as_ref().or(self.topic.as_ref());
-        let scope = LazyCell::new(|| event.scope());
+        let mut expressions = chosen.into_iter().flat_map(Template::expressions);
+        if expressions.any(|expression| expression.source().replace("event.topic", "").contains("event")) {
+            return None;
+        }
+        let scope = Event { topic: topic.to_owned(), ..Event::default() }.scope();
         let render = |template: &Template| template.render_line(|| &scope).ok()?.resolve(environment).ok();
-        chosen.map_or(Some(event.topic.clone()), render).filter(|_| self.exchange.is_none())
+        chosen.map_or(Some(topic.to_owned()), render).filter(|_| self.exchange.is_none())
     }
 
     /// Every expression sees the event as it was written.

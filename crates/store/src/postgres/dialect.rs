@@ -19,6 +19,10 @@ impl Dialect for Postgres {
         format!("(o.txid >= pg_snapshot_xmin(r.done_snapshot) AND NOT {})", self.passed())
     }
 
+    fn order_ahead(&self) -> &'static str {
+        "o.txid"
+    }
+
     fn cursor_columns(&self) -> &'static str {
         "done_snapshot::text, open_snapshot::text, last_seq"
     }

@@ -12,6 +12,10 @@ impl Dialect for Sqlite {
         "(o.seq > r.last_seq)".into()
     }
 
+    fn order_ahead(&self) -> &'static str {
+        "o.seq"
+    }
+
     fn cursor_columns(&self) -> &'static str {
         "NULL, NULL, last_seq"
     }

@@ -51,6 +51,7 @@ pub fn pending(route: &RouteStatus) -> String {
 fn card(RouteReport { status: route, configured, state }: &RouteReport, app: &App) -> Markup {
     let name = route.name.as_str();
     let settings = app.engine.config().routes.iter().find(|known| known.name == name);
+    let is_from_a_broker = settings.is_some_and(|settings| settings.from.is_some());
     let change = |label, verb, done| Action::new(label, &["routes", name, verb], done);
     let counts = [
         ("pending", pending(route)),
@@ -70,7 +71,8 @@ fn card(RouteReport { status: route, configured, state }: &RouteReport, app: &Ap
                 .buttons {
                     @if !configured {
                         (change("Rename", "rename", "Renamed.").ask(format!("Keep the progress of {name} under a new name?"), html! {
-                            label { "Its name in the configuration" input name="name" required autocomplete="off"; }
+                            p { "Do this before any node starts with the new name." }
+                            label { "Its name in the next configuration" input name="name" required autocomplete="off"; }
                         }))
                         (change("Forget", "forget", "Forgotten.").warn(format!("Forget the route {name}?"), html! {
                             p { "The events that it still owes will never be delivered on it." }
@@ -86,7 +88,11 @@ fn card(RouteReport { status: route, configured, state }: &RouteReport, app: &Ap
             }
             @if let Some(error) = &route.error { .notice.bad { p { (error) } } }
             .charts { @for chart in charts(&app.history, route) { (chart.large()) } }
-            .counts { @for (state, count) in counts { a href=(link("events", [("route", name), ("state", state)])) { b { (count) } " " (state) } } }
+            .counts { @for (state, count) in counts {
+                // Of a broker's events, only those set aside are in the database.
+                @let is_listed = !(is_from_a_broker && matches!(state, "pending" | "delivered"));
+                a href=[is_listed.then(|| link("events", [("route", name), ("state", state)]))] { b { (count) } " " (state) }
+            } }
         }
     }
 }

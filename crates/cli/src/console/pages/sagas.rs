@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use estorno_core::{retry::until, saga::SagaState};
+use estorno_engine::orchestrator::Repair;
 use maud::html;
 use serde_json::json;
 
@@ -12,7 +13,7 @@ use crate::{
     console::{
         action::Action,
         frame::{Shown, View},
-        parts::{ago, badge, empty, field, link, pager, prose, saga_link, table, tabs},
+        parts::{ago, badge, empty, field, link, number, pager, prose, saga_link, table, tabs},
     },
     operator::Operator,
     output::duration,
@@ -23,6 +24,7 @@ pub fn retry_stuck(name: Option<&str>) -> Action {
     // `retry.within` halts a saga because its participant may have forgotten the key.
     Action::new("Retry all", &["saga-repairs", "retry"], "Retrying.").query(&filter[1..]).ask("Retry every stuck saga?", html! {
         p { "Each makes its waiting or halted calls now" @if let Some(name) = name { ", if it is named " code { (name) } } ". " (RETRY_RISK) }
+        p.muted { "It takes the newest " (number(Repair::USUAL_SAGAS as u64)) ". For more, use " code { "estorno sagas retry --stuck --limit N" } "." }
     })
 }
 

@@ -1,0 +1,115 @@
+//! Estorno's relay under different conditions.
+
+use std::time::Duration;
+
+use sqlx::Connection;
+
+use super::{Sink, Table, drain_backlog, kafka::read_all, site_for, table::KEYS};
+use crate::{
+    figures::{Latency, in_turns},
+    site::{Site, Store},
+};
+
+const EVENTS: usize = 200_000;
+const RATE: usize = 1000;
+
+async fn fill_and_drain(sink: &Sink, site: &Site, events: usize, keys: usize) -> (f64, f64) {
+    let topic = sink.new_topic().await;
+    Table::Estornos.fill(site, &format!("'{topic}'"), events, keys).await;
+    drain_backlog(site, 1, sink, &topic, events).await
+}
+
+async fn warm_kafka() -> Sink {
+    let sink = Sink::start_kafka().await;
+    fill_and_drain(&sink, &site_for(&sink, Table::Estornos, "poll").await, EVENTS, KEYS).await;
+    sink
+}
+
+pub async fn destinations() {
+    println!("| Destination | Events/s | On one key | Peak memory |");
+    let report = async |name: &str, sink: Sink| {
+        let site = site_for(&sink, Table::Estornos, "poll").await;
+        let (pace, megabytes) = fill_and_drain(&sink, &site, EVENTS, KEYS).await;
+        let (on_one_key, _) = fill_and_drain(&sink, &site, EVENTS / 40, 1).await;
+        println!("| {name} | {pace:.0} | {on_one_key:.0} | {megabytes:.0} MB |");
+    };
+    report("Kafka", warm_kafka().await).await;
+    report("RabbitMQ", Sink::start_amqp().await).await;
+    report("NATS JetStream", Sink::start_nats().await).await;
+    report("Redis Streams", Sink::start_redis().await).await;
+    report("HTTP", Sink::start_http().await).await;
+}
+
+/// More routes, more nodes, and more history.
+pub async fn shapes() {
+    let sink = warm_kafka().await;
+    println!("| Case | Deliveries/s | Peak memory of a node |");
+    for (routes, nodes) in [(1, 1), (10, 1), (10, 3)] {
+        let route = |number| format!("[[route]]\nname = 'route-{number}'\nto = '{}'\n", sink.url());
+        let site = Site::new(Store::Postgres, &String::from_iter((0..routes).map(route)));
+        let topic = sink.new_topic().await;
+        Table::Estornos.fill(&site, &format!("'{topic}'"), EVENTS, KEYS).await;
+        let (pace, megabytes) = drain_backlog(&site, nodes, &sink, &topic, EVENTS * routes).await;
+        println!("| Routes: {routes}, nodes: {nodes} | {pace:.0} | {megabytes:.0} MB |");
+    }
+    let mut sites = Vec::new();
+    for stored in [300_000, 3_000_000] {
+        sites.push(site_for(&sink, Table::Estornos, "poll").await);
+        fill_and_drain(&sink, &sites[sites.len() - 1], stored, KEYS).await;
+    }
+    let [less, more] =
+        in_turns(3, async |case| fill_and_drain(&sink, &sites[case], EVENTS, KEYS).await.0).await;
+    println!(
+        "| 300,000 stored | {less:.0} | |\n| 3,000,000 stored | {more:.0}, or {:.2} of that | |",
+        more / less
+    );
+}
+
+/// Two sites get the same traffic. In one, a transaction that has written an event stays open.
+pub async fn open_transaction() {
+    let sink = warm_kafka().await;
+    let sites =
+        [site_for(&sink, Table::Estornos, "poll").await, site_for(&sink, Table::Estornos, "poll").await];
+    let (mut connection, late_topic) = (sites[1].connect().await, sink.new_topic().await);
+    let mut open = connection.begin().await.unwrap();
+    let late = sqlx::AssertSqlSafe(Table::Estornos.insert(&format!("'{late_topic}'"), "0", "1"));
+    sqlx::raw_sql(late).execute(&mut *open).await.unwrap();
+
+    let five_minutes = async |case: usize| {
+        let (_node, topic, events) = (sites[case].start(case).await, sink.new_topic().await, 300 * RATE / 2);
+        let arrivals = read_all(&topic, events);
+        Table::Estornos.trickle(&sites[case], &topic, RATE / 2, events).await;
+        Latency::of(&arrivals.await[events * 4 / 5..])
+    };
+    let latencies: [_; 2] = tokio::join!(five_minutes(0), five_minutes(1)).into();
+    let paces: [_; 2] =
+        in_turns(3, async |case| fill_and_drain(&sink, &sites[case], EVENTS, KEYS).await.0).await;
+    open.commit().await.unwrap();
+    drain_backlog(&sites[1], 1, &sink, &late_topic, 1).await;
+    println!("| Case | Events/s | Ratio | p50 and p99 in the fifth minute |");
+    for ((name, pace), latency) in ["None open", "One open"].into_iter().zip(paces).zip(latencies) {
+        println!("| {name} | {pace:.0} | {:.2} | {latency} |", pace / paces[0]);
+    }
+}
+
+/// Half an hour at one rate, with a short retention.
+pub async fn steady() {
+    const ROWS: usize = 10;
+    const PERIOD: Duration = Duration::from_secs(180);
+    let sink = Sink::start_http().await;
+    let config = format!("outbox.retention = '2m'\n[[route]]\nname = 'all'\nto = '{}'", sink.url());
+    let (site, events) = (Site::new(Store::Postgres, &config), PERIOD.as_secs() as usize * RATE);
+    let node = site.start(0).await;
+    println!("| Minute | Events stored | Schema's size | Memory | p50 and p99 |");
+    for row in 1..=ROWS {
+        let topic = sink.new_topic().await;
+        Table::Estornos.trickle(&site, &topic, RATE, events).await;
+        sink.until_it_has(&topic, events).await;
+        let stored = site.number("SELECT count(*) FROM estorno.outbox").await;
+        let size = site
+            .number("SELECT sum(pg_total_relation_size(relid))::bigint >> 20 FROM pg_stat_user_tables")
+            .await;
+        let (minute, latency) = (row as u64 * PERIOD.as_secs() / 60, Latency::of(&sink.millis()));
+        println!("| {minute} | {stored} | {size} MB | {:.0} MB | {latency} |", node.present_megabytes());
+    }
+}

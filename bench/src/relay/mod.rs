@@ -1,0 +1,41 @@
+//! The outbox, from Postgres to its destinations.
+
+mod against_debezium;
+mod alone;
+mod debezium;
+mod kafka;
+mod sink;
+mod table;
+
+use std::time::Instant;
+
+pub use self::{
+    against_debezium::{drain, latency},
+    alone::{destinations, open_transaction, shapes, steady},
+    sink::Sink,
+    table::Table,
+};
+use crate::site::{Site, Store};
+
+/// A site with one route, which has run once, as a site with a backlog has.
+async fn site_for(sink: &Sink, table: Table, capture: &str) -> Site {
+    let mut config =
+        format!("outbox.capture = '{capture}'\n[[route]]\nname = 'all'\nto = '{}'\n", sink.url());
+    let site = Site::empty(Store::Postgres);
+    if table == Table::Debeziums {
+        site.run(Table::DEBEZIUMS).await;
+        config += "[[source]]\ntable = 'outbox'\npreset = 'debezium'\nstart = 'now'\nkey_converter = 'string'\nvalue_converter = 'string'";
+    }
+    let site = site.with_estorno(&config);
+    site.start(0).await;
+    site
+}
+
+/// Events a second from the launch of the nodes, and their peak memory.
+async fn drain_backlog(site: &Site, nodes: usize, sink: &Sink, topic: &str, events: usize) -> (f64, f64) {
+    let launched = Instant::now();
+    let nodes = futures_util::future::join_all((0..nodes).map(|node| site.start(node))).await;
+    sink.until_it_has(topic, events).await;
+    let pace = events as f64 / launched.elapsed().as_secs_f64();
+    (pace, nodes.iter().map(|node| node.peak_megabytes()).fold(0.0, f64::max))
+}
