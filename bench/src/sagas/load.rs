@@ -46,7 +46,9 @@ impl Shop {
         for (order, _) in orders {
             let expected = match (order.is_refused, system) {
                 (false, _) => "reserve charge ship",
-                (true, System::Dtmrs) => "reserve charge ship-refused undo-ship undo-charge undo-reserve",
+                (true, System::Dtmrs { .. }) => {
+                    "reserve charge ship-refused undo-ship undo-charge undo-reserve"
+                }
                 (true, _) => "reserve charge ship-refused undo-charge undo-reserve",
             };
             assert_eq!(calls[&*order.id].join(" "), expected);

@@ -3,7 +3,7 @@
 mod load;
 mod systems;
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use self::{
     load::{Shop, measure},
@@ -58,7 +58,10 @@ fn one_node(store: Store) -> System {
 }
 
 pub async fn against_peers() {
-    compare(&[System::Dtmrs, System::Restate, System::Dbos], &STORES.map(one_node), System::name).await;
+    // Asking often costs dtmrs time, and asking seldom leaves it idle. Which is best depends on the machine.
+    let dtmrs = [50, 100, 200].map(|millis| System::Dtmrs { poll: Duration::from_millis(millis) });
+    compare(&[&dtmrs[..], &[System::Restate, System::Dbos]].concat(), &STORES.map(one_node), System::name)
+        .await;
 }
 
 pub async fn alone() {

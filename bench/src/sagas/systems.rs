@@ -12,13 +12,17 @@ use crate::{
 };
 
 const PEER: &str = "http://127.0.0.1:8090";
-/// dtmrs has no call that waits. Under load it is fastest when it is asked this seldom.
-const DTMRS_POLL: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum System {
-    Estorno { store: Store, nodes: usize },
-    Dtmrs,
+    Estorno {
+        store: Store,
+        nodes: usize,
+    },
+    /// It has no call that waits, so under load the client asks this often.
+    Dtmrs {
+        poll: Duration,
+    },
     Restate,
     Dbos,
 }
@@ -32,7 +36,7 @@ impl System {
     pub fn name(self) -> String {
         match self {
             Self::Estorno { store, .. } => format!("Estorno, {store:?}"),
-            Self::Dtmrs => "dtmrs, Postgres".into(),
+            Self::Dtmrs { poll } => format!("dtmrs, Postgres, asked every {poll:?}"),
             Self::Restate => "Restate".into(),
             Self::Dbos => "DBOS, Postgres".into(),
         }
@@ -52,7 +56,7 @@ impl System {
                     processes.push(site.start(node).await);
                 }
             }
-            Self::Dtmrs => {
+            Self::Dtmrs { .. } => {
                 let addresses = "DTMRS_ADDR=127.0.0.1:8090 DTMRS_GRPC_ADDR=127.0.0.1:8091";
                 let server =
                     Process::start(&[], &format!("RUST_LOG=warn DTMRS_DB={url} {addresses} exec dtmrs"));
@@ -86,8 +90,8 @@ impl System {
             }
             Self::Restate => send("POST", &format!("{PEER}/Order/{id}/run"), input).await,
             Self::Dbos => send("POST", PEER, input).await,
-            Self::Dtmrs => {
-                let gap = if in_flight == 1 { Duration::from_millis(1) } else { DTMRS_POLL };
+            Self::Dtmrs { poll } => {
+                let gap = if in_flight == 1 { Duration::from_millis(1) } else { poll };
                 return run_on_dtmrs(order, gap).await.to_owned();
             }
         };

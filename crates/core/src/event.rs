@@ -73,7 +73,10 @@ impl From<OutboxRow> for Event {
         let mut attribute = |column: &str, bytes: Option<Vec<u8>>| {
             let bytes = bytes?;
             defects.extend(check_attribute(&bytes).err().map(|cause| format!("`{column}` {cause}")));
-            Some(String::from_utf8_lossy(&bytes).into_owned())
+            Some(
+                String::from_utf8(bytes)
+                    .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned()),
+            )
         };
         let id = attribute("id", row.id).unwrap_or_default();
         let mut event = Self {

@@ -210,7 +210,7 @@ impl RouteSession {
              WHERE {owed} AND o.seq BETWEEN $1 AND $2 AND o.seq <= coalesce((
                  SELECT seq FROM (
                      SELECT o.seq, sum({size}) OVER (ORDER BY o.seq ROWS UNBOUNDED PRECEDING) AS total
-                     FROM estorno.outbox o WHERE {owed} AND o.seq BETWEEN $1 AND $2
+                     FROM estorno.outbox o WHERE {owed} AND o.seq BETWEEN $1 AND $2 ORDER BY o.seq LIMIT $4
                  ) sizes WHERE total >= $3 ORDER BY seq LIMIT 1), $2)
              ORDER BY o.seq LIMIT $4"
         );

@@ -1,5 +1,7 @@
 //! An event as every transport sees it.
 
+use std::borrow::Cow;
+
 use estorno_core::event::Event;
 use percent_encoding::{AsciiSet, CONTROLS};
 
@@ -32,7 +34,7 @@ impl Envelope<'_> {
         &self,
         prefix: &str,
         is_reserved: impl Fn(&str) -> bool,
-    ) -> Result<std::collections::BTreeMap<String, String>, estorno_core::relay::Failure> {
+    ) -> Result<Vec<(String, Cow<'_, str>)>, estorno_core::relay::Failure> {
         use estorno_core::relay::{Failure, Fault};
         let attributes = self.attributes();
         let is_taken = |name: &&String| {
@@ -49,32 +51,36 @@ impl Envelope<'_> {
         };
         let of_event = self.event.headers.iter().filter(|header| !is_left_out(header));
         let of_route = self.headers.iter().map(|(name, value)| (name.to_string(), value.clone()));
-        let mut headers: std::collections::BTreeMap<_, _> = of_event.cloned().chain(of_route).collect();
+        let headers: std::collections::BTreeMap<_, _> = of_event.cloned().chain(of_route).collect();
         if let Some(name) = headers.keys().find(is_taken) {
             return Err(Failure::new(
                 Fault::Unsendable,
                 format!("`headers` has `{name}`, which is reserved on this broker"),
             ));
         }
-        headers.extend(
-            attributes.into_iter().filter_map(|(name, value)| Some((format!("{prefix}{name}"), value?))),
+        let mut all = Vec::with_capacity(headers.len() + attributes.len() + 1);
+        all.extend(headers.into_iter().map(|(name, value)| (name, value.into())));
+        all.extend(
+            attributes
+                .into_iter()
+                .filter_map(|(name, value)| value.map(|value| ([prefix, name].concat(), value))),
         );
-        Ok(headers)
+        Ok(all)
     }
 
     /// The CloudEvents attributes, with `None` for those that this event lacks.
-    pub(crate) fn attributes(&self) -> [(&'static str, Option<String>); 9] {
+    pub(crate) fn attributes(&self) -> [(&'static str, Option<Cow<'_, str>>); 9] {
         let event = self.event;
         [
-            ("specversion", Some("1.0".to_owned())),
-            ("id", Some(event.id.clone())),
-            ("source", Some(event.source.as_deref().unwrap_or(self.source).to_owned())),
-            ("type", Some(event.kind_or_topic().to_owned())),
-            ("time", Some(event.time.to_string())),
-            ("topic", Some(event.topic.clone())),
-            ("partitionkey", event.key.clone()),
-            ("correlationid", Some(event.correlation_id.clone())),
-            ("causationid", event.causation_id.clone()),
+            ("specversion", Some("1.0".into())),
+            ("id", Some(event.id.as_str().into())),
+            ("source", Some(event.source.as_deref().unwrap_or(self.source).into())),
+            ("type", Some(event.kind_or_topic().into())),
+            ("time", Some(event.time.to_string().into())),
+            ("topic", Some(event.topic.as_str().into())),
+            ("partitionkey", event.key.as_deref().map(Cow::from)),
+            ("correlationid", Some(event.correlation_id.as_str().into())),
+            ("causationid", event.causation_id.as_deref().map(Cow::from)),
         ]
     }
 }

@@ -51,7 +51,7 @@ impl Webhook {
                 value.map(|value| (format!("ce-{name}"), utf8_percent_encode(&value, ATTRIBUTE).to_string())),
             );
         }
-        headers.extend(envelope.headers.into_iter().map(|(name, value)| (name.to_owned(), value)));
+        headers.extend(envelope.headers.iter().map(|(name, value)| (name.to_string(), value.clone())));
         let id = utf8_percent_encode(&event.id, CONTROLS).to_string();
         if let Some(key) = &self.signing_key {
             headers.extend(key.headers(&id, Timestamp::now().as_second(), &event.body()));

@@ -156,7 +156,12 @@ impl RouteTable {
             start: source.read_optional(&self.start, parse_start)?,
             retry: self.retry.read(source, Retry::ROUTE)?,
             timeout: source.duration(&self.timeout)?.unwrap_or(Duration::from_secs(10)),
-            concurrency: concurrency.unwrap_or(if matches!(to, Destination::Broker(_)) { 256 } else { 32 }),
+            concurrency: concurrency.unwrap_or(match &to {
+                // It takes messages in batches, and each key has one in flight.
+                Destination::Broker(Broker { kind: BrokerKind::Kafka, .. }) => limits::ROUTE_CONCURRENCY,
+                Destination::Broker(_) => 256,
+                _ => 32,
+            }),
             variables: settings.iter().flat_map(Unresolved::variables).map(str::to_owned).collect(),
             shape: self.shape(reader)?,
             to,

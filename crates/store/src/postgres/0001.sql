@@ -473,6 +473,49 @@ BEGIN
     RETURN ARRAY(SELECT token FROM estorno.leases WHERE token = ANY (tokens) ORDER BY name FOR SHARE);
 END $$;
 
+-- Applies a group of transitions, and returns the nonces of those that took. It is a function so that its plans are
+-- kept. The settings hold them to the primary key, since they may be made while the table is empty.
+CREATE FUNCTION estorno.write_sagas(
+    names text[], ids text[], nonces text[], shards bigint[], definitions text[], correlation_ids text[], inputs text[],
+    starts timestamptz[], progresses text[], states text[], stucks text[], wakes timestamptz[], ends timestamptz[],
+    take_replies boolean[], waits bigint[], versions bigint[], tokens bigint[]
+) RETURNS SETOF text LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_hashjoin = off SET enable_mergejoin = off
+SET enable_sort = off SET jit = off AS $$
+DECLARE
+    held bigint[] := estorno.fence(tokens);
+BEGIN
+    IF 0 = ANY (versions) THEN
+        RETURN QUERY INSERT INTO estorno.sagas (
+            name, id, nonce, shard, definition, correlation_id, input, started_at, progress, state, stuck, wake_at,
+            ended_at, takes_replies, waits_for
+        ) SELECT name, id, nonce, shard, definition, correlation_id, input, started_at, progress, state, stuck, wake_at,
+            ended_at, takes_replies, waits_for
+        FROM unnest(
+            names, ids, nonces, shards, definitions, correlation_ids, inputs, starts, progresses, states, stucks, wakes,
+            ends, take_replies, waits, versions, tokens
+        ) c (
+            name, id, nonce, shard, definition, correlation_id, input, started_at, progress, state, stuck, wake_at,
+            ended_at, takes_replies, waits_for, version, token
+        ) WHERE version = 0 AND (token IS NULL OR token = ANY (held))
+        ORDER BY name, id ON CONFLICT DO NOTHING RETURNING nonce;
+    END IF;
+    IF 0 < ANY (versions) THEN
+        -- Only the primary key has this order. With `=`, another index could look as good on an empty table.
+        RETURN QUERY UPDATE estorno.sagas s SET progress = c.progress, state = c.state, stuck = c.stuck,
+            wake_at = c.wake_at, ended_at = c.ended_at, version = c.version, definition = c.definition, shard = c.shard,
+            takes_replies = c.takes_replies, waits_for = c.waits_for
+        FROM unnest(
+            names, ids, nonces, shards, definitions, progresses, states, stucks, wakes, ends, take_replies, waits,
+            versions, tokens
+        ) c (name, id, nonce, shard, definition, progress, state, stuck, wake_at, ended_at, takes_replies, waits_for, version, token),
+        LATERAL (SELECT ctid, id FROM estorno.sagas WHERE name = c.name AND id >= c.id ORDER BY id LIMIT 1) stored
+        WHERE c.version > 0 AND c.token = ANY (held) AND stored.id = c.id AND s.ctid = stored.ctid
+            AND s.nonce = c.nonce AND s.version = c.version - 1
+        RETURNING s.nonce;
+    END IF;
+END $$;
+
 -- The stretches of seq that hold events which `newer` sees and `older` does not. It visits only the
 -- transactions that ended between the two, so an open one costs nothing, however long or large.
 CREATE FUNCTION estorno.window_blocks(older pg_snapshot, newer pg_snapshot)

@@ -5,7 +5,7 @@ use estorno_core::saga::Outgoing;
 use super::Postgres;
 use crate::{
     SagaWrite, StoredSaga,
-    backend::{OUTGOING_COLUMNS, SAGA_COLUMNS, is_delivered},
+    backend::{OUTGOING_COLUMNS, is_delivered},
     sql::{Param, Statement, sql},
 };
 
@@ -13,23 +13,8 @@ pub(super) fn write(postgres: &Postgres, writes: &[SagaWrite]) -> Statement {
     let texts = |get: fn(&StoredSaga) -> &str| Param::texts(writes.iter().map(|write| get(&write.saga)));
     let sagas = || writes.iter().map(|write| &*write.saga);
     let mut statement = sql!(
-        "WITH fence AS MATERIALIZED (SELECT estorno.fence($17) AS tokens),
-         changes AS MATERIALIZED (
-             SELECT c.* FROM fence, unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17)
-                 AS c ({SAGA_COLUMNS}, version, token)
-             WHERE c.token = ANY (fence.tokens) OR (c.token IS NULL AND c.version = 0)
-         ), inserted AS (
-             INSERT INTO estorno.sagas ({SAGA_COLUMNS})
-             SELECT {SAGA_COLUMNS} FROM changes WHERE version = 0 ORDER BY name, id
-             ON CONFLICT DO NOTHING RETURNING nonce
-         ), updated AS (
-             UPDATE estorno.sagas s SET progress = c.progress, state = c.state, stuck = c.stuck, wake_at = c.wake_at,
-                 ended_at = c.ended_at, version = c.version, definition = c.definition, shard = c.shard,
-                 takes_replies = c.takes_replies, waits_for = c.waits_for
-             FROM changes c
-             WHERE c.version > 0 AND s.name = c.name AND s.id = c.id AND s.nonce = c.nonce AND s.version = c.version - 1
-             RETURNING s.nonce
-         ), applied AS (SELECT nonce FROM inserted UNION ALL SELECT nonce FROM updated)",
+        "WITH applied (nonce) AS MATERIALIZED (
+             SELECT estorno.write_sagas($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17))",
         texts(|saga| &saga.run.name),
         texts(|saga| &saga.run.id),
         texts(|saga| &saga.run.nonce),

@@ -285,7 +285,8 @@ CREATE TABLE estorno_flows (
 );
 CREATE INDEX estorno_flows_look_at ON estorno_flows (flow, look_at) WHERE look_at IS NOT NULL;
 CREATE INDEX estorno_flows_state ON estorno_flows (state, flow, started_at);
-CREATE INDEX estorno_flows_started_at ON estorno_flows (started_at);
+-- With only the time in it, SQLite sorts the whole table for a list.
+CREATE INDEX estorno_flows_started_at ON estorno_flows (started_at, correlation_id, flow);
 
 -- Replies that name no saga's call.
 CREATE TABLE estorno_strays (

@@ -123,7 +123,7 @@ fn short(what: &str, text: &str) -> Result<ShortString, Failure> {
 fn properties(envelope: &Envelope) -> Result<BasicProperties, Failure> {
     let mut table = FieldTable::default();
     for (name, value) in envelope.broker_headers(ATTRIBUTE_PREFIX, |_| false)? {
-        table.insert(short("a header's name", &name)?, AMQPValue::LongString(value.into()));
+        table.insert(short("a header's name", &name)?, AMQPValue::LongString((*value).into()));
     }
     let event = envelope.event;
     Ok(BasicProperties::default()

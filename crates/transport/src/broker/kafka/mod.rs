@@ -69,22 +69,16 @@ impl Connection for Publisher {
     async fn publish(&self, envelope: &Envelope<'_>) -> Result<(), Failure> {
         let topic = &envelope.event.topic;
         check_topic(topic)?;
-        let mut pairs = envelope.broker_headers("ce_", |_| false)?;
-        pairs.entry("content-type".into()).or_insert_with(|| envelope.event.content_type.clone());
-        let headers = pairs
-            .iter()
-            .fold(OwnedHeaders::new(), |all, (key, value)| all.insert(Header { key, value: Some(value) }));
-
         let mut sent = {
             let _shared = self.batching.read().await;
-            self.produce(envelope, headers.clone()).await
+            self.produce(envelope, headers(envelope)?).await
         };
         // The broker refuses a whole batch for one message in it.
         if let Err(Some(Code::MessageSizeTooLarge | Code::MessageBatchTooLarge | Code::InvalidRecord)) =
             sent.as_ref().map_err(KafkaError::rdkafka_error_code)
         {
             let _alone = self.batching.write().await;
-            sent = self.produce(envelope, headers).await;
+            sent = self.produce(envelope, headers(envelope)?).await;
         }
         sent.map_err(|error| failure(topic, &error))
     }
@@ -100,6 +94,17 @@ impl Publisher {
         (record.key, record.payload) = (event.key.as_deref(), event.payload.as_deref());
         self.producer.send(record, Duration::ZERO).await.map(drop).map_err(|(error, _)| error)
     }
+}
+
+fn headers(envelope: &Envelope) -> Result<OwnedHeaders, Failure> {
+    let pairs = envelope.broker_headers("ce_", |_| false)?;
+    let pairs = pairs.iter().map(|(key, value)| (&**key, &**value));
+    let has_content_type = pairs.clone().any(|(key, _)| key == "content-type");
+    let content_type = (!has_content_type).then_some(("content-type", &*envelope.event.content_type));
+    let empty = OwnedHeaders::new_with_capacity(pairs.len() + 1);
+    Ok(pairs
+        .chain(content_type)
+        .fold(empty, |all, (key, value)| all.insert(Header { key, value: Some(value) })))
 }
 
 fn check_topic(topic: &str) -> Result<(), Failure> {

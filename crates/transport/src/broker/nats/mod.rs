@@ -144,10 +144,10 @@ fn headers(envelope: &Envelope) -> Result<HeaderMap, Failure> {
     let encode = |value: &str| utf8_percent_encode(value, ATTRIBUTE).to_string();
     // The server obeys `Nats-` headers: one of them purges the stream.
     let mut pairs = envelope.broker_headers("ce-", |name| name.starts_with("nats-"))?;
-    pairs.insert("ce-datacontenttype".into(), event.content_type.clone());
+    pairs.push(("ce-datacontenttype".into(), event.content_type.as_str().into()));
     let mut headers = HeaderMap::new();
     for (name, value) in pairs {
-        let value = if name.starts_with("ce-") { encode(&value) } else { value };
+        let value = if name.starts_with("ce-") { encode(&value).into() } else { value };
         let (Ok(name), Ok(value)) = (name.parse::<HeaderName>(), value.parse::<HeaderValue>()) else {
             return Err(Failure::new(
                 Fault::Unsendable,

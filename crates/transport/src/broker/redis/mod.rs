@@ -67,7 +67,7 @@ impl Connection for Publisher {
             .arg("datacontenttype")
             .arg(&event.content_type);
         for (name, value) in envelope.broker_headers("", |name| name == "data")? {
-            add.arg(name).arg(value);
+            add.arg(name).arg(&*value);
         }
         add.exec_async(&mut self.0.clone()).await.map_err(|error| {
             let fault = match error.code() {
