@@ -343,6 +343,24 @@ async fn an_idle_poll_writes_nothing(database: Database) {
     assert_eq!(app.run(probe).await, before);
 }
 
+#[tokio::test]
+async fn a_saga_is_flushed_though_the_database_commits_asynchronously() {
+    let database = Database::new(Kind::Postgres).await;
+    let app = database.session().await;
+    app.run(&format!("ALTER DATABASE {} SET synchronous_commit = off", database.name())).await;
+    let store = database.store().await;
+    app.run(
+        "CREATE TABLE modes (mode text);
+         CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql
+             AS $$ BEGIN INSERT INTO modes VALUES (current_setting('synchronous_commit')); RETURN NULL; END $$;
+         CREATE CONSTRAINT TRIGGER at_commit AFTER INSERT ON estorno.sagas INITIALLY DEFERRED
+             FOR EACH ROW EXECUTE FUNCTION note()",
+    )
+    .await;
+    store.write_sagas(&[saga("new", 0, None)]).await.unwrap();
+    assert_eq!(app.column("SELECT mode FROM modes").await, ["on"]);
+}
+
 async fn a_key_taken_and_released_in_one_group_is_free(database: Database) {
     let store = database.store().await;
     let write = |key: &str, token, change| KeyWrite {
