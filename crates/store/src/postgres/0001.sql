@@ -29,6 +29,10 @@ CREATE INDEX outbox_txid ON estorno.outbox (txid, seq);
 CREATE INDEX outbox_key ON estorno.outbox (hashtext(key)) WHERE key IS NOT NULL;
 CREATE INDEX outbox_correlation_id ON estorno.outbox (hashtext(correlation_id)) WHERE correlation_id IS NOT NULL;
 CREATE INDEX outbox_causation_id ON estorno.outbox (hashtext(causation_id)) WHERE causation_id IS NOT NULL;
+-- The planner takes no statistics from a partial index, and without any it scans a large table instead.
+CREATE STATISTICS estorno.outbox_key ON (hashtext(key)) FROM estorno.outbox;
+CREATE STATISTICS estorno.outbox_correlation_id ON (hashtext(correlation_id)) FROM estorno.outbox;
+CREATE STATISTICS estorno.outbox_causation_id ON (hashtext(causation_id)) FROM estorno.outbox;
 
 CREATE TABLE estorno.inbox (
     consumer     text NOT NULL,
