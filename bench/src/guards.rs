@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use axum::{Router, extract::State, routing::post};
 use estorno::{
-    Error, Event, Phase, Reply, SagaCall,
+    Answer, Error, Event, Phase, SagaCall,
     axum::{IdempotencyLayer, Tx},
 };
 use futures_util::future::join_all;
@@ -58,7 +58,7 @@ async fn transact(pool: &PgPool, case: Case, id: String) -> Result<(), Error> {
         Inbox => _ = estorno::once(&mut tx, "bench", &id, effect).await?,
         StepGuard => {
             let call = SagaCall::new(id, Phase::Action, ());
-            _ = estorno::guard_step(&mut tx, &call, async |tx| effect(tx).await.and(Reply::done(&())))
+            _ = estorno::guard_step(&mut tx, &call, async |tx| effect(tx).await.and(Answer::done(&())))
                 .await?;
         }
         _ => effect(&mut tx).await?,

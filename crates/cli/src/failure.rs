@@ -15,6 +15,8 @@ pub enum Failure {
     Missing(String),
     /// A database cannot answer now.
     Unavailable(String),
+    /// A database refused a statement, or holds nonsense. Repeating will not help.
+    Broken(String),
     /// The report, which has been printed, shows a problem.
     Found,
 }
@@ -27,7 +29,10 @@ impl Failure {
     pub fn report(self) -> ExitCode {
         let (status, messages) = match self {
             Self::Usage(messages) => (2, messages),
-            Self::Failed(message) | Self::Missing(message) | Self::Unavailable(message) => (1, vec![message]),
+            Self::Failed(message)
+            | Self::Missing(message)
+            | Self::Unavailable(message)
+            | Self::Broken(message) => (1, vec![message]),
             Self::Found => (1, Vec::new()),
         };
         messages.iter().for_each(|message| eprintln!("error: {message}"));
@@ -52,6 +57,9 @@ impl From<estorno_store::Error> for Failure {
         match error {
             estorno_store::Error::Refused(message) => Self::Failed(message),
             estorno_store::Error::Missing(message) => Self::Missing(message),
+            estorno_store::Error::Rejected(_) | estorno_store::Error::Corrupt(_) => {
+                Self::Broken(error.to_string())
+            }
             other => Self::Unavailable(other.to_string()),
         }
     }

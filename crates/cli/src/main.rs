@@ -73,7 +73,7 @@ enum Command {
     /// Start, inspect and repair sagas
     #[command(subcommand)]
     Sagas(sagas::Command),
-    /// Inspect choreographies
+    /// Inspect and repair flows
     #[command(subcommand)]
     Flows(flows::Command),
     /// Show one timeline of an event, an order or a saga, across services

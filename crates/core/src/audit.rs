@@ -20,16 +20,16 @@ pub struct Standing {
 }
 
 impl Standing {
-    pub fn is_within_budget(&self, written_at: Timestamp, now: Timestamp) -> bool {
-        until(now, written_at) <= self.budget
+    pub fn is_within_budget(&self, created_at: Timestamp, now: Timestamp) -> bool {
+        until(now, created_at) <= self.budget
     }
 
     /// For an event that was delivered, and is past its budget: whether it may still wait in a broker.
     ///
     /// Keys overtake each other, so only a consumer that is a whole budget further on has passed it by.
-    pub fn may_be_queued(&self, topic: &str, written_at: Timestamp) -> bool {
+    pub fn may_be_queued(&self, topic: &str, created_at: Timestamp) -> bool {
         self.behind.iter().any(|pattern| matches_pattern(pattern, topic))
-            && self.reached.is_none_or(|reached| reached <= after(written_at, self.budget))
+            && self.reached.is_none_or(|reached| reached <= after(created_at, self.budget))
     }
 }
 

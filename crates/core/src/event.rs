@@ -45,7 +45,7 @@ pub struct Mention {
     pub key: Option<String>,
     pub correlation_id: String,
     pub causation_id: Option<String>,
-    pub written_at: Timestamp,
+    pub created_at: Timestamp,
 }
 
 /// An outbox row as the application wrote it. SQLite lets any bytes into any column.

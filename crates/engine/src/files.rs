@@ -17,6 +17,7 @@ use estorno_core::{
     source::{Problem, Source},
     text,
 };
+use estorno_store::Store;
 
 /// Saga definitions by name.
 pub type Definitions = BTreeMap<String, Arc<Definition>>;
@@ -67,6 +68,10 @@ impl Project {
         environment: &Environment,
     ) -> Result<Self, Vec<Problem>> {
         let config = config.map_err(|problem| vec![problem])?;
+        // This connects to nothing.
+        for database in [&config.database].into_iter().chain(&config.capture.wal_database) {
+            Store::open(database, environment).map_err(|error| vec![problem(path, error.to_string())])?;
+        }
         let sagas = load_sagas(&config.sagas, Some(environment))?;
         for route in &config.routes {
             let blame = |cause| vec![problem(path, format!("the route `{}`: {cause}", route.name))];

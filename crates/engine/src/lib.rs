@@ -83,12 +83,6 @@ impl Engine {
     /// Nothing runs until [`Self::run`], which ends gracefully once `stop` is cancelled.
     pub fn new(project: Project, environment: Environment, stop: CancellationToken) -> Result<Self> {
         let store = Store::open(&project.config.database, &environment)?;
-        if matches!(project.config.database, Database::Postgres { .. }) {
-            Store::open(
-                project.config.capture.wal_database.as_ref().expect("the configuration is checked"),
-                &environment,
-            )?;
-        }
         let context = Context {
             store,
             leases: Leases::default(),
@@ -244,7 +238,9 @@ impl Engine {
     /// Installs or upgrades the tables, and sets up capture.
     pub async fn migrate(&self) -> Result<()> {
         self.store().migrate().await?;
-        capture::set_up(self.store(), &self.config.capture, &self.context.environment).await.map(drop)
+        let warning = capture::set_up(self.store(), &self.config.capture, &self.context.environment).await?;
+        warning.inspect(|warning| tracing::warn!("{warning}"));
+        Ok(())
     }
 
     async fn work(&self) {

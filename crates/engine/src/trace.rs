@@ -172,7 +172,7 @@ impl<'a> Search<'a> {
                 }
             }
         }
-        events.sort_by_key(|(event, _)| std::cmp::Reverse(event.written_at));
+        events.sort_by_key(|(event, _)| std::cmp::Reverse(event.created_at));
         for (event, service) in events {
             if !self.events.contains_key(&(event.id.clone(), service)) && self.has_room() {
                 next.causes.push(event.id.clone());
@@ -244,7 +244,7 @@ impl<'a> Search<'a> {
             let is_owed = |consumer: &&Consumer| {
                 let service = &self.services.get(consumer.peer.as_deref()).name;
                 number == 0
-                    && consumer.expects(&event.topic, event.written_at)
+                    && consumer.expects(&event.topic, event.created_at)
                     && routes.iter().any(|state| state.delivery.route.as_ref() == Some(&consumer.route))
                     && self.unknown.values().all(|unknown| unknown.service != *service)
                     && !handled.contains(&(&id, &consumer.name, service))
@@ -252,7 +252,7 @@ impl<'a> Search<'a> {
             let unhandled_by =
                 consumers.iter().filter(is_owed).map(|consumer| consumer.name.clone()).collect();
             Moment {
-                at: event.written_at,
+                at: event.created_at,
                 service: name(number),
                 what: What::Written { event, routes, unhandled_by },
             }

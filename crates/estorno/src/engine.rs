@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::Error;
 
-/// What `estorno run` does, in your own process: routes, sagas, proxies and retention.
+/// What `estorno run` does, in your own process: routes, sagas, flows, proxies and retention.
 ///
 /// It serves no HTTP API, so `listen` is not used. The `estorno` commands work beside it, since they use the
 /// database. It logs through `tracing`, and keeps connections of its own.
@@ -75,6 +75,7 @@ impl Engine {
     }
 
     /// A saga once it has ended, or as it stands after `wait`, in the JSON of `GET /v1/sagas/{name}/{id}`.
+    /// `None` if there is no such saga.
     pub async fn saga(
         &self,
         name: &str,

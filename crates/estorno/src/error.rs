@@ -10,8 +10,8 @@ pub enum Error {
     #[cfg(feature = "tokio-postgres")]
     #[error("{}", .0.as_db_error().map_or_else(|| .0.to_string(), |error| error.message().to_owned()))]
     TokioPostgres(#[from] tokio_postgres::Error),
-    /// A value cannot be written as JSON.
-    #[error("cannot write the value as JSON: {0}")]
+    /// A value cannot be written as JSON, or read from it.
+    #[error("invalid JSON: {0}")]
     Json(#[from] serde_json::Error),
     /// The connection has no open transaction, so the write would commit apart from yours.
     #[error("this connection is not in a transaction")]

@@ -54,20 +54,27 @@ impl<T> Message<T> {
 pub struct Raw(pub Bytes);
 
 /// What a body can be read as: [`Raw`], or any type that serde can read from JSON.
-pub trait Payload: Sized {
-    #[doc(hidden)]
-    fn parse(body: Bytes) -> serde_json::Result<Self>;
-}
+pub trait Payload: sealed::Parse {}
 
-impl<T: DeserializeOwned> Payload for T {
-    fn parse(body: Bytes) -> serde_json::Result<Self> {
-        serde_json::from_slice(&body)
+impl<T: sealed::Parse> Payload for T {}
+
+mod sealed {
+    use super::*;
+
+    pub trait Parse: Sized {
+        fn parse(body: Bytes) -> serde_json::Result<Self>;
     }
-}
 
-impl Payload for Raw {
-    fn parse(body: Bytes) -> serde_json::Result<Self> {
-        Ok(Self(body))
+    impl<T: DeserializeOwned> Parse for T {
+        fn parse(body: Bytes) -> serde_json::Result<Self> {
+            serde_json::from_slice(&body)
+        }
+    }
+
+    impl Parse for Raw {
+        fn parse(body: Bytes) -> serde_json::Result<Self> {
+            Ok(Self(body))
+        }
     }
 }
 

@@ -32,14 +32,13 @@
 //! | `postgres` (default), `sqlite` | sqlx's transactions. Choose sqlx's runtime and TLS in your own manifest |
 //! | `tokio-postgres` | Its transactions |
 //! | `axum` | The module `axum`: extractors and, with sqlx, the idempotency layer |
-//! | `engine` | `Engine`: the relay, the orchestrator and the proxies, in your process. The module `sagas` |
+//! | `engine` | `Engine`: routes, sagas, flows and proxies, in your process. The module `sagas` |
 //! | `amqp`, `kafka`, `nats`, `redis` | `engine`, with routes to and from that broker |
 //!
 //! # Versions
 //!
-//! `postgres` and `sqlite` mean sqlx 0.9, from 0.9.1 on. Earlier ones can return a connection to the pool with
-//! its transaction open. An incompatible sqlx will get features of its own, such as `postgres-sqlx-0-10`, so that
-//! upgrading Estorno never makes you upgrade sqlx. The same holds for tokio-postgres 0.7 and axum 0.8.
+//! `postgres` and `sqlite` mean sqlx 0.9, from 0.9.1 on. An incompatible sqlx will get features of its own, and so will
+//! tokio-postgres after 0.7 and axum after 0.8. Whatever this reference does not show may change in any release.
 
 #![warn(missing_docs)]
 
@@ -63,7 +62,7 @@ pub use engine::Engine;
 pub use error::Error;
 pub use inbox::{Message, Payload, Raw, once};
 pub use outbox::{Event, emit, emit_all};
-pub use saga::{NewSaga, Phase, Reply, SagaCall, guard_step, start_saga};
+pub use saga::{Answer, NewSaga, Phase, SagaCall, guard_step, start_saga};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/library.md")]

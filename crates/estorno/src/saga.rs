@@ -117,14 +117,14 @@ impl<T> SagaCall<T> {
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 #[must_use = "the saga is waiting for this answer"]
-pub struct Reply {
+pub struct Answer {
     /// An HTTP status.
     pub status: u16,
     /// JSON.
     pub body: String,
 }
 
-impl Reply {
+impl Answer {
     /// 200. Later steps see `output` under this step's name.
     pub fn done(output: &(impl Serialize + ?Sized)) -> Result<Self, Error> {
         Self::new(200, output)
@@ -152,31 +152,31 @@ impl Reply {
 /// ```
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
 /// # let pool = include!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/doctest.rs"));
-/// use estorno::{Phase, Reply, SagaCall};
+/// use estorno::{Phase, Answer, SagaCall};
 ///
 /// // The compensation has overtaken the action, so neither runs.
 /// for (phase, status) in [(Phase::Compensate, 200), (Phase::Action, 422)] {
 ///     let call = SagaCall::new("step-1", phase, 42);
 ///     let mut tx = pool.begin().await?;
-///     let reply = estorno::guard_step(&mut tx, &call, async |tx| {
+///     let answer = estorno::guard_step(&mut tx, &call, async |tx| {
 ///         let change = match call.phase {
 ///             Phase::Action => "INSERT INTO invoices VALUES ($1)",
 ///             Phase::Compensate => "DELETE FROM invoices WHERE order_id = $1",
 ///         };
 ///         sqlx::query(change).bind(call.body).execute(&mut *tx).await?;
-///         Reply::done(&call.body)
+///         Answer::done(&call.body)
 ///     })
 ///     .await?;
 ///     tx.commit().await?;
-///     assert_eq!(reply.status, status);
+///     assert_eq!(answer.status, status);
 /// }
 /// # Ok(()) }
 /// ```
 pub async fn guard_step<T: Transaction, B, E: From<Error>>(
     tx: &mut T,
     call: &SagaCall<B>,
-    handler: impl for<'t> AsyncFnOnce(&mut T::Connection<'t>) -> Result<Reply, E>,
-) -> Result<Reply, E> {
+    handler: impl for<'t> AsyncFnOnce(&mut T::Connection<'t>) -> Result<Answer, E>,
+) -> Result<Answer, E> {
     let step = [call.step_id.as_str().into(), call.phase.as_str().into()];
     let (begin, finish) = if T::IS_SQLITE {
         tx.execute("INSERT INTO estorno_step_begin (step_id, phase) VALUES (?, ?)", &step).await?;
@@ -192,10 +192,10 @@ pub async fn guard_step<T: Transaction, B, E: From<Error>>(
     };
     let found = tx.ask(begin, &step).await?;
     if found.verdict != "run" {
-        return Ok(Reply { status: found.status(), body: found.body.unwrap_or_default() });
+        return Ok(Answer { status: found.status(), body: found.body.unwrap_or_default() });
     }
-    let reply = tx.lend(handler).await?;
-    tx.execute(finish, &[step[0], step[1], Param::Int(reply.status.into()), reply.body.as_str().into()])
+    let answer = tx.lend(handler).await?;
+    tx.execute(finish, &[step[0], step[1], Param::Int(answer.status.into()), answer.body.as_str().into()])
         .await?;
-    Ok(reply)
+    Ok(answer)
 }

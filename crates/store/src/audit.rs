@@ -23,7 +23,7 @@ pub struct Stretch {
 pub struct Owed {
     pub id: String,
     pub topic: String,
-    pub written_at: Timestamp,
+    pub created_at: Timestamp,
     pub state: DeliveryState,
 }
 
@@ -76,8 +76,8 @@ impl Store {
              FROM estorno.routes r, estorno.outbox o WHERE r.name = {route} AND {IN_STRETCH} AND {owed}"
         );
         self.0.read(select).await?.decode(|row| {
-            let (id, topic, written_at) = (row.take()?, row.take()?, row.take().unwrap_or_default());
-            Ok(Owed { id, topic, written_at, state: take_state(row)? })
+            let (id, topic, created_at) = (row.take()?, row.take()?, row.take().unwrap_or_default());
+            Ok(Owed { id, topic, created_at, state: take_state(row)? })
         })
     }
 

@@ -72,7 +72,7 @@ impl Store {
                 key: row.take()?,
                 correlation_id: row.take()?,
                 causation_id: row.take()?,
-                written_at: row.take().unwrap_or_default(),
+                created_at: row.take().unwrap_or_default(),
             })
         })
     }

@@ -1,8 +1,11 @@
 //! The routes that the database knows, and what an operator does to them.
 
+use std::time::Duration;
+
 use estorno_core::{
     config::{Route, Start},
     leases::route_lease,
+    retry::until,
     text,
 };
 use jiff::Timestamp;
@@ -32,7 +35,17 @@ pub struct RouteStatus {
 }
 
 impl RouteStatus {
-    pub const PENDING_CAP: u64 = 100_000;
+    const PENDING_CAP: u64 = 100_000;
+
+    /// Whether more may be pending than were counted.
+    pub fn is_capped(&self) -> bool {
+        self.pending >= Self::PENDING_CAP
+    }
+
+    /// The age of the oldest undelivered event.
+    pub fn lag(&self) -> Duration {
+        self.oldest_undelivered.map(|time| until(Timestamp::now(), time)).unwrap_or_default()
+    }
 }
 
 pub(crate) fn topics_json(route: &Route) -> String {

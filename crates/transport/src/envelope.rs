@@ -12,7 +12,7 @@ pub struct Envelope<'a> {
     /// As the route has reshaped it.
     pub event: &'a Event,
     pub written: &'a Event,
-    /// An operator asked for it, so no broker may drop it as a repeat.
+    /// An operator asked for it, or a saga repeats its command, so no broker may drop it as a repeat.
     pub is_replay: bool,
     pub exchange: Option<String>,
     pub routing_key: Option<String>,

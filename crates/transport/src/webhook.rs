@@ -34,6 +34,10 @@ impl Webhook {
         for (name, value) in &event.headers {
             let (Ok(header), Ok(_)) = (HeaderName::try_from(name), HeaderValue::from_bytes(value.as_bytes()))
             else {
+                // Nobody could mend a header that came from a broker.
+                if event.is_received() {
+                    continue;
+                }
                 return Err(format!("`headers` has `{name}`, whose name or value HTTP cannot carry"));
             };
             let header = header.as_str();

@@ -25,12 +25,13 @@ struct Problem {
 )]
 struct Common;
 
-const ERRORS: [(&str, &str); 6] = [
+const ERRORS: [(&str, &str); 7] = [
     ("400", "The request is invalid."),
     ("401", "The token is missing or wrong."),
     ("403", "The token can only read; or there is none, and the request is not from this machine."),
     ("404", "What the request names does not exist."),
     ("413", "The body is over 1 MiB."),
+    ("500", "The database refused a statement, as it does when the role lacks a grant."),
     ("503", "A database is unavailable, or the node is full. It is safe to repeat the request."),
 ];
 

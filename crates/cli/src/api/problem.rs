@@ -57,6 +57,7 @@ impl From<Failure> for Problem {
             Failure::Unavailable(cause) => {
                 Self::new(StatusCode::SERVICE_UNAVAILABLE, format!("{cause}{SAFE_TO_REPEAT}"))
             }
+            Failure::Broken(detail) => Self::new(StatusCode::INTERNAL_SERVER_ERROR, detail),
             Failure::Found => unreachable!("only a command prints a report"),
         }
     }

@@ -19,7 +19,7 @@ use estorno_engine::{
     orchestrator::{Receipt, Repair, SagaView, Verdict},
 };
 use estorno_store::{SagaFilter, SagaSummary};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use utoipa::{IntoParams, ToSchema};
 
@@ -64,6 +64,11 @@ struct Details {
     /// The output of a step that is done.
     #[schema(value_type = Option<Value>)]
     output: Option<Box<RawValue>>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Receipts {
+    items: Vec<Receipt>,
 }
 
 /// An unknown key is refused, since a misspelt filter would otherwise widen a repair.
@@ -170,7 +175,7 @@ pub async fn one(
 #[utoipa::path(post, path = "/v1/saga-repairs/signals/{signal}", operation_id = "signal_sagas", tag = "sagas",
     params(("signal" = String, Path), Filter),
     request_body(content = Option<Value>, description = "It becomes the step's output."),
-    responses((status = 200, description = "What came of it, for each saga.", body = Vec<Receipt>)))]
+    responses((status = 200, description = "What came of it, for each saga.", body = Receipts)))]
 pub async fn signal_many(
     engine: State<Arc<Engine>>,
     filter: Result<Query<Filter>, QueryRejection>,
@@ -184,7 +189,7 @@ pub async fn signal_many(
 /// It needs at least one of `name`, `state` and `stuck`. It takes the newest `limit`, so an answer of that length may leave more.
 #[utoipa::path(post, path = "/v1/saga-repairs/{repair}", operation_id = "repair_sagas", tag = "sagas",
     params(("repair" = inline(Verb), Path), Filter), request_body = Option<Details>,
-    responses((status = 200, description = "What came of it, for each saga.", body = Vec<Receipt>)))]
+    responses((status = 200, description = "What came of it, for each saga.", body = Receipts)))]
 pub async fn many(
     State(engine): State<Arc<Engine>>,
     filter: Result<Query<Filter>, QueryRejection>,
@@ -198,5 +203,6 @@ pub async fn many(
     let limit = within("limit", limit.unwrap_or(Repair::USUAL_SAGAS), limits::LISTED)?;
     let filter = SagaFilter { name, state, stuck, open: true, ..SagaFilter::default() };
     let sagas = Vec::from_iter(engine.store().sagas(&filter, limit).await?.into_iter().map(SagaSummary::key));
-    Ok(Json(repair.send(engine.store(), &sagas, Some(engine.orchestrator())).await?).into_response())
+    let items = repair.send(engine.store(), &sagas, Some(engine.orchestrator())).await?;
+    Ok(Json(Receipts { items }).into_response())
 }

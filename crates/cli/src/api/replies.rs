@@ -10,6 +10,7 @@ use axum::{
 };
 use estorno_engine::{Engine, orchestrator::Replied};
 use estorno_store::Stray;
+use percent_encoding::percent_decode;
 use serde::Deserialize;
 
 use super::{
@@ -82,12 +83,14 @@ pub async fn as_event(
 }
 
 async fn take(engine: &Engine, key: Option<&str>, headers: &HeaderMap, body: Bytes) -> Result<bool, Problem> {
-    let header = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
+    let attribute =
+        |name| headers.get(name).map(|value| percent_decode(value.as_bytes()).decode_utf8_lossy());
+    let [cause, event_id, kind] = ["ce-causationid", "ce-id", "ce-type"].map(attribute);
     let reply = Replied {
-        to: key.or(header("ce-causationid")),
-        event_id: header("ce-id"),
-        status: header("saga-status"),
-        kind: header("ce-type"),
+        to: key.or(cause.as_deref()),
+        event_id: event_id.as_deref(),
+        status: headers.get("saga-status").map(|value| value.to_str().unwrap_or_default()),
+        kind: kind.as_deref(),
         body: &body,
     };
     Ok(engine.orchestrator().reply(reply).await?)

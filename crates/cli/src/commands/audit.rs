@@ -206,13 +206,14 @@ fn describe(Verdict { findings, report, .. }: &Verdict) -> String {
     parts.extend((routes.clone().count() > 0).then(|| table(header, routes)));
     let time = |millis: Option<u64>| millis.map(Duration::from_millis).map(duration).unwrap_or_default();
     let consumers = report.consumers.iter().map(|each| {
-        let [expected, handled, on_its_way, late, missing, unknown] = [
+        let [expected, handled, on_its_way, late, missing, unknown, discarded] = [
             each.expected,
             each.handled,
             each.on_its_way,
             each.late.count + each.undelivered,
             each.missing.count,
             each.unknown,
+            each.discarded,
         ]
         .map(|count| count.to_string());
         let budget = match each.over_budget {
@@ -227,6 +228,7 @@ fn describe(Verdict { findings, report, .. }: &Verdict) -> String {
             late,
             missing,
             unknown,
+            discarded,
             time(each.p50_ms),
             time(each.p99_ms),
             time(each.max_ms),
@@ -244,6 +246,7 @@ fn describe(Verdict { findings, report, .. }: &Verdict) -> String {
                 "LATE",
                 "MISSING",
                 "UNKNOWN",
+                "DISCARDED",
                 "P50",
                 "P99",
                 "MAX",

@@ -22,7 +22,6 @@ pub fn run(options: &Options) -> Outcome {
     }
     let project = project?;
     let Project { config, sagas, flows } = &project;
-    super::open(&config.database, &environment)?;
     warnings(&project).iter().for_each(|warning| eprintln!("warning: {warning}"));
     let routes: Vec<_> = config.routes.iter().map(|route| &route.name).collect();
     let (saga_names, flow_names) = (Vec::from_iter(sagas.keys()), Vec::from_iter(flows.keys()));

@@ -130,13 +130,13 @@ fn stored_state(status: &Status) -> Vec<Finding> {
                      `estorno events discard --unrouted --topic TOPIC`";
     let no_unrouted =
         if status.unrouted > 0 { "a route that has yet to run may match them" } else { "there are none" };
-    let nodes = match status.nodes {
+    let nodes = match status.nodes.len() {
         0 => Grade::Warning.of("nodes", "none is running, so nothing moves").fix("start `estorno run`"),
         nodes => Grade::Ok.of("nodes", format!("{nodes} running")),
     };
     [
         of("unrouted events", |subject| *subject == Subject::Unrouted, Some(add_route), no_unrouted),
-        of("orphaned routes", |subject| matches!(subject, Subject::Orphan(_)), None, "there are none"),
+        of("orphaned routes", |subject| matches!(subject, Subject::OrphanRoute(_)), None, "there are none"),
         vec![nodes],
     ]
     .concat()

@@ -40,7 +40,7 @@ pub enum Command {
         #[command(flatten)]
         selection: Selection,
         /// Delete events that match no route, instead
-        #[arg(long, group = "chosen", conflicts_with = "route")]
+        #[arg(long, conflicts_with = "route")]
         unrouted: bool,
     },
     /// Send delivered or discarded events again, with their ids unchanged

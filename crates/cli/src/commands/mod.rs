@@ -78,11 +78,13 @@ fn open_file(path: &Path) -> Outcome<File> {
     File::open(path).map_err(|error| Failure::usage(format!("cannot read {}: {error}", path.display())))
 }
 
-/// As far as just past the limit of a saga's input.
-fn read_input(path: &Path) -> Outcome<Vec<u8>> {
+fn read_input(path: &Path, limit: usize) -> Outcome<Vec<u8>> {
     let mut input = Vec::new();
-    let read = open_file(path)?.take(limits::SAGA_INPUT_BYTES as u64 + 1).read_to_end(&mut input);
-    read.map(|_| input).map_err(|error| Failure::usage(format!("cannot read {}: {error}", path.display())))
+    match open_file(path)?.take(limit as u64 + 1).read_to_end(&mut input) {
+        Ok(bytes) if bytes <= limit => Ok(input),
+        Ok(_) => Err(Failure::usage(format!("the input is over {limit} bytes"))),
+        Err(error) => Err(Failure::usage(format!("cannot read {}: {error}", path.display()))),
+    }
 }
 
 /// Tells the reader of a list that it is not the whole.

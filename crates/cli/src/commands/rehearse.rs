@@ -5,6 +5,7 @@ use std::{collections::BTreeSet, path::PathBuf, sync::Arc, time::Duration};
 use estorno_core::{
     config::{Config, Destination, Route, check_known, origin_of},
     environment::{Environment, Unresolved},
+    limits,
     probe::State,
     saga::{Definition, Run},
     source::parse_duration,
@@ -73,7 +74,7 @@ enum Subject<'a> {
 pub async fn run(options: &Options, args: Args) -> Outcome {
     let environment = files::environment();
     let Project { config, sagas, .. } = Project::load(&options.config, &environment)?;
-    let input = String::from_utf8(super::read_input(&args.input)?)
+    let input = String::from_utf8(super::read_input(&args.input, limits::PAYLOAD_BYTES)?)
         .map_err(|_| Failure::usage("the input is not UTF-8"))?;
     let subject = match (&args.saga, &args.route, &args.endpoint) {
         (Some(name), ..) => {

@@ -1,7 +1,5 @@
 //! `estorno routes`.
 
-use estorno_store::RouteStatus;
-
 use crate::{
     Options,
     failure::Outcome,
@@ -42,7 +40,7 @@ pub async fn run(options: &Options, command: Command) -> Outcome {
 
 pub(super) fn describe(routes: &[RouteReport]) -> String {
     let rows = routes.iter().map(|RouteReport { status, state, .. }| {
-        let more = if status.pending == RouteStatus::PENDING_CAP { "+" } else { "" };
+        let more = if status.is_capped() { "+" } else { "" };
         let [held, parked, waiting] =
             [status.held, status.parked, status.waiting].map(|count| count.to_string());
         [

@@ -6,7 +6,7 @@ use super::{routes, sources};
 use crate::{
     Options,
     failure::{Failure, Outcome},
-    operator::status::{Member, Status},
+    operator::status::{NodeReport, Status},
     output::{age, count, table},
 };
 
@@ -17,16 +17,16 @@ pub async fn run(options: &Options) -> Outcome {
 }
 
 fn describe(status: &Status) -> String {
-    let mut parts = vec![match status.nodes {
+    let mut parts = vec![match status.nodes.len() {
         0 => "No node is running: nothing moves until `estorno run` starts.".to_owned(),
         nodes => format!("{} running.", count(nodes, "node")),
     }];
-    let row = |node: &Member| {
+    let row = |node: &NodeReport| {
         [node.name.clone(), age(Some(node.started_at)), node.shards.to_string(), node.work.join(" ")]
     };
     parts.extend(
-        (status.nodes > 1)
-            .then(|| table(["NODE", "UP", "SAGA SHARDS", "OTHER WORK"], status.members.iter().map(row))),
+        (status.nodes.len() > 1)
+            .then(|| table(["NODE", "UP", "SAGA SHARDS", "OTHER WORK"], status.nodes.iter().map(row))),
     );
     parts.extend((!status.routes.is_empty()).then(|| routes::describe(&status.routes)));
     parts.extend(

@@ -55,7 +55,7 @@ pub(super) fn describe(id: &str, trace: &Trace) -> String {
             What::Handled { event, consumer } => {
                 let took = events
                     .get(event)
-                    .map(|event| format!(", after {}", duration(until(*at, event.written_at))));
+                    .map(|event| format!(", after {}", duration(until(*at, event.created_at))));
                 rows.push(row(
                     format!("handled {}", name(event)),
                     format!("id {event}, by {consumer}{}", took.unwrap_or_default()),

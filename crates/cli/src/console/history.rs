@@ -6,10 +6,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use estorno_core::retry::until;
 use estorno_engine::Engine;
 use estorno_store::RouteStatus;
-use jiff::Timestamp;
 
 const KEPT: Duration = Duration::from_secs(3600);
 const GAP: Duration = Duration::from_secs(5);
@@ -53,7 +51,7 @@ impl History {
         let mut all = self.0.lock().expect("no panic holds this lock");
         all.retain(|name, _| routes.iter().any(|route| route.name == *name));
         for route in routes {
-            let lag = route.oldest_undelivered.map(|time| until(Timestamp::now(), time)).unwrap_or_default();
+            let lag = route.lag();
             let samples = all.entry(route.name).or_default();
             samples.push_back(Sample { at: Instant::now(), lag, delivered: route.delivered });
             samples.retain(|sample| sample.at.elapsed() <= KEPT);

@@ -17,11 +17,12 @@ pub enum Subject {
     Files,
     Capture,
     Route(String),
-    Orphan(String),
+    OrphanRoute(String),
     EventsOf(String),
     Unrouted,
     StuckSagas,
     BlindFlow,
+    OrphanFlow(String),
     Overdue(String),
     Keys,
 }
@@ -42,7 +43,8 @@ impl Concern {
             Subject::StuckSagas => see("sagas list --stuck"),
             Subject::Overdue(flow) => see(&format!("flows list --name {flow} --state overdue")),
             Subject::Keys => see("idempotency show"),
-            Subject::Orphan(route) => Some(format!(
+            Subject::OrphanFlow(flow) => Some(format!("put it back, or run `estorno flows forget {flow}`")),
+            Subject::OrphanRoute(route) => Some(format!(
                 "put it back, or run `estorno routes rename {route} NEW` or `estorno routes forget {route}`"
             )),
             _ => None,

@@ -86,10 +86,17 @@ impl Operator {
         let (done, wanted, changed) = match repair {
             EventRepair::Retry => ("retried", "held or parked", store.retry_events(filter).await?),
             EventRepair::Replay => ("replayed", "delivered or discarded", store.replay_events(filter).await?),
-            EventRepair::DiscardUnrouted => ("discarded", "unrouted", store.discard_unrouted(filter).await?),
+            EventRepair::DiscardUnrouted => {
+                if let Some(route) = self.new_routes(&self.routes().await?).first() {
+                    return Err(Failure::Failed(format!(
+                        "the route `{route}` has not run yet, and may match these events: run it first"
+                    )));
+                }
+                ("deleted", "unrouted", store.discard_unrouted(filter).await?)
+            }
             EventRepair::Discard => (
                 "discarded",
-                "parked (for unrouted ones, add --unrouted)",
+                "parked (unrouted ones have a repair of their own)",
                 store.discard_events(filter).await?,
             ),
         };

@@ -1,4 +1,4 @@
-//! What an operator can see and do. The commands, the API and the console all go through this.
+//! What an operator can see and do. The commands, the API and the console share it.
 
 pub mod capture;
 pub mod concern;

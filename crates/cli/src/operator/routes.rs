@@ -49,6 +49,12 @@ impl Operator {
         Ok(self.store().routes().await?.into_iter().map(report).collect())
     }
 
+    /// Those in the configuration that have not run yet.
+    pub fn new_routes(&self, known: &[RouteReport]) -> Vec<String> {
+        let is_new = |name: &&String| known.iter().all(|route| route.status.name != **name);
+        self.basics.route_names.iter().filter(is_new).cloned().collect()
+    }
+
     pub async fn change_route(&self, name: String, change: RouteChange) -> Outcome<RouteChanged> {
         let store = self.store();
         let result = match change {

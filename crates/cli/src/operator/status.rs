@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use estorno_core::{
-    leases::{Offer, Roster, is_shard},
+    leases::{Offer, Roster, flow_lease, is_shard},
     retry::until,
 };
 use estorno_engine::files;
@@ -25,8 +25,8 @@ const RECENT: Duration = Duration::from_secs(3600);
 
 #[derive(Serialize, ToSchema)]
 pub struct Status {
-    pub nodes: usize,
-    pub members: Vec<Member>,
+    /// Those that are running.
+    pub nodes: Vec<NodeReport>,
     pub routes: Vec<RouteReport>,
     /// In the configuration, and not run yet.
     pub new_routes: Vec<String>,
@@ -44,7 +44,8 @@ pub struct Status {
 }
 
 #[derive(Serialize, ToSchema)]
-pub struct Member {
+#[schema(as = Node)]
+pub struct NodeReport {
     pub name: String,
     pub started_at: Timestamp,
     pub shards: usize,
@@ -52,14 +53,14 @@ pub struct Member {
     pub work: Vec<String>,
 }
 
-pub fn members(roster: &Roster) -> Vec<Member> {
-    let member = |(id, offer): (&String, &Offer)| {
+pub fn nodes(roster: &Roster) -> Vec<NodeReport> {
+    let node = |(id, offer): (&String, &Offer)| {
         let (shards, work): (Vec<_>, _) = roster.leases_of(id).cloned().partition(|lease| is_shard(lease));
-        Member { name: offer.name.clone(), started_at: offer.started_at, shards: shards.len(), work }
+        NodeReport { name: offer.name.clone(), started_at: offer.started_at, shards: shards.len(), work }
     };
-    let mut members: Vec<_> = roster.nodes.iter().map(member).collect();
-    members.sort_by_key(|member| member.started_at);
-    members
+    let mut nodes: Vec<_> = roster.nodes.iter().map(node).collect();
+    nodes.sort_by_key(|node| node.started_at);
+    nodes
 }
 
 impl Operator {
@@ -67,12 +68,12 @@ impl Operator {
         let (store, basics) = (self.store(), &self.basics);
         let counts = async { Ok((store.count_unrouted().await?, store.count_sagas().await?)) };
         let (routes, (unrouted, sagas)) = tokio::try_join!(self.routes(), counts)?;
-        let is_new = |name: &&String| routes.iter().all(|route| route.status.name != **name);
-        let new_routes: Vec<_> = basics.route_names.iter().filter(is_new).cloned().collect();
-        let members = members(&store.live_roster().await?);
+        let new_routes = self.new_routes(&routes);
+        let roster = store.live_roster().await?;
+        let nodes = nodes(&roster);
 
         let mut problems: Vec<_> = routes.iter().flat_map(route_problems).collect();
-        if members.is_empty() && self.has_waited_long(&routes).await? {
+        if nodes.is_empty() && self.has_waited_long(&routes).await? {
             problems
                 .push(Subject::Nodes.concern("Work has waited for over a minute, and no node is running."));
         }
@@ -104,18 +105,22 @@ impl Operator {
                 .push("replies that name no saga's call came in the last hour: see `estorno sagas strays`.");
         }
 
-        let names = match files::load_flows(&basics.flows, &basics.others) {
-            Ok(declared) => Vec::from_iter(declared.into_keys()),
-            // Running nodes still watch their flows, so those must not drop out of the metrics.
-            Err(invalid) => {
-                problems.extend(
-                    invalid
-                        .iter()
-                        .map(|problem| Subject::Files.concern(format!("No node can start: {problem}"))),
-                );
-                store.flow_names().await?
-            }
-        };
+        let names = store.flow_names().await?;
+        match files::load_flows(&basics.flows, &basics.others) {
+            Ok(declared) => problems.extend(
+                names
+                    .iter()
+                    .filter(|name| !declared.contains_key(*name) && !roster.is_offered(&flow_lease(name)))
+                    .map(|name| {
+                        Subject::OrphanFlow(name.clone()).concern(format!(
+                            "The flow `{name}` has no file, so nothing watches its instances"
+                        ))
+                    }),
+            ),
+            Err(invalid) => problems.extend(
+                invalid.iter().map(|problem| Subject::Files.concern(format!("No node can start: {problem}"))),
+            ),
+        }
         let mut flows = Vec::new();
         for name in &names {
             flows.extend(store.flow_status(name).await?);
@@ -127,10 +132,8 @@ impl Operator {
             let what = format!("The outcome of {} is unknown", count(unknown_keys, "idempotency key"));
             problems.push(Subject::Keys.concern(what));
         }
-        let nodes = members.len();
         Ok(Status {
             nodes,
-            members,
             routes,
             new_routes,
             capture,
@@ -145,8 +148,7 @@ impl Operator {
 
     async fn has_waited_long(&self, routes: &[RouteReport]) -> Outcome<bool> {
         let long_ago = Timestamp::now() - LONG_HELD;
-        let is_late =
-            |route: &RouteReport| route.status.oldest_undelivered.is_some_and(|time| time < long_ago);
+        let is_late = |route: &RouteReport| route.status.lag() > LONG_HELD;
         Ok(routes.iter().any(is_late) || self.store().count_backlog(long_ago, 1).await? > 0)
     }
 }
@@ -171,11 +173,13 @@ fn route_problems(RouteReport { status, configured, .. }: &RouteReport) -> impl 
     let parked = (status.parked > 0)
         .then(|| about(Subject::EventsOf, format!("has {}", count(status.parked, "parked event"))));
     // Such an event may never be parked, as when nothing takes its topic.
-    let is_late = status.oldest_undelivered.is_some_and(|time| until(Timestamp::now(), time) > LONG_HELD);
-    let held = (status.held > 0 && is_late && status.error.is_none())
+    let held = (status.held > 0 && status.lag() > LONG_HELD && status.error.is_none())
         .then(|| about(Subject::EventsOf, format!("is late, with {}", count(status.held, "held event"))));
     let orphaned = (!configured).then(|| {
-        about(Subject::Orphan, "has left the configuration, and keeps events from being purged".to_owned())
+        about(
+            Subject::OrphanRoute,
+            "has left the configuration, and keeps events from being purged".to_owned(),
+        )
     });
     [down, parked, held, orphaned].into_iter().flatten()
 }

@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use estorno_core::retry::until;
-use jiff::Timestamp;
 use metrics::{describe_gauge, gauge};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 
@@ -59,11 +57,11 @@ fn set(name: &str, help: &'static str, labels: &[(&'static str, &str)], value: f
 }
 
 fn set_all(status: &Status) {
-    set("nodes", "Nodes that are running.", &[], status.nodes as f64);
+    set("nodes", "Nodes that are running.", &[], status.nodes.len() as f64);
     set("problems", "What `estorno status` says needs an operator.", &[], status.problems.len() as f64);
     for report in &status.routes {
         let (route, label) = (&report.status, ("route", report.status.name.as_str()));
-        let age = route.oldest_undelivered.map_or(0., |time| until(Timestamp::now(), time).as_secs_f64());
+        let age = route.lag().as_secs_f64();
         set(
             "route_oldest_undelivered_age_seconds",
             "The age of the oldest event that a route owes.",

@@ -162,7 +162,8 @@ async fn a_stuck_or_late_saga_is_a_finding(database: Database) {
     project.estorno("audit").await.ok();
     app.run("UPDATE estorno.sagas SET started_at = '2001-01-01T00:00:00.000Z'").await;
     project.write("sagas/order.toml", "[[step]]\nname = 'a'\npivot = true\naction = '${SHOP}/{{ input.a }}'\n[[step]]\nname = 'b'\naction = '${SHOP}/{{ input.b }}'");
-    project.estorno(r#"sagas start order stuck --input '{"a": 1}'"#).await.ok();
+    project.estorno(r#"sagas start order stuck --input '{"a": 1}' --correlation-id c7"#).await.ok();
+    assert_eq!(project.json("sagas list --id c7").await[0]["id"], "stuck");
     node.wait_for("stuck", "/stuck", true).await;
     assert_eq!(
         ids(&project.json("audit --since 1m").await["overdue_sagas"]),

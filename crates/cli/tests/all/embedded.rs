@@ -20,7 +20,7 @@ fn service(seen: mpsc::UnboundedSender<String>) -> Router {
     };
     let step = async move |SagaCall { saga, saga_id, step, phase, body, .. }: SagaCall<Vec<u8>>| {
         seen_too.send(format!("{saga}|{saga_id}|{step}|{phase:?}|{body:?}")).unwrap();
-        estorno::Reply::done("ok")
+        estorno::Answer::done("ok")
     };
     let raw = async |message: Message<Raw>| message.payload.0;
     Router::new().route("/event", post(event)).route("/step", post(step)).route("/raw", post(raw))

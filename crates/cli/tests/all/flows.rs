@@ -157,6 +157,8 @@ async fn instances_end_or_are_overdue_once_and_are_compared_with_the_file(databa
         .await
         .fails(1, "a running node still has");
     node.stop().await;
+    assert_eq!(project.json("status").await["flows"][0]["overdue"], 1);
+    project.estorno("status").await.fails(1, "The flow `order` has no file");
     project.estorno("flows forget order").await.ok();
     wait_for_states(&project, &[]).await;
 }

@@ -1,7 +1,7 @@
 //! The `estorno` crate's functions, on every driver.
 
 use estorno::{
-    Error, Event, Message, NewSaga, Phase, Raw, Reply, SagaCall, axum::Verifier, emit, emit_all, guard_step,
+    Answer, Error, Event, Message, NewSaga, Phase, Raw, SagaCall, axum::Verifier, emit, emit_all, guard_step,
     once, start_saga,
 };
 use futures_util::future::join_all;
@@ -72,7 +72,7 @@ macro_rules! suite {
                         once(&mut $tx, "billing", "e1", async |tx| emit(tx, Event::new("message")).await).await?;
                         let reply = guard_step(&mut $tx, &call, async |tx| {
                             emit(tx, Event::new("step")).await?;
-                            Reply::done(&call.body)
+                            Answer::done(&call.body)
                         })
                         .await?;
                         $tx.commit().await?;
@@ -93,13 +93,13 @@ macro_rules! suite {
                     $($begin)*
                     let failed = once(&mut $tx, "c", "e1", async |_| Err::<(), _>(Error::Invalid("no".into()))).await;
                     assert_has(failed.unwrap_err(), "no");
-                    assert_has(guard_step(&mut $tx, &call, async |_| Reply::new(500, "")).await.unwrap_err(), "roll back");
+                    assert_has(guard_step(&mut $tx, &call, async |_| Answer::new(500, "")).await.unwrap_err(), "roll back");
                 }
-                for (handled, answer) in [(Some(()), Reply::refused("no")), (None, Reply::done(&1).unwrap())] {
+                for (handled, answer) in [(Some(()), Answer::refused("no")), (None, Answer::done(&1).unwrap())] {
                     $($begin)*
                     assert_eq!(once(&mut $tx, "c", "e1", async |_| Ok::<_, Error>(())).await.unwrap(), handled);
                     let reply = guard_step(&mut $tx, &call, async |_| Ok::<_, Error>(answer)).await.unwrap();
-                    assert_eq!(reply, Reply::refused("no"));
+                    assert_eq!(reply, Answer::refused("no"));
                     $tx.commit().await.unwrap();
                 }
             }

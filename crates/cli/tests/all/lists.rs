@@ -144,7 +144,7 @@ async fn the_api_repairs_events_routes_flows_and_keys(database: Database) {
     );
     assert_eq!(
         repair(&node, "event-repairs/discard-unrouted", json!({"all": true})).await.json(),
-        json!({"discarded": 1})
+        json!({"deleted": 1})
     );
     project.wait_for_state("delivered", 2).await;
     repair(&node, "event-repairs/retry", json!({"all": true})).await.assert_problem(409, "no matching event");

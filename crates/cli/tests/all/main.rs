@@ -42,6 +42,7 @@ mod shop;
 mod slot;
 mod sources;
 mod store;
+mod stored;
 mod telemetry;
 mod waits;
 mod wal;

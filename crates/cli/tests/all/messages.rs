@@ -21,7 +21,7 @@ const REPLIES: &str = "[[route]]\nname = 'replies'\ntopics = ['replies']\nto = '
 
 fn reserve_by_message(topic: &str, settings: &str) -> String {
     format!(
-        "[[step]]\nname = 'reserve'\naction = {{ topic = '{topic}', type = 'Reserve', refused_when = \"response.type == 'No'\" }}
+        "[[step]]\nname = 'reserve'\naction = {{ topic = '{topic}', type = 'Reserve', refused_when = \"response.type in ['No', 'Não há']\" }}
          compensate = {{ topic = '{topic}', type = 'Release' }}\nrefusal_is_final = true\n{settings}
          [[step]]\nname = 'charge'\naction = '${{SHOP}}/charge'\ncompensate = '${{SHOP}}/refund'\n"
     )
@@ -74,7 +74,7 @@ async fn replies_that_are_repeated_early_late_or_unknown_are_harmless_and_visibl
 
     node.put("order/2", "{}").await;
     let command = stock.wait_for_calls(3).await.remove(2);
-    let as_event = [("ce-id", "r"), ("ce-type", "No"), ("ce-causationid", command.id())];
+    let as_event = [("ce-id", "r"), ("ce-type", "N%C3%A3o%20h%C3%A1"), ("ce-causationid", command.id())];
     assert_eq!(request("POST", &format!("{}/v1/replies", node.url), &as_event, "").await.status, 202);
     assert_eq!(states(&node.ended("2").await), ["compensated", "refused", "pending"]);
 }

@@ -68,6 +68,8 @@ async fn an_unrouted_event_is_reported_until_a_route_takes_it_or_it_is_discarded
     project.estorno("status").await.fails(1, "No route matches 2 events");
     node.stop().await;
 
+    project.configure("[[route]]\nname = 'refunds'\nto = 'stdout:'");
+    project.estorno("events discard --unrouted --all").await.fails(1, "`refunds` has not run yet");
     project.configure(&format!(
         "[[route]]\nname = 'main'\nto = '{}'\ntopics = ['orders', 'refunds']",
         endpoint.url
@@ -75,7 +77,8 @@ async fn an_unrouted_event_is_reported_until_a_route_takes_it_or_it_is_discarded
     let _node = project.start().await;
     endpoint.wait_for_event("refund").await;
     assert_eq!(project.wait_for_state("unrouted", 1).await[0]["id"], "typo");
-    project.estorno("events discard --unrouted").await.ok();
+    project.estorno("events discard --unrouted").await.fails(2, "--all");
+    project.estorno("events discard --unrouted --all").await.ok();
     project.estorno("status").await.ok();
     assert_eq!(endpoint.ids(), ["order", "refund"]);
 }

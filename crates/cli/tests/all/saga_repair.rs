@@ -100,7 +100,7 @@ async fn stuck_sagas_are_resolved_and_retried_one_at_a_time_or_by_filter(databas
     node.post("/v1/saga-repairs/retry?name=order&stuk=true", "").await.assert_problem(400, "stuk");
     let receipts = node.post("/v1/saga-repairs/retry?stuck=true", r#"{"note": "it is back"}"#).await.json();
     assert_eq!(
-        [&receipts[0]["id"], &receipts[1]["id"], &receipts[2]],
+        [&receipts["items"][0]["id"], &receipts["items"][1]["id"], &receipts["items"][2]],
         [&json!("b"), &json!("a"), &json!(null)]
     );
     for id in ["a", "b"] {

@@ -170,8 +170,9 @@ async fn run_example(language: &str, file: &str, program: &str, command: &str) {
     ];
     project.write(file, program.replace("EXAMPLE", example));
     project.shell(command).await.ok();
-    let events = app.run("SELECT key, payload::jsonb, causation_id FROM estorno.outbox").await;
-    assert_eq!(events, [["42", r#"{"order": 42}"#, "e1"]]);
+    let events =
+        app.run("SELECT key, payload::jsonb, correlation_id, causation_id FROM estorno.outbox").await;
+    assert_eq!(events, [["42", r#"{"order": 42}"#, "c1", "e1"]]);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -180,7 +181,7 @@ async fn the_django_example_handles_an_event_once() {
 database = {'ENGINE': 'django.db.backends.postgresql', 'NAME': os.environ['PGDATABASE']}
 django.conf.settings.configure(DATABASES={'default': database})
 EXAMPLE
-for _ in range(2): issue_invoice('e1', 42)";
+for _ in range(2): issue_invoice('e1', 'c1', 42)";
     run_example("python", "main.py", program, "python3 main.py").await;
 }
 
@@ -193,7 +194,7 @@ async fn the_prisma_example_handles_an_event_once() {
             adapter: new PrismaPg({ connectionString: process.env.DATABASE_URL }),
             transactionOptions: { maxWait: 60000, timeout: 60000 },
         });
-        for (const _ of [1, 2]) await issueInvoice(prisma, 'e1', 42);
+        for (const _ of [1, 2]) await issueInvoice(prisma, 'e1', 'c1', 42);
         await prisma.$queryRaw`SELECT * FROM estorno.idempotency_begin('s', 'k', 'f')`;
         await prisma.$queryRaw`SELECT estorno.idempotency_finish('s', 'k', ${201}::int, '')`;
         await prisma.$disconnect();";
@@ -209,8 +210,8 @@ async fn the_jdbc_example_handles_an_event_once() {
             EXAMPLE
             public static void main(String[] args) throws SQLException {
                 var db = DriverManager.getConnection(args[0], args[1], args[2]);
-                issueInvoice(db, "e1", 42);
-                issueInvoice(db, "e1", 42);
+                issueInvoice(db, "e1", "c1", 42);
+                issueInvoice(db, "e1", "c1", 42);
             }
         }"#;
     let command = r#"java -cp "$ROOT/target/tools/java/postgresql.jar" Main.java \

@@ -79,9 +79,9 @@ pub enum ProbeTarget {
 }
 
 impl Consumer {
-    pub fn expects(&self, topic: &str, written_at: Timestamp) -> bool {
+    pub fn expects(&self, topic: &str, created_at: Timestamp) -> bool {
         let matches = |topics: &Vec<String>| topics.iter().any(|pattern| matches_pattern(pattern, topic));
-        self.topics.as_ref().is_none_or(matches) && self.start.is_none_or(|start| written_at >= start)
+        self.topics.as_ref().is_none_or(matches) && self.start.is_none_or(|start| created_at >= start)
     }
 }
 

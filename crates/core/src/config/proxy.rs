@@ -2,6 +2,7 @@
 
 use std::{net::SocketAddr, time::Duration};
 
+use bytesize::ByteSize;
 use estorno_protocol::idempotency::{DEFAULT_RELEASE_ON, DEFAULT_REQUEST_BYTES, Rules};
 use serde::Deserialize;
 use toml::Spanned;
@@ -22,7 +23,7 @@ pub(super) struct ProxyTable {
     #[serde(default)]
     on_unknown: OnUnknown,
     timeout: Option<Text>,
-    max_body: Option<Spanned<usize>>,
+    max_body: Option<Text>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
@@ -59,9 +60,14 @@ impl ProxyTable {
                 .then(|| statuses.clone())
                 .ok_or("`release_on` takes statuses from 300 to 599".to_owned())
         })?;
-        let max_body = source.read_optional(&self.max_body, |&bytes| match bytes {
-            1..=limits::PROXY_BODY_BYTES => Ok(bytes),
-            _ => Err(format!("`max_body` must be from 1 to {} bytes", limits::PROXY_BODY_BYTES)),
+        let max_body = reader.optional(&self.max_body, |size| match size.parse::<ByteSize>() {
+            Ok(ByteSize(bytes)) if (1..=limits::PROXY_BODY_BYTES as u64).contains(&bytes) => {
+                Ok(bytes as usize)
+            }
+            _ => Err(format!(
+                "`max_body` is a size of up to {}MiB, such as \"1MiB\"",
+                limits::PROXY_BODY_BYTES >> 20
+            )),
         })?;
         let max_body = max_body.unwrap_or(DEFAULT_REQUEST_BYTES);
         Ok(Proxy {

@@ -353,6 +353,8 @@ pub(super) fn check_topics(topics: &[String]) -> Result<Vec<String>, String> {
         ))
     } else if topics.iter().any(unusable) {
         Err(format!("a topic has 1 to {} bytes and no control characters", limits::ATTRIBUTE_BYTES))
+    } else if topics.iter().any(|topic| topic.contains("${")) {
+        Err("`topics` does not read the environment; write the topic itself".to_owned())
     } else {
         Ok(topics.to_vec())
     }

@@ -68,17 +68,17 @@ impl<'a> Tally<'a> {
         Ok(found.await?.into_iter().collect())
     }
 
-    fn note_handled(&mut self, written_at: Timestamp, handled_at: Timestamp) {
-        let took = until(handled_at, written_at);
+    fn note_handled(&mut self, created_at: Timestamp, handled_at: Timestamp) {
+        let took = until(handled_at, created_at);
         self.times.add(took);
         self.report.handled += 1;
         self.report.over_budget += u64::from(took > self.consumer.budget);
-        self.standing.reached = self.standing.reached.max(Some(written_at));
+        self.standing.reached = self.standing.reached.max(Some(created_at));
     }
 
     pub async fn count(&mut self, owed: &[Owed]) {
         let expected =
-            Vec::from_iter(owed.iter().filter(|event| self.consumer.expects(&event.topic, event.written_at)));
+            Vec::from_iter(owed.iter().filter(|event| self.consumer.expects(&event.topic, event.created_at)));
         self.report.expected += expected.len() as u64;
         if expected.is_empty() {
             return;
@@ -87,12 +87,12 @@ impl<'a> Tally<'a> {
             Ok(handled) => handled,
             Err(unknown) => return self.unreadable = Some(unknown),
         };
-        for event @ &Owed { written_at, state, .. } in expected {
+        for event @ &Owed { created_at, state, .. } in expected {
             match (handled.get(&event.id), state) {
-                (Some(&at), _) => self.note_handled(written_at, at),
+                (Some(&at), _) => self.note_handled(created_at, at),
                 (None, DeliveryState::Discarded) => self.report.discarded += 1,
-                _ if self.standing.is_within_budget(written_at, self.now) => self.report.on_its_way += 1,
-                (None, DeliveryState::Delivered) if written_at < self.remembered_from => {}
+                _ if self.standing.is_within_budget(created_at, self.now) => self.report.on_its_way += 1,
+                (None, DeliveryState::Delivered) if created_at < self.remembered_from => {}
                 (None, DeliveryState::Delivered) if self.suspects.len() < limits::LISTED => {
                     self.suspects.push(event.clone());
                 }
@@ -112,11 +112,11 @@ impl<'a> Tally<'a> {
             let ids = || suspects.iter().map(|event| event.id.as_str()).collect();
             let aside = self.service.ask(|store| async move { store.set_aside_copies(ids()).await }).await?;
             let (aside, handled) = (HashMap::<_, _>::from_iter(aside), self.handled(ids()).await?);
-            for Owed { id, topic, written_at, .. } in suspects.iter().cloned() {
+            for Owed { id, topic, created_at, .. } in suspects.iter().cloned() {
                 match (handled.get(&id), aside.get(&id)) {
-                    (Some(&at), _) => self.note_handled(written_at, at),
+                    (Some(&at), _) => self.note_handled(created_at, at),
                     (None, Some(DeliveryState::Discarded)) => self.report.discarded += 1,
-                    (None, None) if !self.standing.may_be_queued(&topic, written_at) => {
+                    (None, None) if !self.standing.may_be_queued(&topic, created_at) => {
                         self.report.missing.extend_up_to(limits::LISTED, [id])
                     }
                     _ => self.report.late.extend([id]),
@@ -124,7 +124,7 @@ impl<'a> Tally<'a> {
             }
         }
         if let Some((count, first)) = &self.overflow {
-            let ids = if self.standing.may_be_queued(&first.topic, first.written_at) {
+            let ids = if self.standing.may_be_queued(&first.topic, first.created_at) {
                 &mut self.report.late
             } else {
                 &mut self.report.missing

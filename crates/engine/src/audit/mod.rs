@@ -185,7 +185,7 @@ impl RouteReport {
                 DeliveryState::Delivered => self.delivered += 1,
                 DeliveryState::Discarded => self.discarded += 1,
                 DeliveryState::Parked => self.parked.extend([event.id.clone()]),
-                _ if until(now, event.written_at) <= self.budget => self.on_its_way += 1,
+                _ if until(now, event.created_at) <= self.budget => self.on_its_way += 1,
                 _ => self.late.extend([event.id.clone()]),
             }
         }

@@ -1,15 +1,15 @@
 //! Reads the WAL and the application's own outbox tables, on one node at a time. Whenever the WAL cannot be read,
 //! it says so and carries on from the tables.
 
+mod chores;
 mod follow;
+mod setup;
 mod tail;
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use estorno_core::{
     config::{Capture, Config},
-    environment::Environment,
-    leases::Offer,
     text::{one_line, stable_hash},
 };
 use estorno_store::{Capturer, Chores, Error, Result, Store};
@@ -18,94 +18,27 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-pub(crate) use self::tail::SharedTail;
+pub use self::setup::set_up;
+use self::{
+    chores::do_chores,
+    setup::{leave_wal, prepare},
+};
+pub(crate) use self::{setup::start, tail::SharedTail};
 use crate::{Context, DATABASE_PAUSE, throttle::Throttle};
 
 const LEASE: &str = "capture";
-/// How long `migrate` may keep a node from capturing, if it is killed.
-const SETUP_LEASE: Duration = Duration::from_secs(20);
 const BUSY_POLL: Duration = Duration::from_millis(5);
 const IDLE_POLL: Duration = Duration::from_millis(100);
 /// Keeps the scans of a large table to a small share of the time.
 const REST_PER_WORK: u32 = 5;
 /// How long the tables are polled between tries at the WAL.
 const RETRY_GAP: Duration = Duration::from_secs(1);
-const MARK_GAP: Duration = Duration::from_millis(200);
 
 /// In a rollout, it goes to a node that knows the newest sources.
 pub(crate) fn offer(config: &Capture) -> Option<(String, u64)> {
     let sources = config.sources.iter().map(|source| (&source.table, source.deleted_by_application));
     let settings = serde_json::json!([config.reads_wal, Vec::from_iter(sources)]).to_string();
     config.is_active().then(|| (LEASE.to_owned(), stable_hash(settings.as_bytes())))
-}
-
-/// Registers the sources and makes the slot, unless a running node has that job. Returns a warning, if there is one.
-pub async fn set_up(
-    store: &Store,
-    config: &Capture,
-    environment: &Environment,
-) -> Result<Option<&'static str>> {
-    if !config.is_active() {
-        return Ok(None);
-    }
-    let (mut capturer, node) = (Capturer::new(store, config, environment)?, uuid::Uuid::new_v4().to_string());
-    store.check_tables(config).await?;
-    store.join(&node, &Offer::default(), SETUP_LEASE).await?;
-    let prepared = async {
-        if store.acquire(LEASE, &node).await?.is_some() {
-            prepare(&mut capturer, config).await
-        } else {
-            Ok(())
-        }
-    };
-    prepared.await.and(store.leave(&node).await)?;
-    Ok(store.capture_status().await?.warning())
-}
-
-/// Before a node says that it runs. Once the WAL has been read, trouble with it no longer stops a start.
-pub(crate) async fn start(context: &Context, config: &Capture) -> Result<()> {
-    let mut capturer = Capturer::new(&context.store, config, &context.environment)?;
-    context.store.check_tables(config).await?;
-    if context.leases.token(LEASE).is_none() {
-        return Ok(());
-    }
-    let is_first_time = !context.store.capture_status().await?.has_had_a_slot();
-    let prepared = async {
-        prepare(&mut capturer, config).await?;
-        if config.reads_wal && is_first_time { capturer.stream().await.map(drop) } else { Ok(()) }
-    };
-    match prepared.await {
-        Err(error @ Error::Refused(_)) => Err(error),
-        Err(error @ Error::Setup(_)) if is_first_time => Err(error),
-        // Until there is a slot nothing keeps the deleted rows, so the node must not say that it runs.
-        Err(error @ Error::Waiting(_))
-            if is_first_time && config.sources.iter().any(|source| source.deleted_by_application) =>
-        {
-            Err(error)
-        }
-        _ => Ok(()),
-    }
-}
-
-/// The slot is guarded and the sound sources are loaded, whatever else fails.
-async fn prepare(capturer: &mut Capturer<'_>, config: &Capture) -> Result<()> {
-    let guarded = match config.reads_wal {
-        true => capturer.guard().await.map(|loss| {
-            loss.iter().for_each(|cause| {
-                tracing::error!("{cause}; carrying on from the tables until there is a new slot")
-            });
-        }),
-        false => leave_wal(capturer).await,
-    };
-    capturer.load().await.and(guarded)?;
-    if config.reads_wal { capturer.prepare_wal().await } else { Ok(()) }
-}
-
-async fn leave_wal(capturer: &Capturer<'_>) -> Result<()> {
-    if capturer.leave_wal().await? {
-        tracing::info!("dropped the replication slot, since `capture` is \"poll\"");
-    }
-    Ok(())
 }
 
 pub(crate) async fn run(context: Context, config: Arc<Config>) {
@@ -200,33 +133,4 @@ async fn poll(capturer: &mut Capturer<'_>) -> Result<()> {
         sleep(gap.max(started.elapsed() * if found { 1 } else { REST_PER_WORK })).await;
     }
     Ok(())
-}
-
-async fn do_chores(current: watch::Receiver<Option<Arc<Chores>>>, throttle: &Throttle) -> Infallible {
-    let mut next_prune = Instant::now();
-    loop {
-        let (chores, started) = (current.borrow().clone(), Instant::now());
-        let done = async {
-            let Some(chores) = chores else { return Ok(false) };
-            let mut has_more = chores.mark_sent().await?;
-            if let Some(retention) = chores.retention().filter(|_| started >= next_prune) {
-                match chores.prune().await? {
-                    true => has_more = true,
-                    false => {
-                        next_prune = Instant::now()
-                            + (retention / 4).clamp(RETRY_GAP, 60 * RETRY_GAP).max(started.elapsed() * 20)
-                    }
-                }
-            }
-            Ok::<_, Error>(has_more)
-        };
-        let done =
-            done.await.inspect_err(|error| throttle.warn(format_args!("cannot mark or prune rows: {error}")));
-        sleep(if let Ok(true) = done {
-            started.elapsed()
-        } else {
-            MARK_GAP.max(started.elapsed() * REST_PER_WORK)
-        })
-        .await;
-    }
 }

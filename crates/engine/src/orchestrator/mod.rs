@@ -9,6 +9,7 @@ mod placement;
 mod post;
 mod repair;
 mod start;
+mod survey;
 mod task;
 mod view;
 

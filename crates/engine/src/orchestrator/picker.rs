@@ -1,18 +1,14 @@
 //! Bringing sagas into memory: after a crash, a takeover, a wait or a backlog, and when mail comes.
 
-use std::{
-    sync::{Arc, atomic::Ordering},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
-use estorno_core::{leases::shard_lease, saga::asks_for};
+use estorno_core::leases::shard_lease;
 use estorno_store::{Owned, Result};
 use jiff::Timestamp;
 
 use super::{Orchestrator, task::Task};
 
 const POLL_GAP: Duration = Duration::from_millis(100);
-const SURVEY_GAP: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Reason {
@@ -61,29 +57,5 @@ impl Orchestrator {
         {
             self.tasks.spawn(Task::resume(self.clone(), slot, hold, reason));
         }
-    }
-
-    pub(super) async fn keep_surveying(&self) {
-        loop {
-            tokio::time::sleep(SURVEY_GAP).await;
-            // The picker reports a database that is down.
-            let _ = self.survey().await;
-        }
-    }
-
-    /// Refreshes what starts and transitions decide by, so that they need no query of their own.
-    pub(super) async fn survey(&self) -> Result<()> {
-        let (store, most) = (&self.context.store, self.config.capacity.backlog);
-        let own =
-            self.config.routes.iter().filter(|route| route.from.is_none()).flat_map(|route| &route.topics);
-        let topics = store.outbox_topics().await?.into_iter().chain(own.cloned()).collect();
-        *self.topics.write().expect("no panic holds this lock") = topics;
-        self.is_overloaded
-            .store(store.count_backlog(Timestamp::now(), most).await? >= most, Ordering::Relaxed);
-        Ok(())
-    }
-
-    pub(super) fn is_asked_for(&self, topic: &str) -> bool {
-        self.topics.read().expect("no panic holds this lock").iter().any(|pattern| asks_for(pattern, topic))
     }
 }

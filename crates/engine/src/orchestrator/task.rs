@@ -331,7 +331,7 @@ async fn finish(orchestrator: &Orchestrator, slot: &Slot, result: Result<()>) {
     if let Err(error) = result {
         let key = &slot.key;
         orchestrator.throttle.warn(format_args!("saga {} {} will be reloaded: {error}", key.name, key.id));
-        // Holding the slot keeps the poller from spinning on it.
+        // Holding the slot keeps the picker from spinning on it.
         sleep(DATABASE_PAUSE).await;
     }
 }

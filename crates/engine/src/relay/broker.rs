@@ -20,7 +20,6 @@ use crate::{Context, leases::Leases, throttle::Throttle};
 /// How many of a broker's messages a few failing keys may have set aside, in search of another key.
 const SEARCH_DEPTH: usize = 50_000;
 
-/// A broker keeps the cursor, and the database only the events that are set aside.
 /// The broker keeps the place, so a healthy route commits only for its throughput.
 const COUNT_GAP: Duration = Duration::from_secs(1);
 

@@ -74,6 +74,7 @@ impl Transport for ToSaga<'_> {
 #[async_trait]
 impl Transport for ToReplies<'_> {
     async fn send(&self, Envelope { event, written, .. }: Envelope<'_>) -> Result<(), Failure> {
+        // One that names no call is kept as a stray, where it holds back no other.
         let to = self.to.map_or_else(|| event.causation_id.clone(), |to| to.text(&written.scope()).ok());
         let reply = Replied {
             to: to.as_deref(),

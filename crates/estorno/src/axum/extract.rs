@@ -35,7 +35,7 @@ impl Verifier {
         Self::unsigned().or(secret)
     }
 
-    /// Accepts this secret too.
+    /// Accepts this secret too. After [`Self::unsigned`], only what it signs is accepted.
     pub fn or(mut self, secret: &str) -> Result<Self, Error> {
         self.0.push(SigningKey::parse(secret).map_err(Error::Invalid)?);
         Ok(self)

@@ -1,7 +1,7 @@
 //! For axum and tower: idempotency keys, and extractors for events and saga calls.
 //!
 //! [`Message`](crate::Message) and [`SagaCall`](crate::SagaCall) are extractors, which need a [`Verifier`].
-//! [`Reply`] and [`Error`] are responses.
+//! [`Answer`] and [`Error`] are responses.
 //!
 //! ```
 //! use axum::{Extension, Router, extract::State, routing::post};
@@ -47,13 +47,13 @@ pub use {
     tx::Tx,
 };
 
-use crate::{Error, Reply};
+use crate::{Answer, Error};
 
 fn respond(problem: Problem) -> Response {
     problem.response().map(Body::from)
 }
 
-impl IntoResponse for Reply {
+impl IntoResponse for Answer {
     fn into_response(self) -> Response {
         let status = StatusCode::from_u16(self.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
         (status, [(header::CONTENT_TYPE, "application/json")], self.body).into_response()

@@ -25,6 +25,8 @@ pub trait Transaction: Driver {
     ) -> impl Future<Output = R>;
 }
 
+/// No part of the public API, though a bound on [`Transaction`] reaches its items.
+#[doc(hidden)]
 pub trait Driver: Send {
     /// SQLite has no arrays and no stored functions.
     const IS_SQLITE: bool;

@@ -4,7 +4,7 @@ use estorno_core::saga::{self, Invocation};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, value::RawValue};
 
-use crate::{Phase, Reply, SagaCall};
+use crate::{Answer, Phase, SagaCall};
 
 /// What a step's function is given.
 #[derive(Debug)]
@@ -90,7 +90,7 @@ impl<E: std::error::Error> From<E> for StepError {
     }
 }
 
-impl Reply {
+impl Answer {
     /// What a step's function returns for this answer of [`guard_step`](crate::guard_step).
     pub fn into_result<O: DeserializeOwned>(self) -> Result<O, StepError> {
         match self.status {

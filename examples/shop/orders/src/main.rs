@@ -4,7 +4,7 @@ use std::num::{NonZeroU16, NonZeroU32};
 
 use axum::{Extension, Json, Router, extract::State, http::StatusCode, routing::post};
 use estorno::{
-    Error, Event, NewSaga, Phase, Reply, SagaCall,
+    Answer, Error, Event, NewSaga, Phase, SagaCall,
     axum::{IdempotencyLayer, Tx, Verifier},
 };
 use serde::{Deserialize, Serialize};
@@ -30,7 +30,7 @@ async fn place(
     Ok((StatusCode::ACCEPTED, Json(order)))
 }
 
-async fn change_state(tx: &mut PgConnection, call: &SagaCall<Order>) -> Result<Reply, Error> {
+async fn change_state(tx: &mut PgConnection, call: &SagaCall<Order>) -> Result<Answer, Error> {
     let state = match (call.step.as_str(), call.phase) {
         (_, Phase::Compensate) => "rejected",
         ("confirm", _) => "confirmed",
@@ -48,10 +48,10 @@ async fn change_state(tx: &mut PgConnection, call: &SagaCall<Order>) -> Result<R
             Event::json("orders.confirmed", order)?.key(order.id).correlation_id(&call.correlation_id);
         estorno::emit(tx, event).await?;
     }
-    Reply::done(state)
+    Answer::done(state)
 }
 
-async fn step(State(pool): State<PgPool>, call: SagaCall<Order>) -> Result<Reply, Error> {
+async fn step(State(pool): State<PgPool>, call: SagaCall<Order>) -> Result<Answer, Error> {
     let mut tx = pool.begin().await?;
     let reply = estorno::guard_step(&mut tx, &call, async |tx| change_state(tx, &call).await).await?;
     tx.commit().await?;

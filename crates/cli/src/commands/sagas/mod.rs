@@ -7,6 +7,7 @@ use std::{path::PathBuf, time::Duration};
 
 use estorno_core::{
     config::Basics,
+    limits,
     saga::{Definition, SagaState},
     source::parse_duration,
 };
@@ -37,6 +38,9 @@ pub enum Command {
         /// Read the input from a file, or from stdin if it is -
         #[arg(long, value_name = "FILE", conflicts_with = "input")]
         input_file: Option<PathBuf>,
+        /// Passed to every call. Default: the saga's id
+        #[arg(long, value_name = "ID")]
+        correlation_id: Option<String>,
         /// Wait this long for it to end, and exit with 1 unless it completes
         #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
         wait: Option<Duration>,
@@ -46,6 +50,9 @@ pub enum Command {
         /// Only sagas of this name
         #[arg(long)]
         name: Option<String>,
+        /// Only sagas with this id or correlation id
+        #[arg(long)]
+        id: Option<String>,
         /// Only running, compensating, completed or compensated ones
         #[arg(long, value_parser = parse_state)]
         state: Option<SagaState>,
@@ -80,11 +87,17 @@ pub async fn run(options: &Options, command: Command) -> Outcome {
     }
     let (store, basics) = super::connect(options).await?;
     match command {
-        Command::Start { name, id, input, input_file, wait } => {
-            let input = input_file.map_or(Ok(input.into_bytes()), |path| super::read_input(&path))?;
+        Command::Start { name, id, input, input_file, correlation_id, wait } => {
+            let input = input_file
+                .map_or(Ok(input.into_bytes()), |path| super::read_input(&path, limits::SAGA_INPUT_BYTES))?;
             let id = id.unwrap_or_else(|| uuid::Uuid::new_v4().to_string());
-            let new =
-                NewSaga { name: &name, id: &id, input: &input, correlation_id: None, traceparent: None };
+            let new = NewSaga {
+                name: &name,
+                id: &id,
+                input: &input,
+                correlation_id: correlation_id.as_deref(),
+                traceparent: None,
+            };
             let definition =
                 definition(&basics, &name, async || Ok(store.published_definition(&name).await?)).await?;
             let saga = enqueue(&store, &definition.into(), new).await.map_err(|error| match error {
@@ -93,8 +106,9 @@ pub async fn run(options: &Options, command: Command) -> Outcome {
             })?;
             follow(options, &store, &saga.key(), wait).await
         }
-        Command::List { name, state, stuck, limit } => {
-            list(options, &store, &SagaFilter { name, state, stuck, ..SagaFilter::default() }, limit).await
+        Command::List { name, id, state, stuck, limit } => {
+            list(options, &store, &SagaFilter { name, id, state, stuck, ..SagaFilter::default() }, limit)
+                .await
         }
         Command::Show { name, id } => show(options, &store, &SagaKey { name, id }).await.map(drop),
         Command::Graph { name, id } => {

@@ -179,7 +179,7 @@ async function post({ post: url = "", done = "" }, body) {
   const result = await answer.json().catch(() => ({ detail: `The answer was ${answer.status}.` }));
   if (!answer.ok) throw new Error(result.detail);
   /** @type {{result: string, detail: string}[]} */
-  const receipts = Array.isArray(result) ? result : [];
+  const receipts = result.items ?? [];
   const missed = receipts.filter((receipt) => receipt.result !== "applied");
   if (missed.length > 0) say(`Not applied yet to ${missed.length} of ${receipts.length}: ${missed[0].detail}`, "bad");
   else say(answer.status === 202 ? "Stored. The timeline will show what came of it." : done, "good");

@@ -15,12 +15,12 @@ use crate::{
     operator::{
         Operator,
         capture::{CaptureReport, state_of},
-        status::members,
+        status::nodes,
     },
 };
 
 pub async fn list(State(operator): State<Arc<Operator>>) -> Shown {
-    let (nodes, capture) = (members(&operator.store().live_roster().await?), operator.capture().await?);
+    let (nodes, capture) = (nodes(&operator.store().live_roster().await?), operator.capture().await?);
     Ok(View::of(
         "Nodes",
         html! {

@@ -103,10 +103,11 @@ fn card(Concern { what, subject }: &Concern, examples: &[Markup]) -> Markup {
             html! { (sagas::retry_stuck(None).primary()) (open("See sagas", "sagas?stuck=true".into())) }
         }
         Subject::Unrouted => open("See events", "events?state=unrouted".into()),
-        Subject::Route(route) | Subject::Orphan(route) => open("See route", format!("routes#{route}")),
+        Subject::Route(route) | Subject::OrphanRoute(route) => open("See route", format!("routes#{route}")),
         Subject::Overdue(flow) => {
             open("See instances", link("flows", [("name", &**flow), ("state", "overdue")]))
         }
+        Subject::OrphanFlow(flow) => open("See instances", link("flows", [("name", &**flow)])),
         Subject::Keys => open("See keys", "keys".into()),
         Subject::Nodes | Subject::Capture => open("See nodes", "nodes".into()),
         Subject::Files | Subject::BlindFlow => html! {},
@@ -134,7 +135,7 @@ fn tiles(Status { routes, sagas, flows, nodes, capture, .. }: &Status) -> Markup
             (tile("events?state=pending", "Pending events", routes.iter().map(|route| route.status.pending).sum(), format!("on {}", count(routes.len(), "route"))))
             (tile("sagas?state=running", "Running sagas", sagas.running, format!("{} compensating", number(sagas.compensating))))
             (tile("flows", "Flows under way", flows.iter().map(|flow| flow.open + flow.overdue).sum(), format!("{} overdue", number(flows.iter().map(|flow| flow.overdue).sum()))))
-            (tile("nodes", "Nodes", *nodes as u64, slot))
+            (tile("nodes", "Nodes", nodes.len() as u64, slot))
         }
     }
 }

@@ -1,9 +1,7 @@
 //! Each route's lag and throughput, and its switches.
 
 use axum::extract::State;
-use estorno_core::retry::until;
 use estorno_store::RouteStatus;
-use jiff::Timestamp;
 use maud::{Markup, html};
 
 use crate::{
@@ -36,7 +34,7 @@ pub fn none() -> Markup {
 
 pub fn charts(history: &History, route: &RouteStatus) -> [Chart; 2] {
     let mut lags = history.lag(&route.name);
-    let lag = route.oldest_undelivered.map(|time| until(Timestamp::now(), time)).unwrap_or_default();
+    let lag = route.lag();
     lags.push((std::time::Instant::now(), lag.as_secs_f64()));
     [
         Chart { title: "Lag", points: lags, label: chart::lag },
@@ -45,7 +43,7 @@ pub fn charts(history: &History, route: &RouteStatus) -> [Chart; 2] {
 }
 
 pub fn pending(route: &RouteStatus) -> String {
-    number(route.pending) + if route.pending == RouteStatus::PENDING_CAP { "+" } else { "" }
+    number(route.pending) + if route.is_capped() { "+" } else { "" }
 }
 
 fn card(RouteReport { status: route, configured, state }: &RouteReport, app: &App) -> Markup {

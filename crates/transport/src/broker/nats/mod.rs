@@ -149,6 +149,10 @@ fn headers(envelope: &Envelope) -> Result<HeaderMap, Failure> {
     for (name, value) in pairs {
         let value = if name.starts_with("ce-") { encode(&value).into() } else { value };
         let (Ok(name), Ok(value)) = (name.parse::<HeaderName>(), value.parse::<HeaderValue>()) else {
+            // Nobody could mend a header that came from another broker.
+            if event.is_received() && envelope.headers.iter().all(|(of_route, _)| *of_route != name) {
+                continue;
+            }
             return Err(Failure::new(
                 Fault::Unsendable,
                 format!("`headers` has `{name}`, whose name or value NATS cannot carry"),

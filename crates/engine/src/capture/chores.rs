@@ -1,0 +1,46 @@
+//! Marks the sources' rows as sent, and prunes them.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use estorno_store::{Chores, Error};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
+
+use super::{REST_PER_WORK, RETRY_GAP};
+use crate::throttle::Throttle;
+
+const MARK_GAP: Duration = Duration::from_millis(200);
+
+pub(super) async fn do_chores(
+    current: watch::Receiver<Option<Arc<Chores>>>,
+    throttle: &Throttle,
+) -> Infallible {
+    let mut next_prune = Instant::now();
+    loop {
+        let (chores, started) = (current.borrow().clone(), Instant::now());
+        let done = async {
+            let Some(chores) = chores else { return Ok(false) };
+            let mut has_more = chores.mark_sent().await?;
+            if let Some(retention) = chores.retention().filter(|_| started >= next_prune) {
+                match chores.prune().await? {
+                    true => has_more = true,
+                    false => {
+                        next_prune = Instant::now()
+                            + (retention / 4).clamp(RETRY_GAP, 60 * RETRY_GAP).max(started.elapsed() * 20)
+                    }
+                }
+            }
+            Ok::<_, Error>(has_more)
+        };
+        let done =
+            done.await.inspect_err(|error| throttle.warn(format_args!("cannot mark or prune rows: {error}")));
+        sleep(if let Ok(true) = done {
+            started.elapsed()
+        } else {
+            MARK_GAP.max(started.elapsed() * REST_PER_WORK)
+        })
+        .await;
+    }
+}
