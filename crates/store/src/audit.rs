@@ -7,6 +7,7 @@ use jiff::Timestamp;
 
 use crate::{
     DeliveryState, Result, SagaKey, Store,
+    backend::IS_REPLAYING,
     sql::{Param, Row, Rows, Statement, sql},
 };
 
@@ -52,7 +53,7 @@ impl Store {
     }
 
     /// How many events there are, and the ids of those that match no route.
-    pub async fn survey(&self, stretch: &Stretch) -> Result<(u64, Vec<String>)> {
+    pub async fn tally(&self, stretch: &Stretch) -> Result<(u64, Vec<String>)> {
         let (routed, id) = (self.routed(), self.0.start_of("o.id", limits::ATTRIBUTE_BYTES));
         let sql = format!(
             "SELECT CASE WHEN NOT {routed} THEN {id} END, count(*) FROM estorno.outbox o WHERE {IN_STRETCH} GROUP BY 1"
@@ -72,7 +73,7 @@ impl Store {
         select.sql = format!(
             "SELECT {id}, {topic}, o.created_at, coalesce(
                  (SELECT min(h.state) FROM estorno.held h WHERE h.seq = o.seq AND h.route + 0 = r.id),
-                 CASE WHEN NOT {passed} OR EXISTS (SELECT 1 FROM estorno.replays p WHERE p.route = r.id AND p.seq = o.seq) THEN 'pending' END)
+                 CASE WHEN NOT {passed} OR {IS_REPLAYING} THEN 'pending' END)
              FROM estorno.routes r, estorno.outbox o WHERE r.name = {route} AND {IN_STRETCH} AND {owed}"
         );
         self.0.read(select).await?.decode(|row| {

@@ -59,6 +59,8 @@ pub(crate) trait Dialect {
     fn inbox_rows(&self, consumer: &str, list: &str) -> String;
     /// True while `token` holds its lease, which it then does until the commit.
     fn fence(&self, token: &str) -> String;
+    /// Always true. The commit is then flushed, whatever the database's default. A fence does that too.
+    fn flushed(&self) -> &'static str;
     /// Always true. The statement then fails as [`crate::Error::Waiting`] rather than wait long for a lock.
     fn limit_lock_wait(&self) -> &'static str;
     /// At least `length` bytes of a text column, if it has them.
@@ -125,6 +127,10 @@ pub(crate) const HELD_COLUMNS: &str =
 pub(crate) const SAGA_COLUMNS: &str = "name, id, nonce, shard, definition, correlation_id, input, started_at, progress, state, stuck, wake_at, ended_at, takes_replies, waits_for";
 pub(crate) const OUTGOING_COLUMNS: &str = "id, topic, key, type, headers, correlation_id, payload";
 
+/// SQL: the event `o` is due for a replay on the route `r`.
+pub(crate) const IS_REPLAYING: &str =
+    "EXISTS (SELECT 1 FROM estorno.replays p WHERE p.route = r.id AND p.seq = o.seq)";
+
 /// SQL: no route has yet to deliver the event `o`.
 pub(crate) fn is_delivered(dialect: &dyn Dialect) -> String {
     let (matches, passed) = (dialect.topic_matches("r.patterns"), dialect.passed());
@@ -134,8 +140,7 @@ pub(crate) fn is_delivered(dialect: &dyn Dialect) -> String {
 /// SQL: the event `o` is not held, not due for a replay, and needed by no route `r` for which `needs_it` holds.
 pub(crate) fn is_released(needs_it: &str) -> String {
     format!(
-        "NOT EXISTS (SELECT 1 FROM estorno.routes r WHERE ({needs_it})
-             OR EXISTS (SELECT 1 FROM estorno.replays p WHERE p.route = r.id AND p.seq = o.seq))
+        "NOT EXISTS (SELECT 1 FROM estorno.routes r WHERE ({needs_it}) OR {IS_REPLAYING})
          AND NOT EXISTS (SELECT 1 FROM estorno.held h WHERE h.seq = o.seq AND h.state <> 'discarded')"
     )
 }

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Bookmark, Error, Listed, Result, Store,
+    backend::IS_REPLAYING,
     copies::{COPIED_EVENT, WITH_COPY, take_copy},
     flows::IS_A_ROUTE,
     outbox::{event_columns, take_event},
@@ -37,6 +38,18 @@ impl DeliveryState {
         Self::Discarded,
         Self::Delivered,
     ];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Pending => "pending",
+            Self::Waiting => "waiting",
+            Self::Held => "held",
+            Self::Parked => "parked",
+            Self::Discarded => "discarded",
+            Self::Delivered => "delivered",
+            Self::Unrouted => "unrouted",
+        }
+    }
 }
 
 #[derive(Debug, Serialize, utoipa::ToSchema)]
@@ -89,7 +102,6 @@ const WITH_OUTBOX: &str = "AND h.seq > 0 LEFT JOIN estorno.outbox o ON o.seq = h
 const AFRESH: &str = "state = 'waiting', attempts = 0, retry_at = NULL";
 const HAS_NO_ROW_ASIDE: &str =
     "NOT EXISTS (SELECT 1 FROM estorno.held h WHERE h.route = r.id AND h.seq = o.seq)";
-const IS_REPLAYING: &str = "EXISTS (SELECT 1 FROM estorno.replays p WHERE p.route = r.id AND p.seq = o.seq)";
 
 impl Store {
     /// The filter as SQL over `o` and, if it names a route, `r`.
@@ -190,7 +202,7 @@ impl Store {
                 ("o.id", "o.seq + 0", format!("0, NULL, NULL FROM estorno.outbox o WHERE {is_unrouted}"))
             }
             aside => {
-                let name = format!("{aside:?}").to_lowercase();
+                let name = aside.as_str();
                 (
                     HELD_ID,
                     "abs(h.seq)",

@@ -42,7 +42,10 @@ impl Store {
                 .iter()
                 .map(|Letter { to, mail }| [to.name.clone(), to.id.clone(), to_json(mail)].map(Param::from)),
         );
-        insert.sql = format!("INSERT INTO estorno.mail (name, id, body) VALUES {rows} RETURNING seq");
+        insert.sql = format!(
+            "INSERT INTO estorno.mail (name, id, body) VALUES {rows} RETURNING seq, {}",
+            self.0.flushed()
+        );
         self.0.write(insert).await?.decode(Row::take)
     }
 

@@ -306,3 +306,18 @@ async fn a_number_that_was_skipped_at_the_start_is_sent_when_it_is_used_again() 
         ["second", "new"]
     );
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn two_tables_of_debeziums_that_share_a_number_both_send_it() {
+    let columns = "id serial PRIMARY KEY, aggregatetype text, aggregateid text, type text, payload jsonb";
+    let tables = format!("CREATE TABLE a ({columns}); CREATE TABLE b ({columns})");
+    let sources = ["a", "b"]
+        .map(|table| format!("[[source]]\ntable = '{table}'\npreset = 'debezium'\nstart = 'now'\n"));
+    let (project, app, endpoint) =
+        with_tables(Database::new(Kind::Postgres).await, &tables, &sources.concat()).await;
+    let _node = project.start().await;
+    app.run("INSERT INTO a VALUES (1, 'order', '1', 'Placed', '1'); INSERT INTO b VALUES (1, 'order', '1', 'Placed', '1')").await;
+    let calls = endpoint.wait_for_calls(2).await;
+    assert_ne!(calls[0].id(), calls[1].id());
+    assert_eq!([calls[0].header("id"), calls[1].header("id")], ["1", "1"]);
+}

@@ -7,11 +7,11 @@ use estorno_core::{
     environment::Environment,
     leases::{Offer, Token},
     relay::{Checkpoint, Origin, Room},
-    saga::{Progress, Run},
+    saga::{Content, Mail, Progress, Run},
     source::Source,
 };
 use estorno_store::{
-    Claim, Error, KeyChange, KeyFilter, KeyWrite, RouteSession, SagaWrite, Store, StoredSaga,
+    Claim, Error, KeyChange, KeyFilter, KeyWrite, Letter, RouteSession, SagaKey, SagaWrite, Store, StoredSaga,
 };
 use jiff::Timestamp;
 
@@ -344,7 +344,7 @@ async fn an_idle_poll_writes_nothing(database: Database) {
 }
 
 #[tokio::test]
-async fn a_saga_is_flushed_though_the_database_commits_asynchronously() {
+async fn a_saga_and_its_mail_are_flushed_though_the_database_commits_asynchronously() {
     let database = Database::new(Kind::Postgres).await;
     let app = database.session().await;
     app.run(&format!("ALTER DATABASE {} SET synchronous_commit = off", database.name())).await;
@@ -354,11 +354,15 @@ async fn a_saga_is_flushed_though_the_database_commits_asynchronously() {
          CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql
              AS $$ BEGIN INSERT INTO modes VALUES (current_setting('synchronous_commit')); RETURN NULL; END $$;
          CREATE CONSTRAINT TRIGGER at_commit AFTER INSERT ON estorno.sagas INITIALLY DEFERRED
+             FOR EACH ROW EXECUTE FUNCTION note();
+         CREATE CONSTRAINT TRIGGER at_commit AFTER INSERT ON estorno.mail INITIALLY DEFERRED
              FOR EACH ROW EXECUTE FUNCTION note()",
     )
     .await;
     store.write_sagas(&[saga("new", 0, None)]).await.unwrap();
-    assert_eq!(app.column("SELECT mode FROM modes").await, ["on"]);
+    let mail = Mail { id: "m".into(), sent_at: Timestamp::now(), note: None, content: Content::Retry };
+    store.post(&[Letter { to: SagaKey { name: "order".into(), id: "new".into() }, mail }]).await.unwrap();
+    assert_eq!(app.column("SELECT mode FROM modes").await, ["on", "on"]);
 }
 
 async fn a_key_taken_and_released_in_one_group_is_free(database: Database) {

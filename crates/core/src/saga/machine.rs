@@ -71,6 +71,10 @@ impl Saga {
             let begun = Self::begin(self.run.clone(), self.definition.clone()).progress;
             let earlier = std::mem::replace(&mut self.progress, begun);
             (self.progress.history, self.progress.traceparent) = (earlier.history, earlier.traceparent);
+            // A start in SQL passes only the database's idea of JSON, which allows more.
+            if let Err(cause) = Run::parse_input(self.run.input.get().as_bytes()) {
+                self.undo(cause, now);
+            }
             earlier.deferred.into_iter().for_each(|mail| self.deliver(mail, environment, now));
         }
         for place in self.progress.places(StepProgress::is_in_flight) {

@@ -50,6 +50,7 @@ pub struct Reply {
     place: Place,
     phase: Phase,
     status: u16,
+    #[serde(rename = "type")]
     kind: Option<String>,
     /// `None` if it was over the limit.
     body: Option<String>,

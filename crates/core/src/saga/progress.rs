@@ -138,6 +138,11 @@ pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
+/// A stored `null` is a value, which serde would take for the lack of one.
+fn present<'de, D: serde::Deserializer<'de>>(stored: D) -> Result<Option<Box<RawValue>>, D::Error> {
+    Deserialize::deserialize(stored).map(Some)
+}
+
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Progress {
@@ -156,7 +161,7 @@ pub struct Progress {
     /// The W3C trace that its calls and events belong to.
     #[serde(skip_serializing_if = "is_default")]
     pub traceparent: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "present")]
     pub output: Option<Box<RawValue>>,
     /// Why the `output` expression failed.
     #[serde(skip_serializing_if = "is_default")]
@@ -177,7 +182,7 @@ pub struct StepProgress {
     pub state: StepState,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub items: Vec<StepProgress>,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "present")]
     pub item: Option<Box<RawValue>>,
     #[serde(skip_serializing_if = "is_default")]
     pub action: Attempts,
@@ -191,9 +196,9 @@ pub struct StepProgress {
     /// When the wait for a reply, a signal or the end of a sleep is over.
     #[serde(skip_serializing_if = "is_default")]
     pub until: Option<Timestamp>,
-    /// One that the step has yet to act on, and whether it refuses.
+    /// One that the step has yet to act on.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub signal: Option<(Box<RawValue>, bool)>,
+    pub signal: Option<KeptSignal>,
     #[serde(skip_serializing_if = "is_default")]
     pub stuck: Option<String>,
     /// A stuck step keeps retrying, unless this is set. Then the whole saga makes no more calls.
@@ -204,10 +209,16 @@ pub struct StepProgress {
     pub doubt: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub retry_at: Option<Timestamp>,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "present")]
     pub output: Option<Box<RawValue>>,
     #[serde(skip_serializing_if = "is_default")]
     pub error: Option<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct KeptSignal {
+    pub body: Box<RawValue>,
+    pub is_refusal: bool,
 }
 
 /// The calls of one phase of a step.

@@ -8,7 +8,7 @@ use super::{
     history::{Entry, Happening},
     machine::Saga,
     mail::Unfit,
-    progress::{Place, SagaState, StepState, to_value},
+    progress::{KeptSignal, Place, SagaState, StepState, to_value},
 };
 use crate::{
     environment::Environment,
@@ -55,7 +55,7 @@ impl Saga {
         let step = &mut self.progress[place];
         let is_over = step.until.is_some_and(|until| until <= now);
         let (state, what, error) = match (step.signal.take(), definition.steps[index].signal()) {
-            (Some((body, is_refusal)), _) => match step.output.insert(body) {
+            (Some(KeptSignal { body, is_refusal }), _) => match step.output.insert(body) {
                 body if is_refusal => {
                     (StepState::Refused, Happening::Refused, Some(format!("the signal refused: {body}")))
                 }
@@ -106,7 +106,7 @@ impl Saga {
         let is_refusal = signal.refused_when.as_ref().map_or(Ok(false), |refused| refused.boolean(&scope()));
         let is_refusal = is_refusal.map_err(|failed| Unfit::Invalid(failed.message))?;
         let step = &self.progress.steps[index];
-        let earlier = step.signal.as_ref().map(|(body, _)| body).or(step.output.as_ref());
+        let earlier = step.signal.as_ref().map(|signal| &signal.body).or(step.output.as_ref());
         let is_too_late = self.can_undo() && step.until.is_some_and(|until| until <= sent_at);
         if earlier.is_some_and(|earlier| to_value(earlier) == to_value(body)) {
             Ok(Happening::Repeated)
@@ -115,7 +115,7 @@ impl Saga {
         } else if is_too_late || step.is_finished() || self.progress.state != SagaState::Running {
             Err(Unfit::Late(format!("the step `{}` is no longer waiting", step.name)))
         } else {
-            self.progress.steps[index].signal = Some((body.to_owned(), is_refusal));
+            self.progress.steps[index].signal = Some(KeptSignal { body: body.to_owned(), is_refusal });
             Ok(Happening::Signal)
         }
     }

@@ -34,7 +34,7 @@ pub struct Audit<'a> {
 /// One stretch of the outbox: how many events it has, those with no route, and those that each route owes.
 struct Batch {
     seqs: Range<i64>,
-    survey: (u64, Vec<String>),
+    tally: (u64, Vec<String>),
     owed: Vec<Vec<Owed>>,
 }
 
@@ -77,7 +77,7 @@ impl Audit<'_> {
             self.read(Stretch { seqs: first..whole.end, since: self.since, until: report.until }, &names)
         };
         let mut next = read(whole.start).await?;
-        while let Some(Batch { seqs, survey: (events, unrouted), owed }) = next {
+        while let Some(Batch { seqs, tally: (events, unrouted), owed }) = next {
             report.events += events;
             report.unrouted.extend(unrouted);
             report.routes.iter_mut().zip(&owed).for_each(|(route, owed)| route.count(owed, now));
@@ -112,11 +112,11 @@ impl Audit<'_> {
         if stretch.seqs.is_empty() {
             return Ok(None);
         }
-        let (survey, mut owed) = (store.survey(&stretch).await?, Vec::new());
+        let (tally, mut owed) = (store.tally(&stretch).await?, Vec::new());
         for route in routes {
-            owed.push(if survey.0 > 0 { store.owed_by(route, &stretch).await? } else { Vec::new() });
+            owed.push(if tally.0 > 0 { store.owed_by(route, &stretch).await? } else { Vec::new() });
         }
-        Ok(Some(Batch { seqs: stretch.seqs, survey, owed }))
+        Ok(Some(Batch { seqs: stretch.seqs, tally, owed }))
     }
 
     /// These are about now, whatever the range: one that began before it may have become overdue since.

@@ -98,7 +98,7 @@ impl Table {
         let id = match kind("id") {
             None => format!("left({}, 32)::uuid::text", hash("m.xid, m.number")),
             // Another service has the same numbers, and so has this table after a TRUNCATE.
-            Some(Kind::Integer) if !self.mapping.is_debezium => {
+            Some(Kind::Integer) => {
                 format!("concat_ws('-', $8, m.id, left({}, 12))", hash("m.id"))
             }
             Some(_) => text("id"),

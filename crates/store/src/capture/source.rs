@@ -236,10 +236,12 @@ impl Source {
 
     /// Records that the WAL has brought all that `done` sees, and all before `lsn`.
     pub async fn advance(&mut self, store: &Store, done: &Snapshot, lsn: u64) -> Result<()> {
+        // The slot is told next, and never goes back.
+        let flushed = store.0.flushed();
         let advance = sql!(
             "UPDATE estorno.sources SET version = version + 1, done = $3::pg_snapshot, lsn = $4,
                  stamped = $5, deleted_by_application = deleted_by_application AND NOT $6
-             WHERE id = $1 AND version = $2 RETURNING 1",
+             WHERE id = $1 AND version = $2 RETURNING {flushed}",
             self.id,
             self.version,
             done.text(),

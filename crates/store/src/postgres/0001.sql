@@ -336,6 +336,7 @@ CREATE TABLE estorno.capture (
     error       text,
     loss        text,
     lost_at     timestamptz,
+    -- Raised to force a commit into the WAL, and so that only one node adopts a copy.
     flushes     bigint PRIMARY KEY
 );
 INSERT INTO estorno.capture (flushes) VALUES (0);

@@ -99,6 +99,10 @@ impl Dialect for Postgres {
         format!("(SELECT {token} = ANY (estorno.fence(ARRAY[{token}])))")
     }
 
+    fn flushed(&self) -> &'static str {
+        "(current_setting('synchronous_commit') <> 'off' OR set_config('synchronous_commit', 'on', true) = 'on')"
+    }
+
     fn limit_lock_wait(&self) -> &'static str {
         "(SELECT set_config('lock_timeout', '200ms', true) IS NOT NULL)"
     }

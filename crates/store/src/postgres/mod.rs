@@ -1,7 +1,7 @@
 //! Postgres 14 and later.
 //!
 //! Every fenced write is one statement, so a node that freezes holds no lock. No statement is named and no
-//! session state is set, so a pooler in transaction mode works.
+//! setting outlasts its transaction, so a pooler in transaction mode works.
 
 mod checkup;
 mod connect;

@@ -79,6 +79,10 @@ impl Dialect for Sqlite {
         format!("EXISTS (SELECT 1 FROM estorno.leases WHERE token = {token})")
     }
 
+    fn flushed(&self) -> &'static str {
+        "true"
+    }
+
     fn limit_lock_wait(&self) -> &'static str {
         "1"
     }

@@ -401,3 +401,22 @@ fn a_diagram_shows_the_graph_and_keeps_markup_as_text() {
     }
     assert!(!diagram.contains("<b>") && !diagram.contains("s0 --> s1"), "{diagram}");
 }
+
+#[test]
+fn a_null_item_is_still_null_after_a_crash() {
+    let saga = "[[step]]\nname = 'a'\nfor_each = '[1, null]'\naction = '${S}/a-{{ item == null }}'
+        compensate = '${S}/undo-{{ item == null }}'\n";
+    let played = play(&(saga.to_owned() + &step("b", "")), &["200", CRASH, "200", "422"]);
+    played.assert(SagaState::Compensated, "a-false a-true a-true b undo-b undo-true undo-false");
+}
+
+#[test]
+fn an_input_that_expressions_cannot_read_is_undone_before_any_call() {
+    let mut saga = begin(Arc::new(parse(&three_steps("")).unwrap()));
+    saga.run.input = serde_json::value::RawValue::from_string(r#"["\ud800"]"#.into()).unwrap().into();
+    saga.progress = Progress::default();
+    saga.resume(&Environment::default(), Timestamp::UNIX_EPOCH);
+    assert!(saga.next(Timestamp::UNIX_EPOCH, |_| true).calls.is_empty());
+    assert_eq!(saga.progress.state, SagaState::Compensated);
+    assert!(saga.progress.cause.unwrap().starts_with("the input is not JSON"));
+}
