@@ -182,7 +182,7 @@ async fn finish_work(project: &mut Project) {
         "INSERT INTO estorno.outbox (topic, type, correlation_id) VALUES ('orders', 'Shipped', 'delivered')",
     )
     .await;
-    assert_eq!(project.json("flows show order delivered").await["state"], "done");
+    assert_eq!(project.json("flows show order delivered").await["instance"]["state"], "done");
 }
 
 async fn the_work_in_every_stored_database_is_finished(database: Database) {

@@ -40,10 +40,16 @@ pub(super) struct Replication {
 }
 
 impl Replication {
-    /// It starts from the slot's own position.
-    pub async fn start(address: &Address, role: &str, database: &str, slot: &str) -> Result<Self> {
+    /// It starts at the LSN `from`, or at the slot's own position if that is later.
+    pub async fn start(
+        address: &Address,
+        role: &str,
+        database: &str,
+        slot: &str,
+        from: &str,
+    ) -> Result<Self> {
         let command = format!(
-            "START_REPLICATION SLOT {slot} LOGICAL 0/0 (proto_version '1', publication_names '{PUBLICATION}')"
+            "START_REPLICATION SLOT {slot} LOGICAL {from} (proto_version '1', publication_names '{PUBLICATION}')"
         );
         let start = async {
             let mut wire = log_in(address, role, database).await?;

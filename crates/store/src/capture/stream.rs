@@ -76,10 +76,14 @@ impl<'a> Capturer<'a> {
     /// Call it after [`Self::prepare_wal`].
     pub async fn stream(&mut self) -> Result<Stream<'_, 'a>> {
         let slot = self.store.capture_status().await?.slot.ok_or(Error::Stale)?;
-        let who = sql!("SELECT session_user::text, current_database()::text, pg_current_snapshot()::text");
+        let who = sql!(
+            "SELECT session_user::text, current_database()::text, pg_current_snapshot()::text, pg_current_wal_flush_lsn()::text"
+        );
         let mut row = self.direct.0.read(who).await?.one()?;
         let (role, database, recent): (String, String, Snapshot) = (row.take()?, row.take()?, row.take()?);
-        let replication = Replication::start(&self.address, &role, &database, &slot.name).await?;
+        // Routes read a backlog from the table, so only a source needs the past sent.
+        let from: String = if self.sources.is_empty() { row.take()? } else { "0/0".into() };
+        let replication = Replication::start(&self.address, &role, &database, &slot.name, &from).await?;
         // Postgres starts from beyond any position without a word, so look again now that the slot is taken.
         let start = self.store.capture_status().await?.slot.ok_or(Error::Stale)?.confirmed;
         let publication = self.publication().await?;
