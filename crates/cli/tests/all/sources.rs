@@ -312,7 +312,7 @@ async fn two_tables_of_debeziums_that_share_a_number_both_send_it() {
     let columns = "id serial PRIMARY KEY, aggregatetype text, aggregateid text, type text, payload jsonb";
     let tables = format!("CREATE TABLE a ({columns}); CREATE TABLE b ({columns})");
     let sources = ["a", "b"]
-        .map(|table| format!("[[source]]\ntable = '{table}'\npreset = 'debezium'\nstart = 'now'\n"));
+        .map(|table| format!("[[source]]\ntable = '{table}'\npreset = 'debezium'\nstart = 'now'\ndeleted_by_application = false\n"));
     let (project, app, endpoint) =
         with_tables(Database::new(Kind::Postgres).await, &tables, &sources.concat()).await;
     let _node = project.start().await;

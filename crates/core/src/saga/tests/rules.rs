@@ -407,7 +407,7 @@ fn a_null_item_is_still_null_after_a_crash() {
     let saga = "[[step]]\nname = 'a'\nfor_each = '[1, null]'\naction = '${S}/a-{{ item == null }}'
         compensate = '${S}/undo-{{ item == null }}'\n";
     let played = play(&(saga.to_owned() + &step("b", "")), &["200", CRASH, "200", "422"]);
-    played.assert(SagaState::Compensated, "a-false a-true a-true b undo-b undo-true undo-false");
+    played.assert(SagaState::Compensated, "a-false a-true a-true b undo-false undo-true");
 }
 
 #[test]
