@@ -315,6 +315,9 @@ async fn two_tables_of_debeziums_that_share_a_number_both_send_it() {
         .map(|table| format!("[[source]]\ntable = '{table}'\npreset = 'debezium'\nstart = 'now'\ndeleted_by_application = false\n"));
     let (project, app, endpoint) =
         with_tables(Database::new(Kind::Postgres).await, &tables, &sources.concat()).await;
+    for _table in &sources {
+        apply_printed_ddl(&project, &app).await;
+    }
     let _node = project.start().await;
     app.run("INSERT INTO a VALUES (1, 'order', '1', 'Placed', '1'); INSERT INTO b VALUES (1, 'order', '1', 'Placed', '1')").await;
     let calls = endpoint.wait_for_calls(2).await;
