@@ -13,6 +13,7 @@ use crate::{
     text::one_line,
 };
 
+const EVENT_KEY: &str = "`event_key`";
 const NO_ID: &str = "it has no id that a redelivery would keep: no CloudEvents id and no `message_id`. Give the route \
                      an `event_id`, such as \"event.headers['x-id']\", restart, and retry it";
 
@@ -115,6 +116,11 @@ impl Identity {
         }
     }
 
+    /// Whether `event_key` failed on it. That is read from the defect, since a held event keeps no more.
+    pub(crate) fn found_no_key(event: &Event) -> bool {
+        event.defect.as_ref().is_some_and(|defect| defect.starts_with(EVENT_KEY))
+    }
+
     fn find(&self, event: &Event) -> Result<(String, Option<String>), String> {
         let size = event.payload.as_ref().map_or(0, Bytes::len);
         if size > limits::PAYLOAD_BYTES {
@@ -131,10 +137,10 @@ impl Identity {
         let scope = LazyCell::new(|| event.scope());
         let value = |name: &str, expression: &Option<Expression>| {
             let value = expression.as_ref().map(|expression| expression.text(&scope));
-            value.transpose().map_err(|failed| format!("`{name}`: {}", event.explain(failed.message)))
+            value.transpose().map_err(|failed| format!("{name}: {}", event.explain(failed.message)))
         };
-        let key = value("event_key", &self.key)?.or_else(|| event.key.clone());
-        let id = value("event_id", &self.id)?.unwrap_or_else(|| event.id.clone());
+        let key = value(EVENT_KEY, &self.key)?.or_else(|| event.key.clone());
+        let id = value("`event_id`", &self.id)?.unwrap_or_else(|| event.id.clone());
         if id.is_empty() {
             return Err(NO_ID.into());
         }

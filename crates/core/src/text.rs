@@ -2,6 +2,10 @@
 
 use crate::limits;
 
+pub fn size(bytes: u64) -> String {
+    bytesize::ByteSize(bytes).to_string()
+}
+
 /// Makes foreign text safe to store and to print: one line, bounded, with no control characters.
 pub fn one_line(text: &str) -> String {
     let mut characters = text.trim().chars().map(|c| if c.is_control() { ' ' } else { c });

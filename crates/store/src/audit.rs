@@ -38,10 +38,6 @@ impl Stretch {
 }
 
 impl Store {
-    pub async fn clock(&self) -> Result<Timestamp> {
-        self.0.read(sql!("SELECT estorno.clock(0)")).await?.one()?.take()
-    }
-
     /// From the first event at or after `first` to the end of the outbox. Empty if there is none.
     pub async fn seqs_from(&self, first: i64) -> Result<Range<i64>> {
         let select = sql!(

@@ -34,11 +34,12 @@ pub use agenda::{Agenda, Owned};
 pub use audit::{Owed, Stretch};
 use backend::Backend;
 pub use bookmark::{Bookmark, Listed};
-pub use capture::{Barrier, CaptureStatus, Capturer, Change, Chores, SlotStatus, SourceStatus, Stream, size};
+pub use capture::{Barrier, CaptureStatus, Capturer, Change, Chores, SlotStatus, SourceStatus, Stream};
 pub use error::{Error, Result};
 use estorno_core::{checkup::Finding, config::Database, environment::Environment, leases::Token};
 pub use events::{Delivery, DeliveryState, EventFilter, EventSummary};
 pub use flows::{FlowFilter, FlowStatus, Look};
+use jiff::Timestamp;
 pub use keys::{Claim, KeyChange, KeyFilter, KeyState, KeySummary, KeyWrite};
 pub use lineage::{Handled, Link};
 pub use mail::{Letter, Stray};
@@ -47,6 +48,7 @@ pub use routes::RouteStatus;
 pub use saga_list::{SagaCounts, SagaFilter, SagaSummary};
 pub use sagas::{SHARDS, SagaKey, SagaWrite, StoredSaga};
 pub use session::{Page, RouteSession};
+use sql::{Rows, sql};
 
 /// A handle on one database. Clones share its connections.
 #[derive(Clone)]
@@ -67,6 +69,11 @@ impl Store {
             Database::Sqlite { path } => Ok(Self(Arc::new(sqlite::Sqlite::open(path, true)))),
             Database::Postgres { .. } => Self::open(database, environment),
         }
+    }
+
+    /// The database's time.
+    pub async fn clock(&self) -> Result<Timestamp> {
+        self.0.read(sql!("SELECT estorno.clock(0)")).await?.one()?.take()
     }
 
     /// The rows of a user's own query, as text. It cannot write.

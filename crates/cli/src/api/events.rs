@@ -10,7 +10,8 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::{
     Answer,
-    extract::{Listing, Named, Page, Paging, Sent},
+    extract::{Named, Sent},
+    paging::{Listing, Page, Paging},
     problem::Problem,
 };
 use crate::operator::{

@@ -13,7 +13,8 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::{
     Answer,
-    extract::{Asked, Listing, Named, Page, Paging, Sent, within},
+    extract::{Asked, Named, Sent, within},
+    paging::{Listing, Page, Paging},
     problem::Problem,
 };
 use crate::{

@@ -9,7 +9,8 @@ use utoipa::IntoParams;
 
 use super::{
     Answer,
-    extract::{Listing, Page, Paging, Sent},
+    extract::Sent,
+    paging::{Listing, Page, Paging},
     problem::Problem,
 };
 use crate::operator::{

@@ -7,6 +7,7 @@ pub mod extract;
 pub mod flows;
 pub mod keys;
 mod node;
+pub mod paging;
 pub mod problem;
 mod repairs;
 mod replies;

@@ -15,7 +15,7 @@ use serde::Deserialize;
 
 use super::{
     Answer,
-    extract::{Listing, Page, Paging},
+    paging::{Listing, Page, Paging},
     problem::Problem,
 };
 

@@ -9,7 +9,8 @@ use utoipa::ToSchema;
 
 use super::{
     Answer,
-    extract::{Named, Page, Sent},
+    extract::{Named, Sent},
+    paging::Page,
 };
 use crate::operator::{
     Operator,

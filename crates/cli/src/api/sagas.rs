@@ -25,7 +25,7 @@ use utoipa::IntoParams;
 
 use super::{
     Answer,
-    extract::{Listing, Page, Paging},
+    paging::{Listing, Page, Paging},
     problem::Problem,
 };
 

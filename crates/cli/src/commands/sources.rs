@@ -1,6 +1,7 @@
 //! `estorno sources`, and capture's part of `status`.
 
-use estorno_store::{CaptureStatus, SourceStatus, size};
+use estorno_core::text::size;
+use estorno_store::{CaptureStatus, SourceStatus};
 
 use crate::{
     Options,

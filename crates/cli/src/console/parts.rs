@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use maud::{Markup, html};
 use serde::de::IgnoredAny;
 
-use crate::{api::extract::Page, output::age};
+use crate::{api::paging::Page, output::age};
 
 /// Of a payload, an input or an output. The API has the rest.
 const SHOWN_CHARS: usize = 64 << 10;

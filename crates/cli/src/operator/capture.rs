@@ -1,7 +1,7 @@
 //! The replication slot, and the application's own outbox tables.
 
-use estorno_core::config::Database;
-use estorno_store::{CaptureStatus, SourceStatus, size};
+use estorno_core::{config::Database, text::size};
+use estorno_store::{CaptureStatus, SourceStatus};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 

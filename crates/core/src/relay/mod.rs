@@ -15,7 +15,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 pub use dispatcher::Dispatcher;
 use jiff::Timestamp;
 
-use crate::{event::Event, text::stable_hash};
+use crate::{event::Event, received::Identity, text::stable_hash};
 
 /// Stored with each held event. Keys whose hashes collide only lose their parallelism.
 pub type LaneId = i64;
@@ -24,7 +24,7 @@ fn lane_of(event: &Event) -> LaneId {
     match &event.key {
         Some(key) => (stable_hash(key.as_bytes()) >> 1) as i64,
         // They may be of one key, so they stay in order among themselves.
-        None if event.defect.as_ref().is_some_and(|defect| defect.starts_with("`event_key`")) => 0,
+        None if Identity::found_no_key(event) => 0,
         None => -event.seq.abs() - 1,
     }
 }

@@ -2,8 +2,8 @@
 
 use std::{convert::Infallible, time::Duration};
 
-use estorno_core::wal::Gatherer;
-use estorno_store::{Barrier, Result, Stream, size};
+use estorno_core::{text::size, wal::Gatherer};
+use estorno_store::{Barrier, Result, Stream};
 use futures_util::FutureExt;
 use tokio::{
     task::unconstrained,

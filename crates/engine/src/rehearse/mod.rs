@@ -1,22 +1,24 @@
 //! Does to the user's own services what production one day will, and reads their state through the user's probes.
 
+mod consumer;
+mod endpoint;
 mod once;
 mod probes;
 mod rules;
 mod saga;
-mod single;
 
 use std::{
     sync::atomic::{AtomicU32, Ordering},
     time::Duration,
 };
 
+pub use consumer::Sample;
+pub use endpoint::KeyedEndpoint;
 use estorno_core::{environment::Environment, probe::State};
 use estorno_transport::HttpClient;
 pub use probes::Probes;
 pub use rules::Rule;
 use serde::Serialize;
-pub use single::{KeyedEndpoint, Sample};
 
 /// In the input, it becomes a number that is new for each trial.
 pub const PLACEHOLDER: &str = "{{ run }}";

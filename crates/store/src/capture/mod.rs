@@ -37,10 +37,6 @@ use crate::{
 /// How long one try waits for other sessions' transactions. Sources are not read meanwhile.
 const PATIENCE: Duration = Duration::from_secs(2);
 
-pub fn size(bytes: u64) -> String {
-    bytesize::ByteSize(bytes).to_string()
-}
-
 pub struct Capturer<'a> {
     store: Store,
     config: &'a Capture,

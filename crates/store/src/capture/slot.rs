@@ -2,10 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use estorno_core::text::size;
+
 use super::{
     CaptureStatus, Capturer, PATIENCE,
     publication::{PUBLICATION, Publication},
-    size,
     status::SLOT,
 };
 use crate::{

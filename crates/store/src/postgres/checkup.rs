@@ -1,6 +1,9 @@
 //! The server's settings and sessions, for `estorno doctor`.
 
-use estorno_core::checkup::{Finding, Grade, or_ok};
+use estorno_core::{
+    checkup::{Finding, Grade, or_ok},
+    text::size,
+};
 use jiff::Timestamp;
 
 use super::Postgres;
@@ -8,7 +11,6 @@ use crate::{
     Result,
     backend::Backend,
     capture::SLOT,
-    size,
     sql::{Row, Rows, sql},
 };
 

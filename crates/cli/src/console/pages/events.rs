@@ -9,11 +9,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{
-    api::{
-        events::EventQuery,
-        extract::{Asked, Listing},
-        problem::Problem,
-    },
+    api::{events::EventQuery, extract::Asked, paging::Listing, problem::Problem},
     console::{
         action::Action,
         frame::{Shown, View},

@@ -8,7 +8,7 @@ use maud::{Markup, html};
 use serde_json::json;
 
 use crate::{
-    api::{extract::Listing, flows::FlowQuery},
+    api::{flows::FlowQuery, paging::Listing},
     console::{
         action::{Action, note_field},
         diagram::{Line, Shape, draw},

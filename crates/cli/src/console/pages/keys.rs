@@ -8,7 +8,7 @@ use maud::html;
 use serde_json::json;
 
 use crate::{
-    api::{extract::Listing, keys::KeyQuery},
+    api::{keys::KeyQuery, paging::Listing},
     console::{
         action::Action,
         frame::{Shown, View},

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use axum::extract::State;
-use estorno_store::{SHARDS, SourceStatus, size};
+use estorno_core::text::size;
+use estorno_store::{SHARDS, SourceStatus};
 use maud::{Markup, html};
 
 use crate::{

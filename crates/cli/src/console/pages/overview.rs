@@ -128,7 +128,7 @@ fn tiles(Status { routes, sagas, flows, nodes, capture, .. }: &Status) -> Markup
     };
     let slot = capture.as_ref().and_then(|capture| capture.status.slot.as_ref());
     let slot = slot.map_or("polling".to_owned(), |slot| {
-        format!("the slot holds {}", estorno_store::size(slot.retained_wal))
+        format!("the slot holds {}", estorno_core::text::size(slot.retained_wal))
     });
     html! {
         .tiles {

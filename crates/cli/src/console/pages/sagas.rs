@@ -9,7 +9,7 @@ use maud::html;
 use serde_json::json;
 
 use crate::{
-    api::{extract::Listing, sagas::SagaQuery},
+    api::{paging::Listing, sagas::SagaQuery},
     console::{
         action::Action,
         frame::{Shown, View},
