@@ -124,6 +124,8 @@ async fn dispatch(Cli { options, command }: Cli) -> Outcome {
 }
 
 fn main() -> ExitCode {
+    // In milliseconds. With the default of 1,000, a busy route keeps a fifth more memory.
+    mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, 25);
     let cli = Cli::from_arg_matches(&command().get_matches()).unwrap_or_else(|error| error.exit());
     let runtime = tokio::runtime::Runtime::new().expect("the system should allow a few threads");
     let outcome = runtime.block_on(dispatch(cli));

@@ -72,6 +72,9 @@ fn spellings(secret: String) -> [String; 4] {
 
 /// In the forms in which a call carries them. A URL is an address, even where it is named like a secret.
 fn credentials_in(value: &str, is_secret: bool) -> Vec<String> {
+    if !is_secret && !value.contains(['@', '?']) {
+        return Vec::new();
+    }
     let Some(url) = Url::parse(value).ok().filter(Url::has_host) else {
         let after_scheme = value.split_once(' ').map(|(_, rest)| rest);
         return [value].into_iter().chain(after_scheme).filter(|_| is_secret).map(str::to_owned).collect();

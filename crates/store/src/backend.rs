@@ -124,7 +124,6 @@ pub(crate) const HELD_UPSERT: &str = "ON CONFLICT (route, position) DO UPDATE
     WHERE h.state <> 'discarded'";
 pub(crate) const HELD_COLUMNS: &str =
     "route, position, lane, seq, state, attempts, retry_at, error, replayed";
-pub(crate) const SAGA_COLUMNS: &str = "name, id, nonce, shard, definition, correlation_id, input, started_at, progress, state, stuck, wake_at, ended_at, takes_replies, waits_for";
 pub(crate) const OUTGOING_COLUMNS: &str = "id, topic, key, type, headers, correlation_id, payload";
 
 /// SQL: the event `o` is due for a replay on the route `r`.

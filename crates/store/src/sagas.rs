@@ -9,7 +9,6 @@ use serde_json::value::RawValue;
 
 use crate::{
     Result, Store, Token,
-    backend::SAGA_COLUMNS,
     sql::{Row, Rows, sql, to_json},
 };
 
@@ -20,6 +19,7 @@ pub const SHARDS: i64 = 16;
 const HISTORY_PARTS: usize = 300;
 /// Applied in one transition.
 const MAIL_BATCH: usize = 64;
+const SAGA_COLUMNS: &str = "name, id, nonce, shard, definition, correlation_id, input, started_at, progress, state, stuck, wake_at, ended_at, takes_replies, waits_for";
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, utoipa::ToSchema)]
 pub struct SagaKey {

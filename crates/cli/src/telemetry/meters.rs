@@ -11,7 +11,7 @@ use crate::operator::{Operator, concern::Subject, status::Status};
 const BUCKETS: [f64; 16] =
     [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1., 2.5, 10., 60., 300., 3600., 86400.];
 /// Samples pile up in memory between these.
-const UPKEEP_GAP: Duration = Duration::from_secs(1);
+const UPKEEP_GAP: Duration = Duration::from_millis(250);
 /// Below Prometheus's own default, so that a silent database shows as down.
 const PATIENCE: Duration = Duration::from_secs(8);
 

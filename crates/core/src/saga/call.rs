@@ -53,6 +53,7 @@ pub struct Invocation {
     pub step: String,
     pub step_id: String,
     pub phase: Phase,
+    pub in_doubt: bool,
     pub item: Option<Box<RawValue>>,
     pub outputs: Map<String, Json>,
     pub timeout: Duration,
@@ -96,7 +97,7 @@ impl Saga {
     ) -> Result<Call, Failed> {
         let endpoint = self.endpoint(place, phase);
         if endpoint.expressions().next().is_some() {
-            self.focus(scope.get_or_insert_with(|| self.scope()), place, phase);
+            self.focus(scope.get_or_insert_with(|| self.scope_for_calls(place.step)), place, phase);
         }
         let scope = || scope.as_ref().expect("an endpoint with an expression has a scope");
         let sent = &self.progress[place].made(phase).body;
@@ -195,6 +196,7 @@ impl Saga {
             step: step.name.clone(),
             step_id: self.step_id(call.place),
             phase: call.phase,
+            in_doubt: self.progress[call.place].doubt,
             item: self.progress[call.place].item.clone(),
             outputs,
             timeout: step.timeout,

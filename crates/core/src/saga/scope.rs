@@ -3,6 +3,7 @@
 use serde_json::{Map, Value as Json, json};
 
 use super::{
+    endpoint::Endpoint,
     machine::Saga,
     progress::{Phase, Place, StepProgress, StepState, to_value},
 };
@@ -16,12 +17,26 @@ fn output_of(step: &StepProgress) -> Option<Json> {
 
 impl Saga {
     pub(super) fn scope(&self) -> Scope {
-        let saga = json!({"name": self.run.name, "id": self.run.id});
-        Scope::new([
-            ("input", to_value(&self.run.input)),
-            ("steps", self.outputs(None).into()),
-            ("saga", saga),
-        ])
+        self.scope_of(|_| true)
+    }
+
+    /// Leaves out what no call of the step can name, since the input and the outputs may be large.
+    pub(super) fn scope_for_calls(&self, step: usize) -> Scope {
+        let endpoints =
+            [Phase::Action, Phase::Compensate].map(|phase| self.definition.steps[step].endpoint(phase));
+        let expressions = || endpoints.into_iter().flatten().flat_map(Endpoint::expressions);
+        self.scope_of(|name| expressions().any(|expression| expression.source().contains(name)))
+    }
+
+    fn scope_of(&self, is_wanted: impl Fn(&str) -> bool) -> Scope {
+        let values: [(_, &dyn Fn() -> Json); 3] = [
+            ("input", &|| to_value(&self.run.input)),
+            ("steps", &|| self.outputs(None).into()),
+            ("saga", &|| json!({"name": self.run.name, "id": self.run.id})),
+        ];
+        Scope::new(
+            values.into_iter().filter(|(name, _)| is_wanted(name)).map(|(name, value)| (name, value())),
+        )
     }
 
     /// Adds the names of one call.

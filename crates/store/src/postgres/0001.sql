@@ -480,6 +480,7 @@ END $$;
 
 -- Applies a group of transitions, and returns the nonces of those that took. It is a function so that its plans are
 -- kept. The settings hold them to the primary key, since they may be made while the table is empty.
+-- The arrays are unnested in a select list, because in FROM each would first be copied to a store of its own.
 CREATE FUNCTION estorno.write_sagas(
     names text[], ids text[], nonces text[], shards bigint[], definitions text[], correlation_ids text[], inputs text[],
     starts timestamptz[], progresses text[], states text[], stucks text[], wakes timestamptz[], ends timestamptz[],
@@ -496,9 +497,10 @@ BEGIN
             ended_at, takes_replies, waits_for
         ) SELECT name, id, nonce, shard, definition, correlation_id, input, started_at, progress, state, stuck, wake_at,
             ended_at, takes_replies, waits_for
-        FROM unnest(
-            names, ids, nonces, shards, definitions, correlation_ids, inputs, starts, progresses, states, stucks, wakes,
-            ends, take_replies, waits, versions, tokens
+        FROM (
+            SELECT unnest(names), unnest(ids), unnest(nonces), unnest(shards), unnest(definitions), unnest(correlation_ids),
+                unnest(inputs), unnest(starts), unnest(progresses), unnest(states), unnest(stucks), unnest(wakes),
+                unnest(ends), unnest(take_replies), unnest(waits), unnest(versions), unnest(tokens)
         ) c (
             name, id, nonce, shard, definition, correlation_id, input, started_at, progress, state, stuck, wake_at,
             ended_at, takes_replies, waits_for, version, token
@@ -510,12 +512,13 @@ BEGIN
         RETURN QUERY UPDATE estorno.sagas s SET progress = c.progress, state = c.state, stuck = c.stuck,
             wake_at = c.wake_at, ended_at = c.ended_at, version = c.version, definition = c.definition, shard = c.shard,
             takes_replies = c.takes_replies, waits_for = c.waits_for
-        FROM unnest(
-            names, ids, nonces, shards, definitions, progresses, states, stucks, wakes, ends, take_replies, waits,
-            versions, tokens
+        FROM (
+            SELECT unnest(names), unnest(ids), unnest(nonces), unnest(shards), unnest(definitions), unnest(progresses),
+                unnest(states), unnest(stucks), unnest(wakes), unnest(ends), unnest(take_replies), unnest(waits),
+                unnest(versions), unnest(tokens)
         ) c (name, id, nonce, shard, definition, progress, state, stuck, wake_at, ended_at, takes_replies, waits_for, version, token),
-        LATERAL (SELECT ctid, id FROM estorno.sagas WHERE name = c.name AND id >= c.id ORDER BY id LIMIT 1) stored
-        WHERE c.version > 0 AND c.token = ANY (held) AND stored.id = c.id AND s.ctid = stored.ctid
+        LATERAL (SELECT ctid FROM estorno.sagas WHERE name = c.name AND id BETWEEN c.id AND c.id ORDER BY id LIMIT 1) stored
+        WHERE c.version > 0 AND c.token = ANY (held) AND s.ctid = stored.ctid
             AND s.nonce = c.nonce AND s.version = c.version - 1
         RETURNING s.nonce;
     END IF;

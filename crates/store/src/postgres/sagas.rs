@@ -13,8 +13,7 @@ pub(super) fn write(postgres: &Postgres, writes: &[SagaWrite]) -> Statement {
     let texts = |get: fn(&StoredSaga) -> &str| Param::texts(writes.iter().map(|write| get(&write.saga)));
     let sagas = || writes.iter().map(|write| &*write.saga);
     let mut statement = sql!(
-        "WITH applied (nonce) AS MATERIALIZED (
-             SELECT estorno.write_sagas($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17))",
+        "SELECT estorno.write_sagas($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17)",
         texts(|saga| &saga.run.name),
         texts(|saga| &saga.run.id),
         texts(|saga| &saga.run.nonce),
@@ -39,8 +38,13 @@ pub(super) fn write(postgres: &Postgres, writes: &[SagaWrite]) -> Statement {
         keep_history(writes, &mut statement),
         emit(postgres, writes, &mut statement),
     ];
-    statement.sql.extend(parts.into_iter().flatten());
-    statement.sql += " SELECT nonce FROM applied";
+    let parts = String::from_iter(parts.into_iter().flatten());
+    if !parts.is_empty() {
+        statement.sql = format!(
+            "WITH applied (nonce) AS MATERIALIZED ({}){parts} SELECT nonce FROM applied",
+            statement.sql
+        );
+    }
     statement
 }
 

@@ -3,6 +3,7 @@
 use std::error::Error as _;
 
 use estorno_core::text::one_line;
+use futures_util::{StreamExt, TryStreamExt};
 use tokio_postgres::{
     Client,
     error::Severity,
@@ -16,12 +17,16 @@ use crate::{
 
 /// One round trip, with an unnamed statement.
 pub(super) async fn query(client: &Client, statement: &Statement) -> Result<Vec<Row>> {
-    let params: Vec<_> = statement.params.iter().map(typed).collect();
-    let rows = client.query_typed(&statement.sql, &params).await?;
-    let cells = |row: tokio_postgres::Row| {
-        (0..row.len()).map(|index| row.try_get(index)).collect::<std::result::Result<_, _>>()
+    let rows = client.query_typed_raw(&statement.sql, statement.params.iter().map(typed)).await?;
+    let decode = |row: tokio_postgres::Row| {
+        let mut cells = Vec::with_capacity(row.len());
+        for index in 0..row.len() {
+            cells.push(row.try_get(index)?);
+        }
+        Ok(Row::new(cells))
     };
-    rows.into_iter().map(|row| Ok(Row::new(cells(row)?))).collect()
+    // As they come, so that a page is not in memory twice.
+    rows.map(|row| decode(row?)).try_collect().await
 }
 
 fn typed(param: &Param) -> (&(dyn ToSql + Sync), Type) {

@@ -130,6 +130,11 @@ pub(super) fn query(connection: &Connection, statement: &Statement) -> Result<Ve
     Ok(rows.collect::<rusqlite::Result<_>>()?)
 }
 
+/// For SQL in SQLite's own spelling. Says whether it changed a row, which costs less than `RETURNING`.
+pub(super) fn execute(connection: &Connection, sql: &str, params: &[Param]) -> Result<bool> {
+    Ok(connection.prepare_cached(sql)?.execute(rusqlite::params_from_iter(params))? > 0)
+}
+
 pub(super) fn query_as_text(connection: &Connection, query: &str) -> Result<Vec<Vec<String>>> {
     let text = |value: ValueRef| match cell(value) {
         Cell::Int(value) => value.to_string(),

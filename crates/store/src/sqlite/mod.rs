@@ -195,7 +195,7 @@ impl Backend for Sqlite {
     }
 
     async fn write_sagas(&self, writes: &[SagaWrite]) -> Result<Vec<String>> {
-        let statements = writes.iter().flat_map(|write| sagas::write(self, write)).collect();
-        self.transact(statements).await?.into_iter().flatten().map(|mut row| row.take()).collect()
+        let transitions = writes.iter().map(|write| sagas::Transition::new(self, write)).collect();
+        self.connections.write(move |connection| sagas::apply(connection, transitions)).await
     }
 }

@@ -1,41 +1,112 @@
-//! A saga's transition, as statements of one transaction.
+//! A group of saga transitions, as one transaction.
 
-use super::Sqlite;
+use std::collections::HashSet;
+
+use rusqlite::Connection;
+
+use super::{
+    Sqlite,
+    connection::{execute, query},
+};
 use crate::{
-    SagaWrite,
-    backend::{Dialect, OUTGOING_COLUMNS, SAGA_COLUMNS, is_delivered},
-    sql::{Param, Statement, sql},
+    Result, SagaWrite, StoredSaga,
+    backend::{Dialect, OUTGOING_COLUMNS, is_delivered},
+    sql::{Param, Row, Rows, Statement, sql},
 };
 
-/// The saga's own row goes last, since the other statements look at it to see whether the write applies.
-pub(super) fn write(sqlite: &Sqlite, write: &SagaWrite) -> Vec<Statement> {
-    let (saga, run, fence) = (&write.saga, &write.saga.run, sqlite.fence("$1"));
-    let applies = match saga.version {
-        0 => format!(
-            "($1 IS NULL OR {fence}) AND NOT EXISTS (SELECT 1 FROM estorno.sagas WHERE name = $2 AND id = $3)"
-        ),
-        _ => format!(
-            "{fence} AND EXISTS (SELECT 1 FROM estorno.sagas WHERE name = $2 AND id = $3 AND nonce = $4 AND version = $5 - 1)"
-        ),
-    };
-    // A statement's own parameters start at $6.
-    let of_saga = |statement: Statement| {
-        let token = write.fence.map(|token| token.0);
-        let common = sql!("", token, run.name.as_str(), run.id.as_str(), run.nonce.as_str(), saga.version);
-        Statement { params: [common.params, statement.params].concat(), ..statement }
-    };
-    let mut statements = Vec::new();
+/// Made before the write lock is taken.
+pub(super) struct Transition {
+    nonce: String,
+    token: Option<i64>,
+    row: Vec<Param>,
+    /// Ways to write `row`. The transition applies if one of them does.
+    tries: &'static [&'static str],
+    effects: Vec<Statement>,
+}
+
+/// Returns the nonces of those that applied.
+pub(super) fn apply(connection: &Connection, transitions: Vec<Transition>) -> Result<Vec<String>> {
+    let held = HashSet::<i64>::from_iter(
+        query(connection, &sql!("SELECT token FROM estorno.leases"))?.decode(Row::take)?,
+    );
+    let mut applied = Vec::new();
+    for Transition { nonce, token, row, tries, effects } in transitions {
+        let is_fenced_out = token.is_some_and(|token| !held.contains(&token));
+        for sql in tries.iter().filter(|_| !is_fenced_out) {
+            if execute(connection, sql, &row)? {
+                effects.iter().try_for_each(|effect| query(connection, effect).map(drop))?;
+                applied.push(nonce);
+                break;
+            }
+        }
+    }
+    Ok(applied)
+}
+
+const INSERT: &str =
+    "INSERT INTO estorno_sagas (name, id, nonce, version, shard, definition, progress, state, stuck,
+        wake_at, ended_at, takes_replies, waits_for, correlation_id, input, started_at)
+    VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16) ON CONFLICT DO NOTHING";
+const UPDATE: &str =
+    "UPDATE estorno_sagas SET version = ?4, shard = ?5, definition = ?6, progress = ?7, state = ?8,
+        stuck = ?9, wake_at = ?10, ended_at = ?11, takes_replies = ?12, waits_for = ?13
+    WHERE name = ?1 AND id = ?2 AND nonce = ?3 AND version = ?4 - 1";
+/// SQLite rewrites the index entries of every column that is set, even to the value it has.
+const UPDATE_NO_INDEX: &str =
+    "UPDATE estorno_sagas SET version = ?4, definition = ?6, progress = ?7, ended_at = ?11
+    WHERE name = ?1 AND id = ?2 AND nonce = ?3 AND version = ?4 - 1
+        AND (shard, state, stuck, wake_at, takes_replies, waits_for) IS (?5, ?8, ?9, ?10, ?12, ?13)";
+
+impl Transition {
+    pub fn new(sqlite: &Sqlite, write: &SagaWrite) -> Self {
+        let (saga @ StoredSaga { run, progress, .. }, token) =
+            (&*write.saga, write.fence.map(|token| token.0));
+        let mut row = sql!(
+            "",
+            run.name.as_str(),
+            run.id.as_str(),
+            run.nonce.as_str(),
+            saga.version,
+            saga.shard,
+            saga.definition.as_str(),
+            saga.progress_json(),
+            progress.state.as_str(),
+            progress.stuck.as_deref(),
+            saga.wake_at,
+            saga.ended_at,
+            progress.takes_replies,
+            saga.waits_for
+        )
+        .params;
+        let tries: &[_] = match (saga.version, token, saga.ended_at) {
+            (0, ..) => {
+                row.extend([
+                    run.correlation_id.as_str().into(),
+                    run.input.get().into(),
+                    run.started_at.into(),
+                ]);
+                &[INSERT]
+            }
+            (_, None, _) => &[],
+            (_, _, Some(_)) => &[UPDATE],
+            _ => &[UPDATE_NO_INDEX, UPDATE],
+        };
+        Self { nonce: run.nonce.clone(), token, row, tries, effects: effects(sqlite, write) }
+    }
+}
+
+fn effects(sqlite: &Sqlite, write: &SagaWrite) -> Vec<Statement> {
+    let (saga, mut statements) = (&write.saga, Vec::new());
     for event in &write.events {
         if event.is_repeat {
             let is_delivered = is_delivered(sqlite);
             statements.push(sql!(
-                "DELETE FROM estorno.outbox AS o WHERE o.id = $6 AND {applies} AND {is_delivered}",
+                "DELETE FROM estorno.outbox AS o WHERE o.id = $1 AND {is_delivered}",
                 event.id.as_str()
             ));
         }
         statements.push(sql!(
-            "INSERT INTO estorno.outbox ({OUTGOING_COLUMNS}) SELECT $6, $7, $8, $9, $10, $11, $12 WHERE {applies}
-             ON CONFLICT DO NOTHING",
+            "INSERT INTO estorno.outbox ({OUTGOING_COLUMNS}) VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT DO NOTHING",
             event.id.as_str(),
             event.topic.as_str(),
             event.key.as_str(),
@@ -46,39 +117,17 @@ pub(super) fn write(sqlite: &Sqlite, write: &SagaWrite) -> Vec<Statement> {
         ));
     }
     if !write.taken_mail.is_empty() {
-        let (taken, seqs) = (sqlite.is_in("seq", "$6"), Param::ints(write.taken_mail.iter().copied()));
-        statements.push(sql!("DELETE FROM estorno.mail WHERE {taken} AND {applies}", seqs));
+        let (taken, seqs) = (sqlite.is_in("seq", "$1"), Param::ints(write.taken_mail.iter().copied()));
+        statements.push(sql!("DELETE FROM estorno.mail WHERE {taken}", seqs));
     }
     statements.extend(write.history_json().map(|entries| {
         sql!(
-            "INSERT INTO estorno.history (name, id, version, entries) SELECT $2, $3, $5, $6 WHERE {applies}",
+            "INSERT INTO estorno.history (name, id, version, entries) VALUES ($1, $2, $3, $4)",
+            saga.run.name.as_str(),
+            saga.run.id.as_str(),
+            saga.version,
             entries
         )
     }));
-    let mut own = sql!(
-        "UPDATE estorno.sagas SET version = $5, shard = $6, definition = $7, progress = $8, state = $9, stuck = $10,
-             wake_at = $11, ended_at = $12, takes_replies = $13, waits_for = $14
-         WHERE name = $2 AND id = $3 AND nonce = $4 AND version = $5 - 1 AND {fence} RETURNING nonce",
-        saga.shard,
-        saga.definition.as_str(),
-        saga.progress_json(),
-        saga.progress.state.as_str(),
-        saga.progress.stuck.as_deref(),
-        saga.wake_at,
-        saga.ended_at,
-        saga.progress.takes_replies,
-        saga.waits_for
-    );
-    if saga.version == 0 {
-        own.params.extend([
-            run.correlation_id.as_str().into(),
-            run.input.get().into(),
-            run.started_at.into(),
-        ]);
-        own.sql = format!(
-            "INSERT INTO estorno.sagas ({SAGA_COLUMNS})
-             SELECT $2, $3, $4, $6, $7, $15, $16, $17, $8, $9, $10, $11, $12, $13, $14 WHERE {applies} RETURNING nonce"
-        );
-    }
-    statements.into_iter().chain([own]).map(of_saga).collect()
+    statements
 }

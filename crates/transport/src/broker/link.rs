@@ -64,7 +64,8 @@ impl<C: Connection> Link<C> {
             State::Failed(at, cause) if *at >= asked => return Err(cause.clone()),
             _ => {}
         }
-        let connected = within(self.timeout, C::connect(&self.address)).await.map(Arc::new);
+        // Boxed, or every attempt would carry room for it.
+        let connected = Box::pin(within(self.timeout, C::connect(&self.address))).await.map(Arc::new);
         *state = connected.clone().map_or_else(|cause| State::Failed(Instant::now(), cause), State::Open);
         connected
     }
