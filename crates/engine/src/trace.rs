@@ -48,7 +48,7 @@ pub enum What {
         unhandled_by: Vec<String>,
     },
     Handled {
-        event: String,
+        event_id: String,
         consumer: String,
     },
     SagaStarted {
@@ -203,8 +203,10 @@ impl<'a> Search<'a> {
         let answers = self.ask_each(|number, store| async move {
             let mut moments = Vec::new();
             for handled in store.handlings(&filter.ids).await? {
-                moments
-                    .push((handled.at, What::Handled { event: handled.event, consumer: handled.consumer }));
+                moments.push((
+                    handled.at,
+                    What::Handled { event_id: handled.event, consumer: handled.consumer },
+                ));
             }
             for (_, saga) in sagas.iter().filter(|(service, _)| *service == number) {
                 moments.extend(story(&store, saga).await?);
@@ -236,7 +238,7 @@ impl<'a> Search<'a> {
             flows.extend(instances);
         }
         let handled = BTreeSet::from_iter(later.iter().filter_map(|moment| match &moment.what {
-            What::Handled { event, consumer } => Some((event, consumer, &moment.service)),
+            What::Handled { event_id, consumer } => Some((event_id, consumer, &moment.service)),
             _ => None,
         }));
         let written = self.events.into_iter().map(|((id, number), event)| {
@@ -270,7 +272,7 @@ impl<'a> Search<'a> {
         };
         timeline.sort_by_cached_key(|moment| match &moment.what {
             What::Written { event, .. } => (moment.at, 2 * depth(&event.id)),
-            What::Handled { event, .. } => (moment.at, 2 * depth(event) + 1),
+            What::Handled { event_id, .. } => (moment.at, 2 * depth(event_id) + 1),
             _ => (moment.at, usize::MAX),
         });
         Trace { timeline, flows, unknown: self.unknown.into_values().collect(), truncated: self.truncated }

@@ -24,13 +24,14 @@ use super::{
 use crate::operator::{Operator, status::Status};
 
 /// Whether the process is alive
-#[utoipa::path(get, path = "/healthz", tag = "node", responses((status = 200, description = "It is.", body = String)))]
+#[utoipa::path(get, path = "/healthz", operation_id = "get_health", tag = "node",
+    responses((status = 200, description = "It is.", body = String)))]
 pub async fn alive() -> &'static str {
     "ok\n"
 }
 
 /// Whether the node can take work
-#[utoipa::path(get, path = "/readyz", tag = "node", responses(
+#[utoipa::path(get, path = "/readyz", operation_id = "get_readiness", tag = "node", responses(
     (status = 200, description = "It can.", body = String),
     (status = 503, description = "Its database is unavailable, or it is stopping."),
 ))]
@@ -43,7 +44,8 @@ pub async fn ready(State(engine): State<Arc<Engine>>) -> Result<&'static str, Pr
 }
 
 /// Prometheus metrics
-#[utoipa::path(get, path = "/metrics", tag = "node", responses((status = 200, description = "In the text format.", body = String)))]
+#[utoipa::path(get, path = "/metrics", operation_id = "get_metrics", tag = "node",
+    responses((status = 200, description = "In the text format.", body = String)))]
 pub async fn metrics(State(app): State<App>) -> impl IntoResponse {
     (
         [(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")],
@@ -52,7 +54,8 @@ pub async fn metrics(State(app): State<App>) -> impl IntoResponse {
 }
 
 /// Where everything stands
-#[utoipa::path(get, path = "/v1/status", tag = "node", responses((status = 200, description = "As `estorno status --json`.", body = Status)))]
+#[utoipa::path(get, path = "/v1/status", operation_id = "get_status", tag = "node",
+    responses((status = 200, description = "As `estorno status --json`.", body = Status)))]
 pub async fn status(State(operator): State<Arc<Operator>>) -> Answer<Status> {
     Ok(Json(operator.status().await?))
 }
@@ -72,7 +75,8 @@ pub struct Lead {
 }
 
 /// One timeline across services
-#[utoipa::path(get, path = "/v1/trace", tag = "events", params(Lead), responses((status = 200, description = "It is empty if nothing has the id.", body = Trace)))]
+#[utoipa::path(get, path = "/v1/trace", operation_id = "get_trace", tag = "events", params(Lead),
+    responses((status = 200, description = "It is empty if nothing has the id.", body = Trace)))]
 pub async fn trace(
     State(operator): State<Arc<Operator>>,
     Asked(Lead { id, by, limit }): Asked<Lead>,

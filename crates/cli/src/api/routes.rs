@@ -9,7 +9,7 @@ use utoipa::ToSchema;
 
 use super::{
     Answer,
-    extract::{Named, Sent},
+    extract::{Asked, Named, Sent},
     paging::Page,
 };
 use crate::operator::{
@@ -32,10 +32,15 @@ pub struct NewName {
     name: String,
 }
 
+/// Refuses a filter, which would otherwise seem to have worked.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NoFilter {}
+
 /// List routes
 #[utoipa::path(get, path = "/v1/routes", operation_id = "list_routes", tag = "routes",
     responses((status = 200, description = "All of them, in one page.", body = Page<RouteReport>)))]
-pub async fn list(State(operator): State<Arc<Operator>>) -> Answer<Page<RouteReport>> {
+pub async fn list(State(operator): State<Arc<Operator>>, _: Asked<NoFilter>) -> Answer<Page<RouteReport>> {
     Ok(Json(operator.routes().await?.into()))
 }
 
@@ -72,12 +77,15 @@ pub async fn rename(
 /// List the application's own outbox tables
 #[utoipa::path(get, path = "/v1/sources", operation_id = "list_sources", tag = "routes",
     responses((status = 200, description = "All of them, in one page.", body = Page<SourceStatus>)))]
-pub async fn sources(State(operator): State<Arc<Operator>>) -> Answer<Page<SourceStatus>> {
+pub async fn sources(
+    State(operator): State<Arc<Operator>>,
+    _: Asked<NoFilter>,
+) -> Answer<Page<SourceStatus>> {
     Ok(Json(operator.capture().await?.map(|capture| capture.sources).unwrap_or_default().into()))
 }
 
 /// Accept a source's gap, or forget it
-#[utoipa::path(post, path = "/v1/sources/{table}/{change}", tag = "routes",
+#[utoipa::path(post, path = "/v1/sources/{table}/{change}", operation_id = "change_source", tag = "routes",
     params(("table" = String, Path), ("change" = inline(SourceChange), Path)),
     responses((status = 200, description = "Done.", body = SourceChanged), (status = 409, description = "It has no gap, or is still configured.")))]
 pub async fn change_source(

@@ -52,7 +52,7 @@ pub(super) fn describe(id: &str, trace: &Trace) -> String {
                     [String::new(), String::new(), format!("└ NOT handled by {name}"), String::new()]
                 }));
             }
-            What::Handled { event, consumer } => {
+            What::Handled { event_id: event, consumer } => {
                 let took = events
                     .get(event)
                     .map(|event| format!(", after {}", duration(until(*at, event.created_at))));

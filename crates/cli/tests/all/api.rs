@@ -29,6 +29,7 @@ async fn a_bad_request_gets_a_problem_that_names_the_cause(database: Database) {
     node.put("order/1", " ".repeat(2 << 20)).await.assert_problem(413, "over the limit");
     node.put("order/1?wait=soon", "{}").await.assert_problem(400, "`wait` is not a duration");
     node.put("order/1?wait=1h", "{}").await.assert_problem(400, "at most");
+    node.get("/v1/routes?state=down").await.assert_problem(400, "unknown field `state`");
     node.put("order/a%00b", "{}").await.assert_problem(400, "control characters");
     node.put(&format!("order/{}", "x".repeat(256)), "{}").await.assert_problem(400, "255 bytes");
     node.put("ordre/1", "{}").await.assert_problem(404, "did you mean `order`");

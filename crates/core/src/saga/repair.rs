@@ -115,7 +115,9 @@ impl Saga {
             step.clear_trouble();
             (step.calling, step.called_at, step.until, step.doubt) = (None, None, None, false);
             match resolution {
-                Resolution::Done => (step.state, step.output) = (StepState::Done, output.clone()),
+                Resolution::Done => {
+                    (step.state, step.output, step.error) = (StepState::Done, output.clone(), None)
+                }
                 Resolution::Refused => step.state = StepState::Refused,
                 Resolution::Compensated => step.state = StepState::Compensated,
             }

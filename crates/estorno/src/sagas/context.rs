@@ -20,10 +20,12 @@ pub struct Context<I> {
 
 impl<I: DeserializeOwned> Context<I> {
     pub(super) fn new(
-        Invocation { run, step, step_id, phase, item, outputs, .. }: Invocation,
+        Invocation { run, step, step_id, phase, in_doubt, item, outputs, .. }: Invocation,
     ) -> Result<Self, StepError> {
         let input = serde_json::from_str(run.input.get()).map_err(|error| {
-            StepError::refused(format!("the input is not what the function takes: {error}"))
+            let cause = format!("the input is not what the function takes: {error}");
+            // An earlier version of the function may have read it, and a refusal could clear that doubt.
+            if in_doubt { StepError::failed(cause) } else { StepError::refused(cause) }
         })?;
         let phase = if phase == saga::Phase::Action { Phase::Action } else { Phase::Compensate };
         let call = SagaCall {
@@ -94,6 +96,10 @@ impl Answer {
     /// What a step's function returns for this answer of [`guard_step`](crate::guard_step).
     pub fn into_result<O: DeserializeOwned>(self) -> Result<O, StepError> {
         match self.status {
+            // The guard's answer where there is nothing to undo, which must be readable as `()`.
+            200..300 if self.body == "{}" => {
+                Ok(serde_json::from_str("{}").or_else(|_| O::deserialize(Value::Null))?)
+            }
             200..300 => Ok(serde_json::from_str(&self.body)?),
             _ => Err(StepError::refused(self.body)),
         }

@@ -46,7 +46,7 @@ impl<I> Step<I, serde_json::Value> {
 }
 
 impl<I: DeserializeOwned + 'static, O: Serialize + DeserializeOwned + 'static> Step<I, O> {
-    /// An input that is not an `I` refuses the step.
+    /// An input that is not an `I` refuses the step. If an earlier attempt is in doubt, it fails this one instead.
     pub fn new<F>(name: &str, action: impl Fn(Context<I>) -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = Result<O, StepError>> + Send + 'static,

@@ -92,7 +92,7 @@ fn tell(moment: &Moment, timeline: &[Moment], is_own: bool) -> (&'static str, Ma
                 @for consumer in unhandled_by { span.why { span.badge.bad { "not handled" } " by " (consumer) } }
             },
         ),
-        What::Handled { event, consumer } => {
+        What::Handled { event_id: event, consumer } => {
             let kind = timeline
                 .iter()
                 .filter_map(Moment::written)
