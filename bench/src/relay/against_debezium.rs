@@ -13,7 +13,6 @@ use super::{
 use crate::{figures::Latency, site::Site};
 
 const BACKLOG: usize = 1_000_000;
-const WARM_UP: usize = 300_000;
 const RATE: usize = 1000;
 const CASES: [(&str, Table, &str); 3] = [
     ("Estorno, polling", Table::Estornos, "poll"),
@@ -27,16 +26,20 @@ async fn fill(sink: &Sink, site: &Site, table: Table, events: usize) -> String {
     topic
 }
 
-async fn warm_debezium(sink: &Sink, tuning: &[(&str, &str)]) -> Debezium {
+async fn warm_debezium(sink: &Sink, tuning: &[(&str, &str)], events: usize) -> Debezium {
     let debezium = Debezium::start(tuning).await;
-    let topic = fill(sink, &debezium.site, Table::Debeziums, WARM_UP).await;
-    sink.until_it_has(&topic, WARM_UP).await;
+    let topic = fill(sink, &debezium.site, Table::Debeziums, events).await;
+    sink.until_it_has(&topic, events).await;
     debezium
 }
 
 pub async fn drain() {
     let sink = Sink::start_kafka().await;
-    let debezium = warm_debezium(&sink, FOR_THROUGHPUT).await;
+    // Kafka speeds up over its first million events of each shape, so each side sends as many before either is timed.
+    let site = site_for(&sink, Table::Estornos, "poll").await;
+    drain_backlog(&site, 1, &sink, &fill(&sink, &site, Table::Estornos, BACKLOG).await, BACKLOG).await;
+    drop(site);
+    let debezium = warm_debezium(&sink, FOR_THROUGHPUT, BACKLOG).await;
     debezium.stop().await;
     let topic = fill(&sink, &debezium.site, Table::Debeziums, BACKLOG).await;
     debezium.resume().await;
@@ -68,7 +71,7 @@ async fn commit_to_arrival(sink: &Sink, site: &Site, table: Table) -> Latency {
 
 pub async fn latency() {
     let sink = Sink::start_kafka().await;
-    let debezium = warm_debezium(&sink, FOR_LATENCY).await;
+    let debezium = warm_debezium(&sink, FOR_LATENCY, 300_000).await;
     // Kafka's own code for single events must be warm too, or the first case would pay for it.
     commit_to_arrival(&sink, &debezium.site, Table::Debeziums).await;
     let theirs = commit_to_arrival(&sink, &debezium.site, Table::Debeziums).await;

@@ -58,7 +58,7 @@ pub async fn shapes() {
         fill_and_drain(&sink, &sites[sites.len() - 1], stored, KEYS).await;
     }
     let [less, more] =
-        in_turns(3, async |case| fill_and_drain(&sink, &sites[case], EVENTS, KEYS).await.0).await;
+        in_turns(7, async |case| fill_and_drain(&sink, &sites[case], EVENTS, KEYS).await.0).await;
     println!(
         "| 300,000 stored | {less:.0} | |\n| 3,000,000 stored | {more:.0}, or {:.2} of that | |",
         more / less
@@ -83,7 +83,7 @@ pub async fn open_transaction() {
     };
     let latencies: [_; 2] = tokio::join!(five_minutes(0), five_minutes(1)).into();
     let paces: [_; 2] =
-        in_turns(3, async |case| fill_and_drain(&sink, &sites[case], EVENTS, KEYS).await.0).await;
+        in_turns(7, async |case| fill_and_drain(&sink, &sites[case], EVENTS, KEYS).await.0).await;
     open.commit().await.unwrap();
     drain_backlog(&sites[1], 1, &sink, &late_topic, 1).await;
     println!("| Case | Events/s | Ratio | p50 and p99 in the fifth minute |");
