@@ -123,11 +123,21 @@ async fn dispatch(Cli { options, command }: Cli) -> Outcome {
     }
 }
 
+fn runtime() -> tokio::runtime::Runtime {
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    if std::env::var_os("TOKIO_WORKER_THREADS").is_none() {
+        // One core is left for the threads of Kafka's client and of SQLite, and for a database on the same host.
+        builder
+            .worker_threads(std::thread::available_parallelism().map_or(1, |cores| (cores.get() - 1).max(1)));
+    }
+    builder.enable_all().build().expect("the system should allow a few threads")
+}
+
 fn main() -> ExitCode {
     // In milliseconds. With the default of 1,000, a busy route keeps a fifth more memory.
     mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, 25);
     let cli = Cli::from_arg_matches(&command().get_matches()).unwrap_or_else(|error| error.exit());
-    let runtime = tokio::runtime::Runtime::new().expect("the system should allow a few threads");
+    let runtime = runtime();
     let outcome = runtime.block_on(dispatch(cli));
     // A write to a full pipe must not keep the process alive.
     runtime.shutdown_timeout(std::time::Duration::from_secs(1));

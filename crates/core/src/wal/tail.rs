@@ -10,7 +10,7 @@ use crate::{event::Event, relay::Room};
 
 /// A slice must fit in one of a route's pages.
 const SLICE: Room = Room { events: 2048, bytes: 4 << 20 };
-const TAIL_BYTES: usize = 8 << 20;
+const TAIL_BYTES: usize = SLICE.bytes;
 const TAIL_SLICES: usize = 1024;
 
 /// Every event that `to` sees and `from` does not, with its transaction, in order of `seq`.

@@ -398,7 +398,8 @@ CREATE TABLE estorno.sagas (
     -- A hash of the participant that has no room for its next call.
     waits_for      bigint,
     PRIMARY KEY (name, id)
-) WITH (fillfactor = 80);
+-- A row about doubles as its saga runs, and an update that stays in its page touches no index.
+) WITH (fillfactor = 50);
 CREATE INDEX sagas_wake_at ON estorno.sagas (wake_at) WHERE wake_at IS NOT NULL;
 -- For lists, counts and retention.
 CREATE INDEX sagas_state ON estorno.sagas (state, name, started_at);

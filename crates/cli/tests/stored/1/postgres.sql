@@ -339,9 +339,10 @@ BEGIN
             ended_at, takes_replies, waits_for
         ) SELECT name, id, nonce, shard, definition, correlation_id, input, started_at, progress, state, stuck, wake_at,
             ended_at, takes_replies, waits_for
-        FROM unnest(
-            names, ids, nonces, shards, definitions, correlation_ids, inputs, starts, progresses, states, stucks, wakes,
-            ends, take_replies, waits, versions, tokens
+        FROM (
+            SELECT unnest(names), unnest(ids), unnest(nonces), unnest(shards), unnest(definitions), unnest(correlation_ids),
+                unnest(inputs), unnest(starts), unnest(progresses), unnest(states), unnest(stucks), unnest(wakes),
+                unnest(ends), unnest(take_replies), unnest(waits), unnest(versions), unnest(tokens)
         ) c (
             name, id, nonce, shard, definition, correlation_id, input, started_at, progress, state, stuck, wake_at,
             ended_at, takes_replies, waits_for, version, token
@@ -353,12 +354,13 @@ BEGIN
         RETURN QUERY UPDATE estorno.sagas s SET progress = c.progress, state = c.state, stuck = c.stuck,
             wake_at = c.wake_at, ended_at = c.ended_at, version = c.version, definition = c.definition, shard = c.shard,
             takes_replies = c.takes_replies, waits_for = c.waits_for
-        FROM unnest(
-            names, ids, nonces, shards, definitions, progresses, states, stucks, wakes, ends, take_replies, waits,
-            versions, tokens
+        FROM (
+            SELECT unnest(names), unnest(ids), unnest(nonces), unnest(shards), unnest(definitions), unnest(progresses),
+                unnest(states), unnest(stucks), unnest(wakes), unnest(ends), unnest(take_replies), unnest(waits),
+                unnest(versions), unnest(tokens)
         ) c (name, id, nonce, shard, definition, progress, state, stuck, wake_at, ended_at, takes_replies, waits_for, version, token),
-        LATERAL (SELECT ctid, id FROM estorno.sagas WHERE name = c.name AND id >= c.id ORDER BY id LIMIT 1) stored
-        WHERE c.version > 0 AND c.token = ANY (held) AND stored.id = c.id AND s.ctid = stored.ctid
+        LATERAL (SELECT ctid FROM estorno.sagas WHERE name = c.name AND id BETWEEN c.id AND c.id ORDER BY id LIMIT 1) stored
+        WHERE c.version > 0 AND c.token = ANY (held) AND s.ctid = stored.ctid
             AND s.nonce = c.nonce AND s.version = c.version - 1
         RETURNING s.nonce;
     END IF;
@@ -688,7 +690,7 @@ CREATE TABLE estorno.sagas (
     takes_replies boolean DEFAULT false NOT NULL,
     waits_for bigint
 )
-WITH (fillfactor='80');
+WITH (fillfactor='50');
 
 
 --
@@ -820,7 +822,7 @@ COPY estorno.definitions (hash, toml) FROM stdin;
 --
 
 COPY estorno.flows (correlation_id, flow, state, start_event, key, started_at, deadline_at, ended_at, look_at, seen, note) FROM stdin;
-delivered	order	open	delivered	1	2026-12-27 13:55:46.402726+00	2109-02-15 13:55:46.402726+00	\N	2026-12-27 13:55:47.161057+00	{"Placed":"2026-12-27T13:55:46.402726Z"}	\N
+delivered	order	open	delivered	1	2026-12-29 03:30:22.428484+00	2109-02-17 03:30:22.428484+00	\N	2026-12-29 03:30:23.167084+00	{"Placed":"2026-12-29T03:30:22.428484Z"}	\N
 \.
 
 
@@ -847,7 +849,7 @@ COPY estorno.history (name, id, version, entries) FROM stdin;
 --
 
 COPY estorno.idempotency (key, scope, fingerprint, created_at, status, headers, body, body_bytes, claim, node, running_until, request, error) FROM stdin;
-k	proxy:1:d9Av4hrJ49ZxlJkpyaPUDJv_qvh7WllzBBVxuOH4G8w	IyClveeq-JVQ6aoT_NmhShWiJ04t52Z3O3e-MJx1MbU	2026-12-27 13:55:46.676374+00	200	[["content-type","text/plain; charset=utf-8"],["date","Sun, 27 Dec 2026 13:55:46 GMT"]]	\N	\\x7b226964223a202263685f31227d	35866123141193182	082360d6-a0be-4e2d-8e5a-76f655e39871	\N	POST /pay	\N
+k	proxy:1:d9Av4hrJ49ZxlJkpyaPUDJv_qvh7WllzBBVxuOH4G8w	IyClveeq-JVQ6aoT_NmhShWiJ04t52Z3O3e-MJx1MbU	2026-12-29 03:30:22.717502+00	200	[["content-type","text/plain; charset=utf-8"],["date","Tue, 29 Dec 2026 03:30:22 GMT"]]	\N	\\x7b226964223a202263685f31227d	8512759451221937739	c27ae9cd-ee79-4d58-89ea-b234c81aa4af	\N	POST /pay	\N
 \.
 
 
@@ -864,7 +866,7 @@ COPY estorno.imports (source, row_id, event_id) FROM stdin;
 --
 
 COPY estorno.inbox (consumer, message_id, processed_at) FROM stdin;
-billing	handled	2026-12-27 13:55:46.401845+00
+billing	handled	2026-12-29 03:30:22.427583+00
 \.
 
 
@@ -873,26 +875,26 @@ billing	handled	2026-12-27 13:55:46.401845+00
 --
 
 COPY estorno.leases (name, node, token) FROM stdin;
-flow:order	082360d6-a0be-4e2d-8e5a-76f655e39871/e75de113-2824-430c-ae59-02c80424c9bc	8806928919368976807
-janitor	082360d6-a0be-4e2d-8e5a-76f655e39871/e75de113-2824-430c-ae59-02c80424c9bc	3638155537259625917
-route:billing	082360d6-a0be-4e2d-8e5a-76f655e39871/e75de113-2824-430c-ae59-02c80424c9bc	-6159426660639966141
-route:paused	082360d6-a0be-4e2d-8e5a-76f655e39871/e75de113-2824-430c-ae59-02c80424c9bc	2279293193763298396
-sagas:0	082360d6-a0be-4e2d-8e5a-76f655e39871/e75de113-2824-430c-ae59-02c80424c9bc	-2992073940601351956
-sagas:1	082360d6-a0be-4e2d-8e5a-76f655e39871/e75de113-2824-430c-ae59-02c80424c9bc	538523578273558475
-sagas:10	082360d6-a0be-4e2d-8e5a-76f655e39871/e75de113-2824-430c-ae59-02c80424c9bc	8193917058707341253
-sagas:11	082360d6-a0be-4e2d-8e5a-76f655e39871/e75de113-2824-430c-ae59-02c80424c9bc	-272841847034252648
-sagas:12	082360d6-a0be-4e2d-8e5a-76f655e39871/e75de113-2824-430c-ae59-02c80424c9bc	8490102041632772363
-sagas:13	082360d6-a0be-4e2d-8e5a-76f655e39871/e75de113-2824-430c-ae59-02c80424c9bc	-3545286956967893232
-sagas:14	082360d6-a0be-4e2d-8e5a-76f655e39871/e75de113-2824-430c-ae59-02c80424c9bc	3053874223275145983
-sagas:15	082360d6-a0be-4e2d-8e5a-76f655e39871/e75de113-2824-430c-ae59-02c80424c9bc	720024934354966320
-sagas:2	082360d6-a0be-4e2d-8e5a-76f655e39871/e75de113-2824-430c-ae59-02c80424c9bc	1743488135022339180
-sagas:3	082360d6-a0be-4e2d-8e5a-76f655e39871/e75de113-2824-430c-ae59-02c80424c9bc	1764374003190752527
-sagas:4	082360d6-a0be-4e2d-8e5a-76f655e39871/e75de113-2824-430c-ae59-02c80424c9bc	-73496994830992274
-sagas:5	082360d6-a0be-4e2d-8e5a-76f655e39871/e75de113-2824-430c-ae59-02c80424c9bc	7827007869191112376
-sagas:6	082360d6-a0be-4e2d-8e5a-76f655e39871/e75de113-2824-430c-ae59-02c80424c9bc	1482488393102595418
-sagas:7	082360d6-a0be-4e2d-8e5a-76f655e39871/e75de113-2824-430c-ae59-02c80424c9bc	-3912566222382773464
-sagas:8	082360d6-a0be-4e2d-8e5a-76f655e39871/e75de113-2824-430c-ae59-02c80424c9bc	-8768162931948173877
-sagas:9	082360d6-a0be-4e2d-8e5a-76f655e39871/e75de113-2824-430c-ae59-02c80424c9bc	-7527073199238343969
+flow:order	c27ae9cd-ee79-4d58-89ea-b234c81aa4af/7af29c46-dc44-434a-8a47-676fc51d9a7c	-4140440176417637167
+janitor	c27ae9cd-ee79-4d58-89ea-b234c81aa4af/7af29c46-dc44-434a-8a47-676fc51d9a7c	-9148779687863926780
+route:billing	c27ae9cd-ee79-4d58-89ea-b234c81aa4af/7af29c46-dc44-434a-8a47-676fc51d9a7c	-5324349058541106092
+route:paused	c27ae9cd-ee79-4d58-89ea-b234c81aa4af/7af29c46-dc44-434a-8a47-676fc51d9a7c	-538462813849168638
+sagas:0	c27ae9cd-ee79-4d58-89ea-b234c81aa4af/7af29c46-dc44-434a-8a47-676fc51d9a7c	9052017952717602047
+sagas:1	c27ae9cd-ee79-4d58-89ea-b234c81aa4af/7af29c46-dc44-434a-8a47-676fc51d9a7c	1356975658664139309
+sagas:10	c27ae9cd-ee79-4d58-89ea-b234c81aa4af/7af29c46-dc44-434a-8a47-676fc51d9a7c	7220795371124543932
+sagas:11	c27ae9cd-ee79-4d58-89ea-b234c81aa4af/7af29c46-dc44-434a-8a47-676fc51d9a7c	6418047787599482582
+sagas:12	c27ae9cd-ee79-4d58-89ea-b234c81aa4af/7af29c46-dc44-434a-8a47-676fc51d9a7c	620997286699249757
+sagas:13	c27ae9cd-ee79-4d58-89ea-b234c81aa4af/7af29c46-dc44-434a-8a47-676fc51d9a7c	-347404491254894751
+sagas:14	c27ae9cd-ee79-4d58-89ea-b234c81aa4af/7af29c46-dc44-434a-8a47-676fc51d9a7c	9137503185112799050
+sagas:15	c27ae9cd-ee79-4d58-89ea-b234c81aa4af/7af29c46-dc44-434a-8a47-676fc51d9a7c	4354251405444327869
+sagas:2	c27ae9cd-ee79-4d58-89ea-b234c81aa4af/7af29c46-dc44-434a-8a47-676fc51d9a7c	-3583350717120168842
+sagas:3	c27ae9cd-ee79-4d58-89ea-b234c81aa4af/7af29c46-dc44-434a-8a47-676fc51d9a7c	8207994538573415881
+sagas:4	c27ae9cd-ee79-4d58-89ea-b234c81aa4af/7af29c46-dc44-434a-8a47-676fc51d9a7c	-3611824511128199943
+sagas:5	c27ae9cd-ee79-4d58-89ea-b234c81aa4af/7af29c46-dc44-434a-8a47-676fc51d9a7c	3628115353815617065
+sagas:6	c27ae9cd-ee79-4d58-89ea-b234c81aa4af/7af29c46-dc44-434a-8a47-676fc51d9a7c	-801638217054700032
+sagas:7	c27ae9cd-ee79-4d58-89ea-b234c81aa4af/7af29c46-dc44-434a-8a47-676fc51d9a7c	-4521272964729528752
+sagas:8	c27ae9cd-ee79-4d58-89ea-b234c81aa4af/7af29c46-dc44-434a-8a47-676fc51d9a7c	6170998614740811861
+sagas:9	c27ae9cd-ee79-4d58-89ea-b234c81aa4af/7af29c46-dc44-434a-8a47-676fc51d9a7c	-7565000862804596759
 \.
 
 
@@ -901,7 +903,7 @@ sagas:9	082360d6-a0be-4e2d-8e5a-76f655e39871/e75de113-2824-430c-ae59-02c80424c9b
 --
 
 COPY estorno.mail (seq, name, id, body) FROM stdin;
-1	order	signalled	{"id":"e2bdad39cf4c25a1","sent_at":"2026-12-27T13:55:47.061434154Z","note":null,"content":{"signal":{"name":"reviewed","body":{}}}}
+1	order	signalled	{"id":"a4032585c8a520e1","sent_at":"2026-12-29T03:30:23.142700129Z","note":null,"content":{"signal":{"name":"reviewed","body":{}}}}
 \.
 
 
@@ -910,7 +912,7 @@ COPY estorno.mail (seq, name, id, body) FROM stdin;
 --
 
 COPY estorno.migrations (version, applied_at) FROM stdin;
-1	2026-12-27 13:55:46.048299+00
+1	2026-12-29 03:30:21.652252+00
 \.
 
 
@@ -919,7 +921,7 @@ COPY estorno.migrations (version, applied_at) FROM stdin;
 --
 
 COPY estorno.nodes (id, offer, expires_at) FROM stdin;
-082360d6-a0be-4e2d-8e5a-76f655e39871/e75de113-2824-430c-ae59-02c80424c9bc	{"name":"vm:30599","started_at":"2026-12-27T13:55:46.237624088Z","leases":{"flow:order":5251286032304376165,"janitor":0,"route:billing":16052039986826855636,"route:paused":4198554796878618469,"sagas:0":0,"sagas:1":0,"sagas:10":0,"sagas:11":0,"sagas:12":0,"sagas:13":0,"sagas:14":0,"sagas:15":0,"sagas:2":0,"sagas:3":0,"sagas:4":0,"sagas:5":0,"sagas:6":0,"sagas:7":0,"sagas:8":0,"sagas:9":0},"abilities":["SHOP","saga:order"]}	2026-12-27 13:55:48.612291+00
+c27ae9cd-ee79-4d58-89ea-b234c81aa4af/7af29c46-dc44-434a-8a47-676fc51d9a7c	{"name":"vm:3447","started_at":"2026-12-29T03:30:22.11255477Z","leases":{"flow:order":5251286032304376165,"janitor":0,"route:billing":16052039986826855636,"route:paused":4198554796878618469,"sagas:0":0,"sagas:1":0,"sagas:10":0,"sagas:11":0,"sagas:12":0,"sagas:13":0,"sagas:14":0,"sagas:15":0,"sagas:2":0,"sagas:3":0,"sagas:4":0,"sagas:5":0,"sagas:6":0,"sagas:7":0,"sagas:8":0,"sagas:9":0},"abilities":["SHOP","saga:order"]}	2026-12-29 03:30:24.596919+00
 \.
 
 
@@ -928,8 +930,8 @@ COPY estorno.nodes (id, offer, expires_at) FROM stdin;
 --
 
 COPY estorno.origin (id, writer, era) FROM stdin;
-4d41bb13-70c4-4b7b-beeb-b46b249dab56	726	fd0c66d5-a6e5-47e6-9601-1eeb980f109e
-f2446be1-7233-4caf-8602-e33be10e0be2	727	fd0c66d5-a6e5-47e6-9601-1eeb980f109e
+25ad0557-7356-4497-a97f-a134a7944696	726	6d7dd352-61c3-4b94-ae00-959c273668e0
+1b873ff0-0a5a-4f09-8012-896316dbfd45	727	6d7dd352-61c3-4b94-ae00-959c273668e0
 \.
 
 
@@ -938,11 +940,11 @@ f2446be1-7233-4caf-8602-e33be10e0be2	727	fd0c66d5-a6e5-47e6-9601-1eeb980f109e
 --
 
 COPY estorno.outbox (seq, txid, created_at, id, topic, key, type, content_type, headers, correlation_id, causation_id, payload, payload_bytes) FROM stdin;
-1	757	2026-12-27 13:55:46.402726+00	delivered	orders	1	Placed	application/json	\N	\N	\N	\N	\N
-2	758	2026-12-27 13:55:46.404723+00	parked	orders	2	\N	application/json	\N	\N	\N	parked	\N
-3	760	2026-12-27 13:55:46.4073+00	waiting	orders	2	\N	application/json	\N	\N	\N	waiting	\N
-4	795	2026-12-27 13:55:47.023388+00	pending	orders	2	\N	application/json	\N	\N	\N	pending	\N
-5	796	2026-12-27 13:55:47.024229+00	binary	files	\N	\N	application/json	{"tenant": "7"}	\N	\N	\N	\\x00ff
+1	757	2026-12-29 03:30:22.428484+00	delivered	orders	1	Placed	application/json	\N	\N	\N	\N	\N
+2	759	2026-12-29 03:30:22.444551+00	parked	orders	2	\N	application/json	\N	\N	\N	parked	\N
+3	761	2026-12-29 03:30:22.448773+00	waiting	orders	2	\N	application/json	\N	\N	\N	waiting	\N
+4	795	2026-12-29 03:30:23.100579+00	pending	orders	2	\N	application/json	\N	\N	\N	pending	\N
+5	796	2026-12-29 03:30:23.104509+00	binary	files	\N	\N	application/json	{"tenant": "7"}	\N	\N	\N	\\x00ff
 \.
 
 
@@ -967,9 +969,9 @@ COPY estorno.replays (route, seq) FROM stdin;
 --
 
 COPY estorno.routes (id, name, topics, patterns, broker_group, backlog, delivered, start_at, start_mark, paused, error, revision, version, done_snapshot, open_snapshot, last_seq, seq_at_commit, time_at_commit, era, former_patterns, former_mark) FROM stdin;
-2	paused	["files"]	{files}	\N	0	0	\N	1:1:	t	\N	1	3	1:1:	1:1:	0	1	2026-12-27 13:55:46.406201+00	fd0c66d5-a6e5-47e6-9601-1eeb980f109e	{}	1:1:
-1	billing	["*"]	{%}	\N	0	1	\N	1:1:	f	\N	0	3	762:762:	762:762:	0	3	2026-12-27 13:55:46.461856+00	fd0c66d5-a6e5-47e6-9601-1eeb980f109e	{}	1:1:
-3	flow:order	[]	{}	\N	0	0	1944-11-07 13:55:46.280102+00	1:1:	f	\N	0	3	764:764:	764:764:	0	3	2026-12-27 13:55:46.666002+00	fd0c66d5-a6e5-47e6-9601-1eeb980f109e	{}	1:1:
+2	paused	["files"]	{files}	\N	0	0	\N	1:1:	t	\N	1	3	1:1:	1:1:	0	\N	2026-12-29 03:30:22.441319+00	6d7dd352-61c3-4b94-ae00-959c273668e0	{}	1:1:
+1	billing	["*"]	{%}	\N	0	1	\N	1:1:	f	\N	0	3	762:762:	762:762:	0	3	2026-12-29 03:30:22.478957+00	6d7dd352-61c3-4b94-ae00-959c273668e0	{}	1:1:
+3	flow:order	[]	{}	\N	0	0	1944-11-09 03:30:22.188785+00	1:1:	f	\N	0	3	764:764:	764:764:	0	3	2026-12-29 03:30:22.677164+00	6d7dd352-61c3-4b94-ae00-959c273668e0	{}	1:1:
 \.
 
 
@@ -978,13 +980,13 @@ COPY estorno.routes (id, name, topics, patterns, broker_group, backlog, delivere
 --
 
 COPY estorno.sagas (name, id, nonce, shard, definition, correlation_id, input, progress, state, stuck, version, started_at, wake_at, ended_at, takes_replies, waits_for) FROM stdin;
-order	ended	b1fd880f0a52485caaa2cee130322dfd	12	177cf81e53079fff86566ae0834a64e2	ended	{}	{"state":"completed","takes_replies":true,"steps":[{"name":"reserve","state":"done","action":{"count":1},"output":{"id": "ch_1"}},{"name":"charge","state":"done","action":{"count":1},"output":{"id": "ch_1"}},{"name":"ship","state":"done","action":{"count":1},"output":{"id": "ch_1"}},{"name":"review","state":"skipped"},{"name":"pack","state":"done"},{"name":"verify","state":"skipped"}],"history":[{"at":"2026-12-27T13:55:46.701Z","what":"done","step":"reserve","phase":"action","attempt":1,"took_ms":6},{"at":"2026-12-27T13:55:46.71Z","what":"done","step":"charge","phase":"action","attempt":1,"took_ms":9},{"at":"2026-12-27T13:55:46.717Z","what":"done","step":"ship","phase":"action","attempt":1,"took_ms":6},{"at":"2026-12-27T13:55:46.718Z","what":"skipped","step":"review"},{"at":"2026-12-27T13:55:46.718Z","what":"skipped","step":"verify"}]}	completed	\N	3	2026-12-27 13:55:46.695+00	\N	2026-12-27 13:55:46.718+00	t	\N
-order	in-doubt	1d42d6e5b61d4b709f7c08bf93609e94	7	177cf81e53079fff86566ae0834a64e2	in-doubt	{}	{"state":"running","takes_replies":true,"steps":[{"name":"reserve","state":"done","action":{"count":1},"output":{"id": "ch_1"}},{"name":"charge","state":"running","action":{"count":1},"calling":"action","called_at":"2026-12-27T13:55:46.748044975Z"},{"name":"ship","state":"pending"},{"name":"review","state":"pending"},{"name":"pack","state":"pending"},{"name":"verify","state":"pending"}],"history":[{"at":"2026-12-27T13:55:46.747Z","what":"done","step":"reserve","phase":"action","attempt":1,"took_ms":6}]}	running	\N	1	2026-12-27 13:55:46.74+00	2026-12-27 13:55:46.74+00	\N	t	\N
-order	signalled	dbc0b5808d1e428db8bf8809d6781df4	11	177cf81e53079fff86566ae0834a64e2	signalled	{"review": "ação"}	{"state":"running","takes_replies":true,"steps":[{"name":"reserve","state":"done","action":{"count":1},"output":{"id": "ch_1"}},{"name":"charge","state":"done","action":{"count":1},"output":{"id": "ch_1"}},{"name":"ship","state":"done","action":{"count":1},"output":{"id": "ch_1"}},{"name":"review","state":"running"},{"name":"pack","state":"pending"},{"name":"verify","state":"pending"}],"history":[{"at":"2026-12-27T13:55:46.845Z","what":"done","step":"reserve","phase":"action","attempt":1,"took_ms":12},{"at":"2026-12-27T13:55:46.852Z","what":"done","step":"charge","phase":"action","attempt":1,"took_ms":7},{"at":"2026-12-27T13:55:46.858Z","what":"done","step":"ship","phase":"action","attempt":1,"took_ms":5},{"at":"2026-12-27T13:55:46.858Z","what":"waiting","step":"review","detail":"for the signal `reviewed`"}]}	running	\N	3	2026-12-27 13:55:46.832+00	9000-01-01 00:00:00+00	\N	t	\N
-order	undoing	d0d6bc2d197b41dab949a3c5362f4b35	6	177cf81e53079fff86566ae0834a64e2	undoing	{}	{"state":"compensating","cause":"step `ship`: HTTP 422","takes_replies":true,"steps":[{"name":"reserve","state":"done","action":{"count":1,"allowed_from":1},"output":{"id": "ch_1"}},{"name":"charge","state":"compensating","action":{"count":1,"allowed_from":1},"compensation":{"count":1},"calling":"compensate","called_at":"2026-12-27T13:55:46.809526449Z","output":{"id": "ch_1"}},{"name":"ship","state":"refused","action":{"count":1,"allowed_from":1},"error":"HTTP 422"},{"name":"review","state":"pending"},{"name":"pack","state":"pending"},{"name":"verify","state":"pending"}],"history":[{"at":"2026-12-27T13:55:46.792Z","what":"done","step":"reserve","phase":"action","attempt":1,"took_ms":8},{"at":"2026-12-27T13:55:46.803Z","what":"done","step":"charge","phase":"action","attempt":1,"took_ms":11},{"at":"2026-12-27T13:55:46.809Z","what":"refused","step":"ship","phase":"action","attempt":1,"took_ms":6,"detail":"HTTP 422"},{"at":"2026-12-27T13:55:46.809Z","what":"undoing","detail":"step `ship`: HTTP 422"}]}	compensating	\N	3	2026-12-27 13:55:46.784+00	2026-12-27 13:55:46.784+00	\N	t	\N
-order	packing	eca03e1070b24a2da1cd50fe4f299f13	6	177cf81e53079fff86566ae0834a64e2	packing	{"boxes": [1, 2]}	{"state":"running","takes_replies":true,"steps":[{"name":"reserve","state":"done","action":{"count":1},"output":{"id": "ch_1"}},{"name":"charge","state":"done","action":{"count":1},"output":{"id": "ch_1"}},{"name":"ship","state":"done","action":{"count":1},"output":{"id": "ch_1"}},{"name":"review","state":"skipped"},{"name":"pack","state":"running","items":[{"name":"pack[0]","state":"done","item":1,"action":{"count":1},"output":{"id": "ch_1"}},{"name":"pack[1]","state":"running","item":2,"action":{"count":1},"calling":"action","called_at":"2026-12-27T13:55:46.903076598Z"}]},{"name":"verify","state":"pending"}],"history":[{"at":"2026-12-27T13:55:46.889Z","what":"done","step":"reserve","phase":"action","attempt":1,"took_ms":10},{"at":"2026-12-27T13:55:46.897Z","what":"done","step":"charge","phase":"action","attempt":1,"took_ms":7},{"at":"2026-12-27T13:55:46.902Z","what":"done","step":"ship","phase":"action","attempt":1,"took_ms":5},{"at":"2026-12-27T13:55:46.903Z","what":"skipped","step":"review"},{"at":"2026-12-27T13:55:46.911Z","what":"done","step":"pack[0]","phase":"action","attempt":1,"took_ms":8}]}	running	\N	4	2026-12-27 13:55:46.879+00	2026-12-27 13:55:46.879+00	\N	t	\N
-order	called-back	32972d1b8c5447739c8abea70c93d3d3	6	177cf81e53079fff86566ae0834a64e2	called-back	{"verify": true}	{"state":"running","takes_replies":true,"steps":[{"name":"reserve","state":"done","action":{"count":1},"output":{"id": "ch_1"}},{"name":"charge","state":"done","action":{"count":1},"output":{"id": "ch_1"}},{"name":"ship","state":"done","action":{"count":1},"output":{"id": "ch_1"}},{"name":"review","state":"skipped"},{"name":"pack","state":"done"},{"name":"verify","state":"running","action":{"count":1},"calling":"action","called_at":"2026-12-27T13:55:46.953000629Z","until":"2109-02-15T13:55:46.958540377Z"}],"history":[{"at":"2026-12-27T13:55:46.936Z","what":"done","step":"reserve","phase":"action","attempt":1,"took_ms":5},{"at":"2026-12-27T13:55:46.947Z","what":"done","step":"charge","phase":"action","attempt":1,"took_ms":10},{"at":"2026-12-27T13:55:46.952Z","what":"done","step":"ship","phase":"action","attempt":1,"took_ms":5},{"at":"2026-12-27T13:55:46.953Z","what":"skipped","step":"review"},{"at":"2026-12-27T13:55:46.958Z","what":"accepted","step":"verify","phase":"action","attempt":1,"took_ms":5}]}	running	\N	4	2026-12-27 13:55:46.931+00	2109-02-15 13:55:46.95854+00	\N	t	\N
-order	unstarted	c160c0394f164347a4c659f7002d2bd7	5	177cf81e53079fff86566ae0834a64e2	unstarted	{}	{"state":"running","takes_replies":true,"steps":[{"name":"reserve","state":"pending"},{"name":"charge","state":"pending"},{"name":"ship","state":"pending"},{"name":"review","state":"pending"},{"name":"pack","state":"pending"},{"name":"verify","state":"pending"}],"history":[]}	running	\N	0	2026-12-27 13:55:52.257+00	2026-12-27 13:55:52.257+00	\N	t	\N
+order	undoing	93ab8dc9c01a46f7ae45dca5efcee4a1	9	177cf81e53079fff86566ae0834a64e2	undoing	{}	{"state":"compensating","cause":"step `ship`: HTTP 422","takes_replies":true,"steps":[{"name":"reserve","state":"done","action":{"count":1,"allowed_from":1},"output":{"id": "ch_1"}},{"name":"charge","state":"compensating","action":{"count":1,"allowed_from":1},"compensation":{"count":1},"calling":"compensate","called_at":"2026-12-29T03:30:22.901324888Z","output":{"id": "ch_1"}},{"name":"ship","state":"refused","action":{"count":1,"allowed_from":1},"error":"HTTP 422"},{"name":"review","state":"pending"},{"name":"pack","state":"pending"},{"name":"verify","state":"pending"}],"history":[{"at":"2026-12-29T03:30:22.87Z","what":"done","step":"reserve","phase":"action","attempt":1,"took_ms":9},{"at":"2026-12-29T03:30:22.88Z","what":"done","step":"charge","phase":"action","attempt":1,"took_ms":10},{"at":"2026-12-29T03:30:22.901Z","what":"refused","step":"ship","phase":"action","attempt":1,"took_ms":20,"detail":"HTTP 422"},{"at":"2026-12-29T03:30:22.901Z","what":"undoing","detail":"step `ship`: HTTP 422"}]}	compensating	\N	3	2026-12-29 03:30:22.861+00	2026-12-29 03:30:22.861+00	\N	t	\N
+order	ended	0eed07ad3d334c369745cecdfb7dccfd	10	177cf81e53079fff86566ae0834a64e2	ended	{}	{"state":"completed","takes_replies":true,"steps":[{"name":"reserve","state":"done","action":{"count":1},"output":{"id": "ch_1"}},{"name":"charge","state":"done","action":{"count":1},"output":{"id": "ch_1"}},{"name":"ship","state":"done","action":{"count":1},"output":{"id": "ch_1"}},{"name":"review","state":"skipped"},{"name":"pack","state":"done"},{"name":"verify","state":"skipped"}],"history":[{"at":"2026-12-29T03:30:22.749Z","what":"done","step":"reserve","phase":"action","attempt":1,"took_ms":10},{"at":"2026-12-29T03:30:22.759Z","what":"done","step":"charge","phase":"action","attempt":1,"took_ms":10},{"at":"2026-12-29T03:30:22.765Z","what":"done","step":"ship","phase":"action","attempt":1,"took_ms":6},{"at":"2026-12-29T03:30:22.765Z","what":"skipped","step":"review"},{"at":"2026-12-29T03:30:22.765Z","what":"skipped","step":"verify"}]}	completed	\N	3	2026-12-29 03:30:22.739+00	\N	2026-12-29 03:30:22.765+00	t	\N
+order	in-doubt	c0ace9a730574d08938683fa5f1fea0a	0	177cf81e53079fff86566ae0834a64e2	in-doubt	{}	{"state":"running","takes_replies":true,"steps":[{"name":"reserve","state":"done","action":{"count":1},"output":{"id": "ch_1"}},{"name":"charge","state":"running","action":{"count":1},"calling":"action","called_at":"2026-12-29T03:30:22.81664413Z"},{"name":"ship","state":"pending"},{"name":"review","state":"pending"},{"name":"pack","state":"pending"},{"name":"verify","state":"pending"}],"history":[{"at":"2026-12-29T03:30:22.816Z","what":"done","step":"reserve","phase":"action","attempt":1,"took_ms":15}]}	running	\N	1	2026-12-29 03:30:22.801+00	2026-12-29 03:30:22.801+00	\N	t	\N
+order	signalled	837b743b94a64cb78188c2b087b481b1	2	177cf81e53079fff86566ae0834a64e2	signalled	{"review": "ação"}	{"state":"running","takes_replies":true,"steps":[{"name":"reserve","state":"done","action":{"count":1},"output":{"id": "ch_1"}},{"name":"charge","state":"done","action":{"count":1},"output":{"id": "ch_1"}},{"name":"ship","state":"done","action":{"count":1},"output":{"id": "ch_1"}},{"name":"review","state":"running"},{"name":"pack","state":"pending"},{"name":"verify","state":"pending"}],"history":[{"at":"2026-12-29T03:30:22.933Z","what":"done","step":"reserve","phase":"action","attempt":1,"took_ms":19},{"at":"2026-12-29T03:30:22.938Z","what":"done","step":"charge","phase":"action","attempt":1,"took_ms":5},{"at":"2026-12-29T03:30:22.95Z","what":"done","step":"ship","phase":"action","attempt":1,"took_ms":12},{"at":"2026-12-29T03:30:22.95Z","what":"waiting","step":"review","detail":"for the signal `reviewed`"}]}	running	\N	3	2026-12-29 03:30:22.913+00	9000-01-01 00:00:00+00	\N	t	\N
+order	packing	2c58241344b64ebd8aa7108a593747a3	2	177cf81e53079fff86566ae0834a64e2	packing	{"boxes": [1, 2]}	{"state":"running","takes_replies":true,"steps":[{"name":"reserve","state":"done","action":{"count":1},"output":{"id": "ch_1"}},{"name":"charge","state":"done","action":{"count":1},"output":{"id": "ch_1"}},{"name":"ship","state":"done","action":{"count":1},"output":{"id": "ch_1"}},{"name":"review","state":"skipped"},{"name":"pack","state":"running","items":[{"name":"pack[0]","state":"done","item":1,"action":{"count":1},"output":{"id": "ch_1"}},{"name":"pack[1]","state":"running","item":2,"action":{"count":1},"calling":"action","called_at":"2026-12-29T03:30:23.00483323Z"}]},{"name":"verify","state":"pending"}],"history":[{"at":"2026-12-29T03:30:22.99Z","what":"done","step":"reserve","phase":"action","attempt":1,"took_ms":5},{"at":"2026-12-29T03:30:22.998Z","what":"done","step":"charge","phase":"action","attempt":1,"took_ms":8},{"at":"2026-12-29T03:30:23.004Z","what":"done","step":"ship","phase":"action","attempt":1,"took_ms":6},{"at":"2026-12-29T03:30:23.004Z","what":"skipped","step":"review"},{"at":"2026-12-29T03:30:23.01Z","what":"done","step":"pack[0]","phase":"action","attempt":1,"took_ms":6}]}	running	\N	4	2026-12-29 03:30:22.985+00	2026-12-29 03:30:22.985+00	\N	t	\N
+order	unstarted	134e7f6ceff84708a793cd329581b01d	2	177cf81e53079fff86566ae0834a64e2	unstarted	{}	{"state":"running","takes_replies":true,"steps":[{"name":"reserve","state":"pending"},{"name":"charge","state":"pending"},{"name":"ship","state":"pending"},{"name":"review","state":"pending"},{"name":"pack","state":"pending"},{"name":"verify","state":"pending"}],"history":[]}	running	\N	0	2026-12-29 03:30:28.328+00	2026-12-29 03:30:28.328+00	\N	t	\N
+order	called-back	9c5b5e1db1584b3ca3ca6b58e3b433be	3	177cf81e53079fff86566ae0834a64e2	called-back	{"verify": true}	{"state":"running","takes_replies":true,"steps":[{"name":"reserve","state":"done","action":{"count":1},"output":{"id": "ch_1"}},{"name":"charge","state":"done","action":{"count":1},"output":{"id": "ch_1"}},{"name":"ship","state":"done","action":{"count":1},"output":{"id": "ch_1"}},{"name":"review","state":"skipped"},{"name":"pack","state":"done"},{"name":"verify","state":"running","action":{"count":1},"calling":"action","called_at":"2026-12-29T03:30:23.049821789Z","until":"2109-02-17T03:30:23.056927043Z"}],"history":[{"at":"2026-12-29T03:30:23.041Z","what":"done","step":"reserve","phase":"action","attempt":1,"took_ms":5},{"at":"2026-12-29T03:30:23.045Z","what":"done","step":"charge","phase":"action","attempt":1,"took_ms":4},{"at":"2026-12-29T03:30:23.049Z","what":"done","step":"ship","phase":"action","attempt":1,"took_ms":4},{"at":"2026-12-29T03:30:23.049Z","what":"skipped","step":"review"},{"at":"2026-12-29T03:30:23.056Z","what":"accepted","step":"verify","phase":"action","attempt":1,"took_ms":7}]}	running	\N	4	2026-12-29 03:30:23.036+00	2109-02-17 03:30:23.056927+00	\N	t	\N
 \.
 
 
@@ -1025,7 +1027,7 @@ COPY estorno.survey (mark, patterns, unrouted) FROM stdin;
 --
 
 COPY public.calls (callback, in_doubt) FROM stdin;
-32972d1b8c5447739c8abea70c93d3d3-5-action	1d42d6e5b61d4b709f7c08bf93609e94-1-action
+9c5b5e1db1584b3ca3ca6b58e3b433be-5-action	c0ace9a730574d08938683fa5f1fea0a-1-action
 \.
 
 
