@@ -4,7 +4,7 @@ mod checkup;
 mod client;
 mod consume;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use estorno_core::{
     checkup::Finding,
@@ -17,7 +17,7 @@ use rdkafka::{
     message::{Header, OwnedHeaders},
     producer::{FutureProducer, FutureRecord, Producer},
 };
-use tokio::sync::RwLock;
+use tokio::sync::{OnceCell, RwLock};
 
 use self::client::{Apart, LastError, blocking, configure, describe, reach};
 pub(super) use self::consume::Consumer;
@@ -25,75 +25,103 @@ use super::link::Connection;
 use crate::Envelope;
 
 const TOPIC_CHARS: usize = 249;
+/// With more in flight, waiting a moment for larger batches saves more than it costs.
+const FEW_IN_FLIGHT: usize = 64;
 
+type Sender = Apart<FutureProducer<LastError>>;
+
+/// A key has one event in flight, so it keeps its order whichever producer sends it.
 pub(super) struct Publisher {
-    producer: Apart<FutureProducer<LastError>>,
+    prompt: Sender,
+    /// Made once the route is busy.
+    lingering: OnceCell<Sender>,
+    address: Address,
+    /// Each event in flight has a clone.
+    in_flight: Arc<()>,
     /// Held for writing to send a message in a batch of its own.
     batching: RwLock<()>,
 }
 
+#[derive(Clone)]
+pub(super) struct Address {
+    prompt: ClientConfig,
+    lingering: ClientConfig,
+    timeout: Duration,
+}
+
+async fn open(config: &ClientConfig, timeout: Duration) -> Result<Sender, String> {
+    let config = config.clone();
+    blocking(move || {
+        let last_error = LastError::default();
+        let producer: FutureProducer<_> = config.create_with_context(last_error.clone()).map_err(describe)?;
+        reach(producer.client(), timeout, || last_error.take())?;
+        Ok(Apart::new(producer))
+    })
+    .await
+}
+
 impl Connection for Publisher {
-    type Address = (ClientConfig, Duration);
+    type Address = Address;
 
-    fn parse(broker: &Broker, timeout: Duration) -> Result<Self::Address, String> {
-        let own = [
-            ("acks", "all"),
-            ("enable.idempotence", "true"),
-            ("partitioner", "murmur2_random"),
-            // A key waits for each acknowledgement, so lingering would slow a busy one.
-            ("linger.ms", "1"),
-        ];
-        Ok((configure(broker, &own)?, timeout))
+    fn parse(broker: &Broker, timeout: Duration) -> Result<Address, String> {
+        let own = [("acks", "all"), ("enable.idempotence", "true"), ("partitioner", "murmur2_random")];
+        let lingering_for = |millis| configure(broker, &[&own[..], &[("linger.ms", millis)]].concat());
+        Ok(Address { prompt: lingering_for("0")?, lingering: lingering_for("2")?, timeout })
     }
 
-    async fn connect((config, timeout): &Self::Address) -> Result<Self, String> {
-        let (config, timeout) = (config.clone(), *timeout);
-        blocking(move || {
-            let last_error = LastError::default();
-            let producer: FutureProducer<_> =
-                config.create_with_context(last_error.clone()).map_err(describe)?;
-            reach(producer.client(), timeout, || last_error.take())?;
-            Ok(Self { producer: Apart::new(producer), batching: RwLock::default() })
+    async fn connect(address: &Address) -> Result<Self, String> {
+        Ok(Self {
+            prompt: open(&address.prompt, address.timeout).await?,
+            lingering: OnceCell::new(),
+            address: address.clone(),
+            in_flight: Arc::default(),
+            batching: RwLock::default(),
         })
-        .await
     }
 
-    async fn examine(
-        &self,
-        (config, timeout): &Self::Address,
-        topics: &[String],
-    ) -> Result<Vec<Finding>, String> {
-        checkup::examine(config, *timeout, topics).await
+    async fn examine(&self, address: &Address, topics: &[String]) -> Result<Vec<Finding>, String> {
+        checkup::examine(&address.prompt, address.timeout, topics).await
     }
 
     async fn publish(&self, envelope: &Envelope<'_>) -> Result<(), Failure> {
         let topic = &envelope.event.topic;
         check_topic(topic)?;
+        let _counted = self.in_flight.clone();
+        let producer = self.producer().await?;
         let mut sent = {
             let _shared = self.batching.read().await;
-            self.produce(envelope, headers(envelope)?).await
+            produce(producer, envelope, headers(envelope)?).await
         };
         // The broker refuses a whole batch for one message in it.
         if let Err(Some(Code::MessageSizeTooLarge | Code::MessageBatchTooLarge | Code::InvalidRecord)) =
             sent.as_ref().map_err(KafkaError::rdkafka_error_code)
         {
             let _alone = self.batching.write().await;
-            sent = self.produce(envelope, headers(envelope)?).await;
+            sent = produce(producer, envelope, headers(envelope)?).await;
         }
         sent.map_err(|error| failure(topic, &error))
     }
 }
 
 impl Publisher {
-    async fn produce(
-        &self,
-        Envelope { event, .. }: &Envelope<'_>,
-        headers: OwnedHeaders,
-    ) -> Result<(), KafkaError> {
-        let mut record = FutureRecord::<str, [u8]>::to(&event.topic).headers(headers);
-        (record.key, record.payload) = (event.key.as_deref(), event.payload.as_deref());
-        self.producer.send(record, Duration::ZERO).await.map(drop).map_err(|(error, _)| error)
+    async fn producer(&self) -> Result<&Sender, Failure> {
+        if Arc::strong_count(&self.in_flight) <= FEW_IN_FLIGHT {
+            return Ok(&self.prompt);
+        }
+        let opened =
+            self.lingering.get_or_try_init(|| Box::pin(open(&self.address.lingering, self.address.timeout)));
+        opened.await.map_err(|cause| Failure::new(Fault::Unreachable, format!("cannot connect: {cause}")))
     }
+}
+
+async fn produce(
+    producer: &Sender,
+    Envelope { event, .. }: &Envelope<'_>,
+    headers: OwnedHeaders,
+) -> Result<(), KafkaError> {
+    let mut record = FutureRecord::<str, [u8]>::to(&event.topic).headers(headers);
+    (record.key, record.payload) = (event.key.as_deref(), event.payload.as_deref());
+    producer.send(record, Duration::ZERO).await.map(drop).map_err(|(error, _)| error)
 }
 
 fn headers(envelope: &Envelope) -> Result<OwnedHeaders, Failure> {
