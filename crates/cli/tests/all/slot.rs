@@ -171,3 +171,30 @@ async fn deleted_rows_are_never_left_without_a_slot_unannounced() {
     app.run("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots").await;
     project.estorno("status").await.fails(1, "slot is gone");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_slot_far_behind_is_made_anew_unless_a_source_needs_it() {
+    for has_sources in [false, true] {
+        let (database, endpoint) = (Database::with_wal(Version::Usual).await, Endpoint::accepting());
+        let (project, app) = match has_sources {
+            true => with_both_sources(database, &endpoint, "").await,
+            false => Project::routing_to(database, &endpoint.url, "").await,
+        };
+        project.estorno("migrate").await.ok();
+        app.emit("own", "k").await;
+        if has_sources {
+            app.run(&fleeting_row("deleted")).await;
+        }
+        app.run(&"SELECT pg_logical_emit_message(false, 'a', 'b'), pg_switch_wal();".repeat(10)).await;
+        project.estorno("migrate").await.ok();
+        let retained = project.json("status").await["capture"]["slot"]["retained_wal"].as_u64().unwrap();
+        assert_eq!(retained > 128 << 20, has_sources);
+
+        let _node = project.start().await;
+        endpoint.wait_for_event("own").await;
+        if has_sources {
+            endpoint.wait_for_event("deleted").await;
+        }
+        assert!(wait_for_reading(&project, "wal").await["loss"].is_null());
+    }
+}

@@ -15,6 +15,8 @@ use crate::{
 };
 
 const FAILOVER_SLOTS_SINCE: i64 = 170_000;
+const WORTH_DECODING: u64 = 128 << 20;
+const RECENT_TRANSACTIONS: u32 = 100;
 const RECHECK_GAP: Duration = Duration::from_millis(20);
 
 impl Capturer<'_> {
@@ -143,7 +145,7 @@ impl Capturer<'_> {
         let has_slot = self.store.capture_status().await?.publication.is_some();
         let version = self.direct.check_wal_settings(has_slot).await?;
         let publication = self.publish().await?;
-        if has_slot {
+        if has_slot && !self.drop_needless_past().await? {
             free_slot(&self.direct).await?;
         } else {
             self.create_slot(version).await?;
@@ -181,6 +183,22 @@ impl Capturer<'_> {
             ))),
             None => Ok(()),
         }
+    }
+
+    /// Routes read a backlog from the table, so with no source it is quicker to make a new slot than to have Postgres
+    /// decode its way to the present. Says whether it dropped the old one.
+    async fn drop_needless_past(&self) -> Result<bool> {
+        let retained = self.store.capture_status().await?.slot.map_or(0, |slot| slot.retained_wal);
+        // A new slot would have to wait for an old transaction.
+        let release = sql!(
+            "UPDATE estorno.capture SET publication = NULL WHERE NOT EXISTS (SELECT FROM estorno.sources)
+                 AND age(pg_snapshot_xmin(pg_current_snapshot())::xid) < {RECENT_TRANSACTIONS} RETURNING 1"
+        );
+        let is_released = retained > WORTH_DECODING && !self.store.0.write(release).await?.is_empty();
+        if is_released {
+            self.drop_slot().await?;
+        }
+        Ok(is_released)
     }
 
     /// A slot holds WAL while it waits for running transactions, so it gives up soon rather than wait unguarded.
