@@ -9,6 +9,7 @@ use super::{
     kafka::read_all,
     site_for,
     table::KEYS,
+    warm_kafka,
 };
 use crate::{figures::Latency, site::Site};
 
@@ -34,11 +35,8 @@ async fn warm_debezium(sink: &Sink, tuning: &[(&str, &str)], events: usize) -> D
 }
 
 pub async fn drain() {
-    let sink = Sink::start_kafka().await;
     // Kafka speeds up over its first million events of each shape, so each side sends as many before either is timed.
-    let site = site_for(&sink, Table::Estornos, "poll").await;
-    drain_backlog(&site, 1, &sink, &fill(&sink, &site, Table::Estornos, BACKLOG).await, BACKLOG).await;
-    drop(site);
+    let sink = warm_kafka(BACKLOG).await;
     let debezium = warm_debezium(&sink, FOR_THROUGHPUT, BACKLOG).await;
     debezium.stop().await;
     let topic = fill(&sink, &debezium.site, Table::Debeziums, BACKLOG).await;

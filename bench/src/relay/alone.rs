@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sqlx::Connection;
 
-use super::{Sink, Table, drain_backlog, kafka::read_all, site_for, table::KEYS};
+use super::{Sink, Table, drain_backlog, fill_and_drain, kafka::read_all, site_for, table::KEYS, warm_kafka};
 use crate::{
     figures::{Latency, in_turns},
     site::{Site, Store},
@@ -12,18 +12,6 @@ use crate::{
 
 const EVENTS: usize = 200_000;
 const RATE: usize = 1000;
-
-async fn fill_and_drain(sink: &Sink, site: &Site, events: usize, keys: usize) -> (f64, f64) {
-    let topic = sink.new_topic().await;
-    Table::Estornos.fill(site, &format!("'{topic}'"), events, keys).await;
-    drain_backlog(site, 1, sink, &topic, events).await
-}
-
-async fn warm_kafka() -> Sink {
-    let sink = Sink::start_kafka().await;
-    fill_and_drain(&sink, &site_for(&sink, Table::Estornos, "poll").await, EVENTS, KEYS).await;
-    sink
-}
 
 pub async fn destinations() {
     println!("| Destination | Events/s | On one key | Peak memory |");
@@ -33,7 +21,7 @@ pub async fn destinations() {
         let (on_one_key, _) = fill_and_drain(&sink, &site, EVENTS / 40, 1).await;
         println!("| {name} | {pace:.0} | {on_one_key:.0} | {megabytes:.0} MB |");
     };
-    report("Kafka", warm_kafka().await).await;
+    report("Kafka", warm_kafka(EVENTS).await).await;
     report("RabbitMQ", Sink::start_amqp().await).await;
     report("NATS JetStream", Sink::start_nats().await).await;
     report("Redis Streams", Sink::start_redis().await).await;
@@ -42,7 +30,7 @@ pub async fn destinations() {
 
 /// More routes, more nodes, and more history.
 pub async fn shapes() {
-    let sink = warm_kafka().await;
+    let sink = warm_kafka(EVENTS).await;
     println!("| Case | Deliveries/s | Peak memory of a node |");
     for (routes, nodes) in [(1, 1), (10, 1), (10, 3)] {
         let route = |number| format!("[[route]]\nname = 'route-{number}'\nto = '{}'\n", sink.url());
@@ -67,7 +55,7 @@ pub async fn shapes() {
 
 /// Two sites get the same traffic. In one, a transaction that has written an event stays open.
 pub async fn open_transaction() {
-    let sink = warm_kafka().await;
+    let sink = warm_kafka(EVENTS).await;
     let sites =
         [site_for(&sink, Table::Estornos, "poll").await, site_for(&sink, Table::Estornos, "poll").await];
     let (mut connection, late_topic) = (sites[1].connect().await, sink.new_topic().await);

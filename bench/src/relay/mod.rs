@@ -39,3 +39,15 @@ async fn drain_backlog(site: &Site, nodes: usize, sink: &Sink, topic: &str, even
     let pace = events as f64 / launched.elapsed().as_secs_f64();
     (pace, nodes.iter().map(|node| node.peak_megabytes()).fold(0.0, f64::max))
 }
+
+async fn fill_and_drain(sink: &Sink, site: &Site, events: usize, keys: usize) -> (f64, f64) {
+    let topic = sink.new_topic().await;
+    Table::Estornos.fill(site, &format!("'{topic}'"), events, keys).await;
+    drain_backlog(site, 1, sink, &topic, events).await
+}
+
+async fn warm_kafka(events: usize) -> Sink {
+    let sink = Sink::start_kafka().await;
+    fill_and_drain(&sink, &site_for(&sink, Table::Estornos, "poll").await, events, table::KEYS).await;
+    sink
+}

@@ -231,6 +231,7 @@ async fn every_kind_of_id_leads_to_one_timeline(database: Database) {
     let saga = format!("orders saga_started, {}orders saga_is", "orders saga_step, ".repeat(3));
     assert_eq!(story, format!("orders written, {saga}, billing handled, billing written, billing written"));
     assert_eq!(whole["timeline"][0]["routes"][0]["state"], "delivered");
+    assert_eq!(whole["timeline"][6]["event_id"], whole["timeline"][0]["event"]["id"]);
     for id in ["'key a'", "'saga a'", "aInvoiced", "a --by correlation", "mail"] {
         assert_eq!(project.json(&format!("trace {id}")).await, whole, "{id}");
     }

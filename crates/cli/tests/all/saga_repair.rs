@@ -58,7 +58,7 @@ async fn stuck_sagas_are_resolved_and_retried_one_at_a_time_or_by_filter(databas
     let node = project.start().await;
     for id in ["paid", "unpaid", "refunded", "a", "b"] {
         node.put(&format!("order/{id}"), "{}").await;
-        node.wait_for(id, "/stuck", true).await;
+        assert!(node.wait_for(id, "/stuck", true).await["steps"][1]["error"].is_string());
     }
     let wrong = [
         ("resolve order paid --step charge --as done", 2, "needs a note"),
@@ -75,7 +75,8 @@ async fn stuck_sagas_are_resolved_and_retried_one_at_a_time_or_by_filter(databas
         project.estorno(&format!("sagas {command}")).await.fails(status, cause);
     }
     project.estorno(r#"sagas resolve order paid --step charge --as done --output '{"id": 7}' --note 'in the dashboard'"#).await.ok();
-    assert_eq!(node.ended("paid").await["state"], "completed");
+    let paid = node.ended("paid").await;
+    assert_eq!([&paid["state"], &paid["steps"][1]["error"]], [&json!("completed"), &json!(null)]);
     assert_eq!(endpoint.paths().last().unwrap(), "/ship/7");
     node.wait_for_history("paid", "in the dashboard").await;
 

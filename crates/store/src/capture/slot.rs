@@ -142,10 +142,11 @@ impl Capturer<'_> {
     /// Makes the publication and the slot if they are missing, and copies from each table what the slot lacks.
     pub async fn prepare_wal(&mut self) -> Result<()> {
         self.check_same_database().await?;
-        let has_slot = self.store.capture_status().await?.publication.is_some();
+        let status = self.store.capture_status().await?;
+        let has_slot = status.publication.is_some();
         let version = self.direct.check_wal_settings(has_slot).await?;
         let publication = self.publish().await?;
-        if has_slot && !self.drop_needless_past().await? {
+        if has_slot && !self.drop_needless_past(&status).await? {
             free_slot(&self.direct).await?;
         } else {
             self.create_slot(version).await?;
@@ -187,8 +188,8 @@ impl Capturer<'_> {
 
     /// Routes read a backlog from the table, so with no source it is quicker to make a new slot than to have Postgres
     /// decode its way to the present. Says whether it dropped the old one.
-    async fn drop_needless_past(&self) -> Result<bool> {
-        let retained = self.store.capture_status().await?.slot.map_or(0, |slot| slot.retained_wal);
+    async fn drop_needless_past(&self, status: &CaptureStatus) -> Result<bool> {
+        let retained = status.slot.as_ref().map_or(0, |slot| slot.retained_wal);
         // A new slot would have to wait for an old transaction.
         let release = sql!(
             "UPDATE estorno.capture SET publication = NULL WHERE NOT EXISTS (SELECT FROM estorno.sources)

@@ -23,6 +23,10 @@ pub(super) fn weakness(detail: impl Into<String>, fix: impl Into<String>) -> Fin
     Grade::Warning.of(DURABILITY, detail).fix(fix)
 }
 
+pub(super) fn not_connected(cause: String) -> Failure {
+    Failure::new(Fault::Unreachable, format!("cannot connect: {cause}"))
+}
+
 pub(super) trait Connection: Sized + Send + Sync + 'static {
     type Address: Send + Sync;
 
@@ -74,9 +78,7 @@ impl<C: Connection> Link<C> {
 #[async_trait]
 impl<C: Connection> Transport for Link<C> {
     async fn send(&self, envelope: Envelope<'_>) -> Result<(), Failure> {
-        let connection = self.connection().await;
-        let connection = connection
-            .map_err(|cause| Failure::new(Fault::Unreachable, format!("cannot connect: {cause}")))?;
+        let connection = self.connection().await.map_err(not_connected)?;
         let published = timeout(self.timeout, connection.publish(&envelope)).await.unwrap_or_else(|_| {
             Err(Failure::new(Fault::Unavailable, format!("no acknowledgement within {:?}", self.timeout)))
         });

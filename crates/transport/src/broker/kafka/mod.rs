@@ -21,7 +21,7 @@ use tokio::sync::{OnceCell, RwLock};
 
 use self::client::{Apart, LastError, blocking, configure, describe, reach};
 pub(super) use self::consume::Consumer;
-use super::link::Connection;
+use super::link::{Connection, not_connected};
 use crate::Envelope;
 
 const TOPIC_CHARS: usize = 249;
@@ -110,7 +110,7 @@ impl Publisher {
         }
         let opened =
             self.lingering.get_or_try_init(|| Box::pin(open(&self.address.lingering, self.address.timeout)));
-        opened.await.map_err(|cause| Failure::new(Fault::Unreachable, format!("cannot connect: {cause}")))
+        opened.await.map_err(not_connected)
     }
 }
 
