@@ -154,7 +154,7 @@ async fn a_node_that_wakes_after_a_takeover_commits_and_calls_nothing() {
     let mut frozen = project.start().await;
     frozen.put("order/1", "{}").await;
     participant.wait_for_calls(1).await;
-    frozen.signal("STOP").await;
+    frozen.freeze().await;
     gate.cancel();
 
     participant.answer(|call| if call.path == "/reserve" { Reply::Status(422) } else { Reply::OK });

@@ -247,7 +247,7 @@ async fn another_node_takes_the_slot_from_a_frozen_one() {
     let endpoint = Endpoint::accepting();
     let (project, app) = with_both_sources(Database::with_wal(Version::Usual).await, &endpoint, "").await;
     let mut frozen = project.start().await;
-    frozen.signal("STOP").await;
+    frozen.freeze().await;
     app.run(&fleeting_row("first")).await;
     let _successor = project.start().await;
     endpoint.wait_for_event("first").await;

@@ -216,6 +216,14 @@ impl Node {
         assert!(Command::new("sh").args(["-c", &kill]).status().await.unwrap().success());
     }
 
+    /// The signal stops one thread first, and the others run on until then.
+    pub async fn freeze(&self) {
+        self.signal("STOP").await;
+        let id = self.process.id().unwrap().to_string();
+        let state = async || Command::new("ps").args(["-o", "state=", "-p", &id]).output().await.unwrap();
+        eventually("the node is frozen", async || state().await.stdout.starts_with(b"T")).await;
+    }
+
     pub async fn kill(mut self) {
         assert!(self.process.try_wait().unwrap().is_none(), "`estorno run` had ended by itself");
         self.process.kill().await.unwrap();
