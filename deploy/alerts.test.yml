@@ -13,6 +13,7 @@ tests:
       - {series: 'estorno_unrouted_events{job="shop"}', values: '2x70'}
       - {series: 'estorno_sagas_stuck{job="shop"}', values: '2x70'}
       - {series: 'estorno_sagas_unowned{job="shop"}', values: '2x70'}
+      - {series: 'estorno_saga_strays{job="shop", kind="signal"}', values: '2x70'}
       - {series: 'estorno_flow_instances{job="shop", flow="order", state="overdue"}', values: '2x70'}
       - {series: 'estorno_flow_blind{job="shop", flow="order"}', values: '1x70'}
       - {series: 'estorno_idempotency_unknown_keys{job="shop"}', values: '2x70'}
@@ -33,6 +34,7 @@ tests:
           - {labels: '{alertname="EstornoEventsParked"}', value: 1}
           - {labels: '{alertname="EstornoEventsUnrouted"}', value: 1}
           - {labels: '{alertname="EstornoSagasStuck"}', value: 1}
+          - {labels: '{alertname="EstornoSignalsUnused"}', value: 1}
           - {labels: '{alertname="EstornoSagasUnowned"}', value: 1}
           - {labels: '{alertname="EstornoFlowOverdue"}', value: 1}
           - {labels: '{alertname="EstornoFlowBlind"}', value: 1}
@@ -52,6 +54,7 @@ tests:
       - {series: 'estorno_unrouted_events{job="shop"}', values: '0x70'}
       - {series: 'estorno_sagas_stuck{job="shop"}', values: '0x70'}
       - {series: 'estorno_sagas_unowned{job="shop"}', values: '0x70'}
+      - {series: 'estorno_saga_strays{job="shop", kind="signal"}', values: '0x70'}
       - {series: 'estorno_flow_instances{job="shop", flow="order", state="overdue"}', values: '0x70'}
       - {series: 'estorno_flow_blind{job="shop", flow="order"}', values: '0x70'}
       - {series: 'estorno_idempotency_unknown_keys{job="shop"}', values: '0x70'}

@@ -68,6 +68,12 @@ groups:
         annotations:
           summary: "{{ $value }} sagas are stuck."
           runbook: "docs/runbooks.md#estornosagasstuck"
+      - alert: EstornoSignalsUnused
+        expr: max by (job) (estorno_saga_strays{kind="signal"}) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} signals of the last hour came too late, or fitted no step."
+          runbook: "docs/runbooks.md#estornosignalsunused"
       - alert: EstornoSagasUnowned
         expr: max by (job) (estorno_sagas_unowned) > 0
         for: 10m

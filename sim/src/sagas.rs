@@ -91,8 +91,7 @@ impl Node {
             let mut task = Task::new(&self, number, SagaRow { version: row.version + 1, ..row }, &fence);
             task.saga.resume(&Environment::default(), self.clock());
             if has_mail {
-                let abort =
-                    Mail { id: "abort".into(), sent_at: self.clock(), note: None, content: Content::Abort };
+                let abort = Mail::new("abort".into(), Content::Abort, self.clock());
                 task.saga.deliver(abort, &Environment::default(), self.clock());
             }
             task.run(has_mail).await;

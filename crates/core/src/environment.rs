@@ -58,7 +58,7 @@ impl Environment {
 /// Shorter values are ports and flags, which any text may hold by chance.
 const SHORTEST_SECRET: usize = 6;
 
-fn is_sensitive(name: &str) -> bool {
+pub(crate) fn is_sensitive(name: &str) -> bool {
     let name = name.to_lowercase();
     ["key", "token", "secret", "pass", "auth", "credential", "cookie", "sig"]
         .iter()

@@ -2,13 +2,11 @@
 
 use bytes::Bytes;
 use jiff::Timestamp;
-use serde_json::{Value as Json, json};
 
 use crate::{
-    expression::{Scope, scalar_text},
-    limits,
-    names::Known,
-    text,
+    expression::{Known, Scope},
+    json::Json,
+    limits, text,
 };
 
 /// The header of W3C Trace Context.
@@ -29,6 +27,8 @@ pub struct Event {
     pub correlation_id: String,
     pub causation_id: Option<String>,
     pub time: Timestamp,
+    /// A broker gave it with no time, so `time` is when it was read.
+    pub is_undated: bool,
     pub payload: Option<Bytes>,
     /// Why it can never be sent as it stands.
     pub defect: Option<String>,
@@ -131,11 +131,15 @@ fn parse_headers(bytes: &[u8]) -> Result<Vec<(String, String)>, String> {
     if bytes.len() > limits::EVENT_HEADERS_BYTES {
         return Err(format!("is over the limit of {} bytes", limits::EVENT_HEADERS_BYTES));
     }
-    let object: Option<serde_json::Map<String, Json>> = serde_json::from_slice(bytes)
-        .map_err(|error| format!("is not a JSON object: {}", text::one_line(&error.to_string())))?;
-    let present = object.unwrap_or_default().into_iter().filter(|(_, value)| !value.is_null());
+    let fields = match Json::parse(bytes) {
+        Ok(Json::Object(fields)) => fields,
+        Ok(Json::Null) => return Ok(Vec::new()),
+        Ok(_) => return Err("is not a JSON object".to_owned()),
+        Err(cause) => return Err(format!("is not a JSON object: {}", text::one_line(&cause))),
+    };
+    let present = fields.into_iter().filter(|(_, value)| *value != Json::Null);
     present
-        .map(|(name, value)| match scalar_text(&value) {
+        .map(|(name, value)| match value.scalar_text() {
             Some(value) => Ok((name, value)),
             None => Err(format!("has a list or an object as the value of `{}`", text::one_line(&name))),
         })
@@ -191,7 +195,7 @@ impl Event {
 
     /// Adds the likely cause to an expression's error.
     pub(crate) fn explain(&self, error: String) -> String {
-        let is_json = serde_json::from_slice::<serde::de::IgnoredAny>(&self.body()).is_ok();
+        let is_json = Json::parse(&self.body()).is_ok();
         if is_json || !error.contains("event.payload") {
             error
         } else {
@@ -202,15 +206,22 @@ impl Event {
     /// What a route's expressions see as `event`.
     pub fn scope(&self) -> Scope {
         let payload = self.payload.as_ref().map(|bytes| {
-            serde_json::from_slice(bytes).unwrap_or_else(|_| Json::from(String::from_utf8_lossy(bytes)))
+            Json::parse(bytes).unwrap_or_else(|_| Json::String(String::from_utf8_lossy(bytes).into_owned()))
         });
-        let headers: serde_json::Map<_, _> =
-            self.headers.iter().map(|(k, v)| (k.clone(), json!(v))).collect();
-        let event = json!({
-            "id": self.id, "source": self.source, "topic": self.topic, "key": self.key, "type": self.kind_or_topic(),
-            "time": self.time, "content_type": self.content_type, "headers": headers, "payload": payload,
-            "correlation_id": self.correlation_id, "causation_id": self.causation_id,
-        });
+        let headers = self.headers.iter().map(|(name, value)| (name, value.as_str().into()));
+        let event = Json::object([
+            ("id", self.id.as_str().into()),
+            ("source", self.source.as_deref().into()),
+            ("topic", self.topic.as_str().into()),
+            ("key", self.key.as_deref().into()),
+            ("type", self.kind_or_topic().into()),
+            ("time", Json::String(self.time.to_string())),
+            ("content_type", self.content_type.as_str().into()),
+            ("headers", Json::object(headers)),
+            ("payload", payload.unwrap_or_default()),
+            ("correlation_id", self.correlation_id.as_str().into()),
+            ("causation_id", self.causation_id.as_deref().into()),
+        ]);
         Scope::new([("event", event)])
     }
 }

@@ -1,6 +1,6 @@
 //! What the proxy does with a key, once it knows how the upstream behaved.
 
-use estorno_protocol::idempotency::Earlier;
+use estorno_protocol::idempotency::{DEFAULT_RELEASE_ON, Earlier};
 
 use crate::config::{OnUnknown, Proxy};
 
@@ -9,7 +9,7 @@ use crate::config::{OnUnknown, Proxy};
 pub enum Forwarded {
     NotSent,
     Unanswered,
-    Answered(u16),
+    Answered { status: u16, has_retry_after: bool },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -25,9 +25,19 @@ impl Proxy {
     pub fn fate(&self, forwarded: Forwarded) -> Fate {
         match forwarded {
             Forwarded::NotSent => Fate::Release,
-            Forwarded::Answered(status) if self.release_on.contains(&status) => Fate::Release,
-            Forwarded::Unanswered | Forwarded::Answered(502 | 504) => Fate::Unknown,
-            Forwarded::Answered(_) => Fate::Store,
+            Forwarded::Answered { status, has_retry_after } if self.releases(status, has_retry_after) => {
+                Fate::Release
+            }
+            Forwarded::Unanswered | Forwarded::Answered { status: 502..=504, .. } => Fate::Unknown,
+            Forwarded::Answered { .. } => Fate::Store,
+        }
+    }
+
+    /// A gateway also answers 503 when its upstream fails in mid-request. `Retry-After` marks a deliberate refusal.
+    fn releases(&self, status: u16, has_retry_after: bool) -> bool {
+        match &self.release_on {
+            Some(statuses) => statuses.contains(&status),
+            None => DEFAULT_RELEASE_ON.contains(&status) || (status == 503 && has_retry_after),
         }
     }
 

@@ -5,14 +5,16 @@
 pub mod audit;
 pub mod checkup;
 pub mod config;
+pub mod encoding;
 pub mod environment;
 pub mod event;
 pub mod expression;
 pub mod flow;
 pub mod idempotency;
+pub mod json;
 pub mod leases;
 pub mod limits;
-mod names;
+mod number;
 pub mod probe;
 pub mod received;
 pub mod relay;

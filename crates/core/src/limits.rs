@@ -10,6 +10,9 @@ pub const EVENT_HEADERS_BYTES: usize = 16 << 10;
 pub const SAGA_ID_BYTES: usize = 255;
 pub const SAGA_INPUT_BYTES: usize = 1 << 20;
 pub const RESPONSE_BYTES: usize = 1 << 20;
+pub const JSON_DEPTH: usize = 127;
+/// Of a number in arithmetic or a comparison. One that is only carried may have more.
+pub const NUMBER_DIGITS: u32 = 1000;
 pub const STEPS: usize = 100;
 /// Of one step with `for_each`.
 pub const ITEMS: usize = 1000;
@@ -17,6 +20,8 @@ pub const ITEMS: usize = 1000;
 pub const SAGA_BYTES: usize = 16 << 20;
 /// Replies, signals and repairs that one saga keeps until it can apply them.
 pub const DEFERRED: usize = 128;
+/// Events that a route to a signal has set aside. With more, it holds the timeouts of all its sagas.
+pub const HELD_SIGNALS: usize = 100_000;
 pub const PARTICIPANT_CONCURRENCY: usize = 1024;
 pub const URL_BYTES: usize = 16 << 10;
 

@@ -71,7 +71,10 @@ impl Received {
         }
         let mut take = |name| attributes.remove(name).filter(|value| !value.is_empty());
         let is_json = |payload: &Bytes| serde_json::from_slice::<serde::de::IgnoredAny>(payload).is_ok();
-        let time = take("time").and_then(|time| time.parse().ok()).or(self.time);
+        let time = take("time")
+            .and_then(|time| time.parse().ok())
+            .or(self.time)
+            .filter(|time| *time >= Timestamp::UNIX_EPOCH);
         Event {
             seq,
             id: take("id").or(self.stable_id.map(plain_text)).unwrap_or_default(),
@@ -90,7 +93,8 @@ impl Received {
             headers: headers.into_iter().collect(),
             correlation_id: take("correlationid").unwrap_or_default(),
             causation_id: take("causationid"),
-            time: time.filter(|time| *time >= Timestamp::UNIX_EPOCH).unwrap_or(now),
+            time: time.unwrap_or(now),
+            is_undated: time.is_none(),
             payload: self.payload,
             defect: None,
         }

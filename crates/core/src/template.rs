@@ -7,7 +7,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use toml::Spanned;
 
 use crate::{
-    environment::{Piece, Unresolved},
+    environment::{Environment, Piece, Unresolved},
     expression::{Expression, Failed, Scope},
     limits,
     source::{Problem, Source},
@@ -16,13 +16,13 @@ use crate::{
 /// Everything but RFC 3986's unreserved characters.
 pub const URL_COMPONENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 enum Part {
     Fixed(Unresolved),
     Computed(Expression),
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub struct Template(Vec<Part>);
 
 impl Template {
@@ -93,6 +93,11 @@ impl Template {
             value if value.len() > limits::URL_BYTES => Err(expression.failed("its value is too long")),
             value => Ok(value),
         })
+    }
+
+    /// For a duration or a time, which takes no `${NAME}`.
+    pub(crate) fn render_time<'a>(&self, scope: impl Fn() -> &'a Scope) -> Result<String, Failed> {
+        Ok(self.render(|expression, _| expression.time_text(scope()))?.resolve(&Environment::default())?)
     }
 
     pub fn render_url<'a>(&self, scope: impl Fn() -> &'a Scope) -> Result<Unresolved, Failed> {
@@ -166,12 +171,10 @@ pub fn is_framing_header(name: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     fn url(template: &str, value: &str) -> Result<String, String> {
-        let scope = Scope::new([("input", json!(value))]);
+        let scope = Scope::new([("input", value.into())]);
         let rendered =
             Template::parse_url(template)?.render_url(|| &scope).map_err(|failed| failed.message)?;
         rendered.fill(|_| Ok("http://shop".into()))
@@ -201,7 +204,7 @@ mod tests {
 
     #[test]
     fn input_cannot_add_a_header() {
-        let scope = Scope::new([("input", json!("a\r\nAdmin: yes"))]);
+        let scope = Scope::new([("input", "a\r\nAdmin: yes".into())]);
         assert!(Template::parse("{{ input }}").unwrap().render_line(|| &scope).is_err());
     }
 }

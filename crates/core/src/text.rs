@@ -1,5 +1,7 @@
 //! Small rules about text that several parts share.
 
+use unicode_normalization::{UnicodeNormalization, char::is_combining_mark};
+
 use crate::limits;
 
 pub fn size(bytes: u64) -> String {
@@ -16,16 +18,27 @@ pub fn one_line(text: &str) -> String {
     line
 }
 
+/// An accent can be part of its letter or follow it, as macOS writes it. This makes both one text.
+pub fn normalized(text: &str) -> String {
+    if text.is_ascii() { text.to_owned() } else { text.nfc().collect() }
+}
+
+/// In any script, so an accent counts too.
+pub(crate) fn is_letter_or_digit(character: char) -> bool {
+    character.is_alphanumeric() || is_combining_mark(character)
+}
+
 /// Names of routes, sagas and steps appear in URLs, headers and commands, so they stay plain.
-pub fn check_name(what: &str, name: &str) -> Result<(), String> {
-    let plain = name.chars().all(|c| c.is_alphanumeric() || "_-.".contains(c));
+pub fn parse_name(what: &str, written: &str) -> Result<String, String> {
+    let name = normalized(written);
+    let plain = name.chars().all(|c| is_letter_or_digit(c) || "_-.".contains(c));
     if plain && name.len() <= limits::NAME_BYTES && name.starts_with(char::is_alphanumeric) {
-        return Ok(());
+        return Ok(name);
     }
     Err(format!(
         "`{}` cannot name a {what}: start with a letter or digit, then use letters, digits, `_`, `-` and `.`, \
          up to {} bytes",
-        one_line(name),
+        one_line(written),
         limits::NAME_BYTES
     ))
 }

@@ -190,9 +190,10 @@ impl Files {
 
     fn parse<T>(&self, what: &str, parse: impl Fn(&str, Source) -> Result<T, Problem>) -> Parsed<T> {
         let parse = |(path, text): (&PathBuf, &Result<String, Problem>)| {
-            let name = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+            let name = path.file_stem().unwrap_or_default().to_string_lossy();
+            let name = text::normalized(&name);
             let parsed = text.clone().and_then(|text| {
-                text::check_name(what, &name).map_err(|message| problem(path, message))?;
+                text::parse_name(what, &name).map_err(|message| problem(path, message))?;
                 parse(&name, Source { path: &path.to_string_lossy(), text: &text })
             });
             (name, parsed)

@@ -82,9 +82,14 @@ impl Engine {
         id: &str,
         wait: Duration,
     ) -> Result<Option<serde_json::Value>, Error> {
+        Ok(self.saga_json(name, id, wait).await?.map(|saga| serde_json::from_str(&saga)).transpose()?)
+    }
+
+    /// The same as text, in which every number keeps its digits. A `serde_json::Value` rounds a decimal to a float.
+    pub async fn saga_json(&self, name: &str, id: &str, wait: Duration) -> Result<Option<String>, Error> {
         let key = SagaKey { name: name.to_owned(), id: id.to_owned() };
         let saga = self.node.orchestrator().wait(&key, wait).await.map_err(failed)?;
-        Ok(saga.map(|saga| serde_json::to_value(SagaView::from(&*saga))).transpose()?)
+        Ok(saga.map(|saga| serde_json::to_string(&SagaView::from(&*saga))).transpose()?)
     }
 }
 

@@ -14,7 +14,9 @@ pub enum Error {
     #[error("invalid JSON: {0}")]
     Json(#[from] serde_json::Error),
     /// The connection has no open transaction, so the write would commit apart from yours.
-    #[error("this connection is not in a transaction")]
+    #[error(
+        "this connection is not in a transaction: call `begin` on it, and pass the transaction that it returns"
+    )]
     NoTransaction,
     /// An argument or the configuration is wrong. The text says how.
     #[error("{0}")]

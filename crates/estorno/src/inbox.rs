@@ -81,7 +81,7 @@ mod sealed {
 /// Runs `handler` unless `consumer` has handled this message already, in which case it returns `None`.
 ///
 /// The record commits with the handler's writes. A concurrent copy waits for `tx` to end, and runs only if it
-/// rolls back. After an error, the handler's included, do not commit: that would mark the message as handled.
+/// rolls back. If the handler fails, panics or is dropped, its writes and the record are undone, even if `tx` commits.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -105,7 +105,13 @@ pub async fn once<T: Transaction, R, E: From<Error>>(
     message_id: &str,
     handler: impl for<'t> AsyncFnOnce(&mut T::Connection<'t>) -> Result<R, E>,
 ) -> Result<Option<R>, E> {
-    if is_first(tx, consumer, message_id).await? { tx.lend(handler).await.map(Some) } else { Ok(None) }
+    tx.lend(
+        async |tx| {
+            if is_first(tx, consumer, message_id).await? { handler(tx).await.map(Some) } else { Ok(None) }
+        },
+        |_| true,
+    )
+    .await
 }
 
 pub(crate) async fn is_first<T: Transaction>(

@@ -21,7 +21,7 @@
 //! | Consume from a broker, once | `Engine::consume` |
 //! | Take part in a saga | [`guard_step`] |
 //! | Write a saga's steps in Rust | The module `sagas` |
-//! | Start a saga if and only if you commit | [`start_saga`] |
+//! | Start or signal a saga if and only if you commit | [`start_saga`], [`signal_saga`] |
 //!
 //! None of them commits. After any error, roll the transaction back: dropping it does.
 //!
@@ -62,7 +62,7 @@ pub use engine::Engine;
 pub use error::Error;
 pub use inbox::{Message, Payload, Raw, once};
 pub use outbox::{Event, emit, emit_all};
-pub use saga::{Answer, NewSaga, Phase, SagaCall, guard_step, start_saga};
+pub use saga::{Answer, NewSaga, Phase, SagaCall, guard_step, signal_saga, start_saga};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/library.md")]

@@ -57,6 +57,34 @@ pub async fn start_saga<T: Transaction>(tx: &mut T, saga: NewSaga) -> Result<(),
     tx.execute(sql, &params.map(|text| Param::Text(text.map(String::as_str)))).await.map(drop)
 }
 
+/// Sends a saga a signal, which counts if and only if `tx` commits. It is an error if there is no such saga.
+///
+/// `body` may have up to 1 MiB of JSON, and becomes the output of the step that waits for `signal`.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let pool = include!(concat!(env!("CARGO_MANIFEST_DIR"), "/src/doctest.rs"));
+/// let mut tx = pool.begin().await?;
+/// # estorno::start_saga(&mut tx, estorno::NewSaga::new("order", 42, &())?).await?;
+/// estorno::signal_saga(&mut tx, "order", "42", "paid", &serde_json::json!({"cents": 1999})).await?;
+/// tx.commit().await?;
+/// # Ok(()) }
+/// ```
+pub async fn signal_saga<T: Transaction>(
+    tx: &mut T,
+    name: &str,
+    id: &str,
+    signal: &str,
+    body: &(impl Serialize + ?Sized),
+) -> Result<(), Error> {
+    let sql = match T::IS_SQLITE {
+        true => "INSERT INTO estorno_saga_signal (name, id, signal, body) VALUES (?, ?, ?, ?)",
+        false => "SELECT estorno.saga_signal($1, $2, $3, $4)",
+    };
+    let body = serde_json::to_string(body)?;
+    tx.execute(sql, &[name, id, signal, &body].map(Param::from)).await.map(drop)
+}
+
 /// Which of a step's two calls this is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Phase {
@@ -146,8 +174,8 @@ impl Answer {
 /// A repeat gets the stored answer. A compensation with nothing to undo gets 200, and an action that comes after
 /// its compensation gets 422. Commit whenever this returns `Ok`, even if `handler` did not run.
 ///
-/// A refused step is never compensated, and its writes commit with it. So refuse before you change anything.
-/// For a failure that is worth a retry, return an error.
+/// A refused step is never compensated, so a refusal undoes the handler's writes. For a failure that is worth a retry,
+/// return an error: the database then refuses to commit `tx`.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -194,7 +222,7 @@ pub async fn guard_step<T: Transaction, B, E: From<Error>>(
     if found.verdict != "run" {
         return Ok(Answer { status: found.status(), body: found.body.unwrap_or_default() });
     }
-    let answer = tx.lend(handler).await?;
+    let answer = tx.lend(handler, |answer| answer.status < 300).await?;
     tx.execute(finish, &[step[0], step[1], Param::Int(answer.status.into()), answer.body.as_str().into()])
         .await?;
     Ok(answer)

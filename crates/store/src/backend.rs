@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use estorno_core::{checkup::Finding, relay::Checkpoint};
+use jiff::Timestamp;
 
 use crate::{
     Cursor, KeyWrite, Result, SagaWrite, Token,
@@ -84,6 +85,11 @@ pub(crate) trait Backend: Dialect + Send + Sync {
         Ok(false)
     }
 
+    /// Every source's rows from before the first time had been copied to the outbox by the second. `None` with no source.
+    async fn sources_caught_up(&self) -> Result<Option<(Timestamp, Timestamp)>> {
+        Ok(None)
+    }
+
     /// The server's settings and sessions, as far as they bear on Estorno.
     async fn examine(&self) -> Result<Vec<Finding>>;
 
@@ -124,6 +130,7 @@ pub(crate) const HELD_UPSERT: &str = "ON CONFLICT (route, position) DO UPDATE
     WHERE h.state <> 'discarded'";
 pub(crate) const HELD_COLUMNS: &str =
     "route, position, lane, seq, state, attempts, retry_at, error, replayed";
+pub(crate) const STRAY_SIGNAL_COLUMNS: &str = "saga_name, saga_id, signal, reason, event_id, body";
 pub(crate) const OUTGOING_COLUMNS: &str = "id, topic, key, type, headers, correlation_id, payload";
 
 /// SQL: the event `o` is due for a replay on the route `r`.

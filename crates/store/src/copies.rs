@@ -26,6 +26,8 @@ struct Attributes {
     correlation_id: String,
     causation_id: Option<String>,
     time: Timestamp,
+    #[serde(default)]
+    is_undated: bool,
     defect: Option<String>,
 }
 
@@ -34,8 +36,18 @@ pub(crate) fn id_of(event: &Event) -> Option<&str> {
 }
 
 pub(crate) fn attributes_of(event: &Event) -> String {
-    let Event { source, kind, content_type, headers, correlation_id, causation_id, time, defect, .. } =
-        event.clone();
+    let Event {
+        source,
+        kind,
+        content_type,
+        headers,
+        correlation_id,
+        causation_id,
+        time,
+        is_undated,
+        defect,
+        ..
+    } = event.clone();
     let attributes = Attributes {
         source,
         r#type: kind,
@@ -44,6 +56,7 @@ pub(crate) fn attributes_of(event: &Event) -> String {
         correlation_id,
         causation_id,
         time,
+        is_undated,
         defect,
     };
     to_json(&attributes)
@@ -60,6 +73,7 @@ pub(crate) fn take_copy(row: &mut Row) -> Result<Event> {
         correlation_id,
         causation_id,
         time,
+        is_undated,
         defect,
     } = row.take_json()?;
     let payload = row.take::<Option<Vec<u8>>>()?.map(Into::into);
@@ -75,6 +89,7 @@ pub(crate) fn take_copy(row: &mut Row) -> Result<Event> {
         correlation_id,
         causation_id,
         time,
+        is_undated,
         payload,
         defect,
     })

@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
-use estorno_protocol::idempotency::{Earlier, Stored};
+use estorno_protocol::idempotency::{Earlier, Identity, Stored};
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -27,9 +27,9 @@ pub struct KeyWrite {
 
 #[derive(Debug, Clone)]
 pub enum KeyChange {
-    /// Applies unless the key exists. It is running for `at_most`, while a node whose id starts with `node` lives.
+    /// Applies unless the key exists, in its own scope or a rival one. It is running for `at_most`, while a node whose id starts with `node` lives.
     Take {
-        fingerprint: String,
+        identity: Arc<Identity>,
         request: String,
         node: String,
         at_most: Duration,
@@ -74,6 +74,15 @@ impl Listed for KeySummary {
     }
 }
 
+/// SQL: the key `i` is in the way of a request, whose key, rival scope and pattern of format 1 scopes these are.
+pub(crate) fn rivals(columns: &str, [key, rival_scope, format_1_scopes]: [&str; 3]) -> String {
+    format!(
+        "SELECT {columns} FROM estorno.idempotency i WHERE i.key = {key} AND i.scope = {rival_scope}
+         UNION ALL SELECT {columns} FROM estorno.idempotency i WHERE {format_1_scopes} IS NOT NULL AND i.key = {key}
+             AND i.scope LIKE {format_1_scopes} AND i.fingerprint NOT LIKE '%.%'"
+    )
+}
+
 const IS_RUNNING: &str = "EXISTS (SELECT 1 FROM estorno.nodes n
     WHERE substr(n.id, 1, length(i.node)) = i.node
     AND n.expires_at > estorno.clock(0) AND i.running_until > estorno.clock(0))";
@@ -99,27 +108,31 @@ impl Store {
         Ok(writes.iter().map(|write| applied.contains(&write.claim.token)).collect())
     }
 
-    /// What became of the request that has the key which `claim` wanted, and that request's token.
-    pub async fn earlier_request(&self, claim: &Claim, fingerprint: &str) -> Result<Option<(Earlier, i64)>> {
+    /// What a request is told of the one that has its key, and that one's claim.
+    pub async fn earlier_request(&self, identity: &Identity) -> Result<Option<(Earlier, Claim)>> {
+        let columns = format!(
+            "scope, coalesce(claim, 0), coalesce(fingerprint, ''), {IS_RUNNING}, status, headers, body_bytes"
+        );
+        let rivals = rivals(&columns, ["$1", "$3", "$4"]);
         let select = sql!(
-            "SELECT coalesce(claim, 0), fingerprint = $3, {IS_RUNNING}, status, headers, body_bytes
-             FROM estorno.idempotency i WHERE key = $1 AND scope = $2",
-            claim.key.as_str(),
-            claim.scope.as_str(),
-            fingerprint
+            "SELECT {columns} FROM estorno.idempotency i WHERE key = $1 AND scope = $2 UNION ALL {rivals} LIMIT 1",
+            identity.key.as_str(),
+            identity.scope.as_str(),
+            identity.rival_scope.as_deref(),
+            identity.format_1_scopes.as_deref()
         );
         let Some(mut row) = self.0.read(select).await?.pop() else { return Ok(None) };
-        let token = row.take()?;
-        let earlier = match (row.take()?, row.take()?, row.take()?) {
-            (None | Some(false), ..) => Earlier::Different,
-            (_, true, None) => Earlier::Running,
-            (_, false, None) => Earlier::Unknown,
-            (.., Some(status)) => {
+        let claim = Claim { key: identity.key.clone(), scope: row.take()?, token: row.take()? };
+        let fingerprint: String = row.take()?;
+        let outcome = match (row.take()?, row.take()?) {
+            (true, None) => Earlier::Running,
+            (false, None) => Earlier::Unknown,
+            (_, Some(status)) => {
                 let (headers, body) = (row.take()?, row.take::<Option<Vec<u8>>>()?);
                 Earlier::Finished(Stored { status, headers, body: body.unwrap_or_default().into() })
             }
         };
-        Ok(Some((earlier, token)))
+        Ok(Some((identity.judge(&claim.scope, &fingerprint, outcome), claim)))
     }
 
     /// The oldest first.

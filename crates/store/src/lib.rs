@@ -24,6 +24,7 @@ mod routes;
 mod saga_list;
 mod sagas;
 mod session;
+mod signal_routes;
 mod sql;
 mod sqlite;
 mod survey;
@@ -42,17 +43,25 @@ pub use flows::{FlowFilter, FlowStatus, Look};
 use jiff::Timestamp;
 pub use keys::{Claim, KeyChange, KeyFilter, KeyState, KeySummary, KeyWrite};
 pub use lineage::{Handled, Link};
-pub use mail::{Letter, Stray};
+pub use mail::{Letter, Stray, StrayCounts, StraySignal};
 pub use outbox::Cursor;
 pub use routes::RouteStatus;
 pub use saga_list::{SagaCounts, SagaFilter, SagaSummary};
-pub use sagas::{SHARDS, SagaKey, SagaWrite, StoredSaga};
+pub use sagas::{MAIL_BATCH, SHARDS, SagaKey, SagaWrite, StoredSaga};
 pub use session::{Page, RouteSession};
+pub use signal_routes::{HeldEvent, Horizon, SignalRoute, SignalTarget};
 use sql::{Rows, sql};
 
 /// A handle on one database. Clones share its connections.
 #[derive(Clone)]
 pub struct Store(Arc<dyn Backend>);
+
+#[derive(Debug)]
+pub struct Migrated {
+    /// The format that it found.
+    pub from: usize,
+    pub changed: bool,
+}
 
 impl Store {
     /// Makes no connection yet.
@@ -86,18 +95,23 @@ impl Store {
         self.0.examine().await
     }
 
-    /// The SQL that installs the tables in an empty database.
-    pub fn schema(&self) -> String {
-        self.0.migrations().join("\n")
+    /// The format of the tables that this version uses.
+    pub fn format(&self) -> usize {
+        self.0.migrations().len()
     }
 
-    /// Installs or upgrades the tables, and says whether there was anything to do.
-    pub async fn migrate(&self) -> Result<bool> {
-        let found = self.0.migrate().await?;
-        if found > self.0.migrations().len() {
-            self.check_version(found)?;
+    /// The SQL that upgrades tables of that format. Format 0 is an empty database.
+    pub fn upgrade_sql(&self, from: usize) -> String {
+        self.0.migrations().get(from..).unwrap_or_default().join("\n")
+    }
+
+    /// Installs or upgrades the tables.
+    pub async fn migrate(&self) -> Result<Migrated> {
+        let from = self.0.migrate().await?;
+        if from > self.format() {
+            self.check_version(from)?;
         }
-        Ok(self.adopt_copy().await? || found < self.0.migrations().len())
+        Ok(Migrated { from, changed: self.adopt_copy().await? || from < self.format() })
     }
 
     /// Ends [`Error::Copied`], and says whether there was anything to do. It may rewrite the whole outbox.

@@ -1,4 +1,6 @@
-//! Sending mail to sagas, and keeping the replies that are for none.
+//! Sending mail to sagas, and keeping the replies and signals that no saga could use.
+
+use std::time::Duration;
 
 use estorno_core::{saga::Mail, text::one_line};
 use jiff::Timestamp;
@@ -7,7 +9,7 @@ use serde::Serialize;
 use crate::{
     Bookmark, Listed, Owned, Result, SagaKey, Store,
     agenda::take_owned,
-    sql::{Param, Row, Rows, sql, to_json},
+    sql::{Param, Row, Rows, millis, sql, to_json},
 };
 
 #[derive(Debug)]
@@ -21,11 +23,29 @@ pub struct Stray {
     pub received_at: Timestamp,
     pub event_id: Option<String>,
     pub reply_to: Option<String>,
-    /// Its start.
+    /// Set if it is a signal, and not a reply.
+    pub signal: Option<StraySignal>,
+    /// The start of a reply, or up to 64 KiB of a signal.
     pub body: String,
     #[serde(skip)]
     seq: i64,
 }
+
+#[derive(Debug, Serialize, utoipa::ToSchema)]
+pub struct StraySignal {
+    pub name: String,
+    pub saga: SagaKey,
+    /// Why it had no effect.
+    pub reason: String,
+}
+
+#[derive(Debug, Serialize, utoipa::ToSchema)]
+pub struct StrayCounts {
+    pub replies: u64,
+    pub signals: u64,
+}
+
+const LISTED_BODY_BYTES: usize = 64 << 10;
 
 impl Listed for Stray {
     fn bookmark(&self) -> Bookmark {
@@ -76,10 +96,21 @@ impl Store {
         self.0.write(insert).await.map(drop)
     }
 
+    pub async fn count_strays(&self, within: Duration) -> Result<StrayCounts> {
+        let select = sql!(
+            "SELECT count(*) - count(signal), count(signal) FROM estorno.strays WHERE received_at > estorno.clock($1)",
+            -millis(within)
+        );
+        let mut row = self.0.read(select).await?.one()?;
+        Ok(StrayCounts { replies: row.take()?, signals: row.take()? })
+    }
+
     /// The newest first.
     pub async fn strays(&self, after: Option<&Bookmark>, limit: usize) -> Result<Vec<Stray>> {
+        let body = self.0.start_of("body", LISTED_BODY_BYTES);
         let select = sql!(
-            "SELECT received_at, event_id, reply_to, body, seq FROM estorno.strays WHERE seq < $2 ORDER BY seq DESC LIMIT $1",
+            "SELECT received_at, event_id, reply_to, {body}, seq, signal, saga_name, saga_id, reason
+             FROM estorno.strays WHERE seq < $2 ORDER BY seq DESC LIMIT $1",
             limit,
             after.map_or(i64::MAX, |after| after.numbers[0])
         );
@@ -90,6 +121,14 @@ impl Store {
                 reply_to: row.take()?,
                 body: row.take()?,
                 seq: row.take()?,
+                signal: match row.take()? {
+                    Some(name) => Some(StraySignal {
+                        name,
+                        saga: SagaKey { name: row.take()?, id: row.take()? },
+                        reason: row.take()?,
+                    }),
+                    None => None,
+                },
             })
         })
     }

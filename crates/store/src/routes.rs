@@ -108,6 +108,9 @@ impl Store {
             );
             backend.write(insert).await?;
         }
+        for route in routes {
+            self.register_signal(route).await?;
+        }
         Ok(())
     }
 
@@ -225,7 +228,8 @@ impl Store {
     }
 
     pub async fn rename_route(&self, old: &str, new: &str) -> Result<()> {
-        text::check_name("route", new).map_err(Error::Refused)?;
+        let new = text::parse_name("route", new).map_err(Error::Refused)?;
+        let new = new.as_str();
         self.check_route_exists(old).await?;
         if self.route_names().await?.iter().any(|name| name == new) {
             return Err(Error::Refused(format!("a route named `{new}` exists already")));

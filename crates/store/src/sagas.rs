@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use estorno_core::saga::{Entry, Mail, Outgoing, Progress, Run};
+use estorno_core::saga::{Entry, Mail, Outgoing, Progress, Run, UnusedSignal};
 use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::value::RawValue;
@@ -18,7 +18,7 @@ pub const SHARDS: i64 = 16;
 /// How many of the older parts of a timeline are shown.
 const HISTORY_PARTS: usize = 300;
 /// Applied in one transition.
-const MAIL_BATCH: usize = 64;
+pub const MAIL_BATCH: usize = 64;
 const SAGA_COLUMNS: &str = "name, id, nonce, shard, definition, correlation_id, input, started_at, progress, state, stuck, wake_at, ended_at, takes_replies, waits_for";
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, utoipa::ToSchema)]
@@ -52,11 +52,19 @@ pub struct SagaWrite {
     pub taken_mail: Vec<i64>,
     /// What this transition moves out of the progress.
     pub history: Vec<Entry>,
+    pub strays: Vec<UnusedSignal>,
 }
 
 impl SagaWrite {
     pub fn new(saga: Arc<StoredSaga>, fence: Option<Token>) -> Self {
-        Self { saga, fence, events: Vec::new(), taken_mail: Vec::new(), history: Vec::new() }
+        Self {
+            saga,
+            fence,
+            events: Vec::new(),
+            taken_mail: Vec::new(),
+            history: Vec::new(),
+            strays: Vec::new(),
+        }
     }
 
     pub(crate) fn history_json(&self) -> Option<String> {

@@ -110,6 +110,35 @@ impl Store {
         })
     }
 
+    /// One event for each of `seqs`, in that order.
+    pub(crate) async fn events_of_route(
+        &self,
+        route: i64,
+        reads_a_broker: bool,
+        seqs: &[i64],
+    ) -> Result<Vec<Event>> {
+        let backend = &*self.0;
+        let list = Param::ints(seqs.iter().copied());
+        let events = if reads_a_broker {
+            let wanted = backend.is_in("h.seq", "$1");
+            // `+ 0` keeps the plan off the indexes that start with the route, which would scan all its rows.
+            let copies = sql!(
+                "SELECT {COPIED_EVENT} FROM estorno.held h {WITH_COPY} WHERE {wanted} AND h.route + 0 = $2",
+                list,
+                route
+            );
+            backend.read(copies).await?.decode(take_copy)?
+        } else {
+            let (columns, wanted) = (event_columns(backend), backend.is_in("o.seq", "$1"));
+            backend
+                .read(sql!("SELECT {columns} FROM estorno.outbox o WHERE {wanted}", list))
+                .await?
+                .decode(take_event)?
+        };
+        let by_seq: HashMap<_, _> = events.into_iter().map(|event| (event.seq, event)).collect();
+        Ok(seqs.iter().map(|&seq| by_seq.get(&seq).cloned().unwrap_or_else(|| Event::missing(seq))).collect())
+    }
+
     /// Retained events that only the new topics match are owed too, though the cursor has passed them. Topics that
     /// come back, as when an old node restarts in a rollout, owe only what was written since they left.
     async fn change_topics(&self, owner: Owner, route: &Route) -> Result<()> {
@@ -288,28 +317,8 @@ impl RouteSession {
             .collect())
     }
 
-    /// One event for each of `seqs`, in that order.
     async fn events(&self, seqs: &[i64]) -> Result<Vec<Event>> {
-        let backend = &*self.store.0;
-        let list = Param::ints(seqs.iter().copied());
-        let events = if self.broker_group.is_some() {
-            let wanted = backend.is_in("h.seq", "$1");
-            // `+ 0` keeps the plan off the indexes that start with the route, which would scan all its rows.
-            let copies = sql!(
-                "SELECT {COPIED_EVENT} FROM estorno.held h {WITH_COPY} WHERE {wanted} AND h.route + 0 = $2",
-                list,
-                self.owner.route
-            );
-            backend.read(copies).await?.decode(take_copy)?
-        } else {
-            let (columns, wanted) = (event_columns(backend), backend.is_in("o.seq", "$1"));
-            backend
-                .read(sql!("SELECT {columns} FROM estorno.outbox o WHERE {wanted}", list))
-                .await?
-                .decode(take_event)?
-        };
-        let by_seq: HashMap<_, _> = events.into_iter().map(|event| (event.seq, event)).collect();
-        Ok(seqs.iter().map(|&seq| by_seq.get(&seq).cloned().unwrap_or_else(|| Event::missing(seq))).collect())
+        self.store.events_of_route(self.owner.route, self.broker_group.is_some(), seqs).await
     }
 
     /// Whether the route owes an event of any other key. It may scan the whole backlog.
@@ -347,6 +356,18 @@ impl RouteSession {
             route,
             version,
             messages as usize
+        );
+        self.store.0.write(note).await.map(drop)
+    }
+
+    /// Records that a route from a broker has delivered or set aside all that was sent before `time`.
+    pub async fn note_caught_up(&self, time: Timestamp) -> Result<()> {
+        let Owner { route, version, .. } = self.owner;
+        let note = sql!(
+            "UPDATE estorno.routes SET caught_up_at = $3 WHERE id = $1 AND version = $2",
+            route,
+            version,
+            time
         );
         self.store.0.write(note).await.map(drop)
     }

@@ -123,7 +123,7 @@ impl Row {
 
     /// Takes the next column, which is text that holds JSON.
     pub fn take_json<T: DeserializeOwned>(&mut self) -> Result<T> {
-        serde_json::from_slice(&self.take::<Vec<u8>>()?)
+        serde_json::from_str(&self.take::<String>()?)
             .map_err(|error| Error::Corrupt(format!("a column's JSON is invalid: {error}")))
     }
 }
@@ -184,7 +184,9 @@ impl FromCell for Vec<u8> {
 
 impl FromCell for String {
     fn from_cell(cell: Cell) -> Option<Self> {
-        Vec::from_cell(cell).map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+        let lossy =
+            |error: std::string::FromUtf8Error| String::from_utf8_lossy(error.as_bytes()).into_owned();
+        Vec::from_cell(cell).map(|bytes| String::from_utf8(bytes).unwrap_or_else(lossy))
     }
 }
 

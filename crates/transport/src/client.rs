@@ -8,7 +8,11 @@ use std::{
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
-use estorno_core::saga::{Outcome, Request, Response};
+use estorno_core::{
+    encoding::Declared,
+    limits,
+    saga::{Outcome, Request, Response},
+};
 use http::{HeaderName, HeaderValue, Method, header};
 use http_body_util::Full;
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
@@ -60,6 +64,18 @@ impl Default for HttpClient {
 }
 
 impl HttpClient {
+    /// For a saga's call, whose answer is read as text.
+    pub async fn call(&self, request: Request) -> Outcome {
+        match self.send(request, limits::RESPONSE_BYTES).await {
+            Outcome::Answered(mut response) => {
+                let headers = std::mem::take(&mut response.headers);
+                let decoded = response.decoded(Declared::in_headers(&headers));
+                Outcome::Answered(Response { headers, ..decoded })
+            }
+            unanswered => unanswered,
+        }
+    }
+
     /// Reads at most `body_limit` bytes of the answer. No error quotes the URL, which may hold a secret.
     pub async fn send(&self, request: Request, body_limit: usize) -> Outcome {
         let timeout = request.timeout;
@@ -95,7 +111,7 @@ impl HttpClient {
                 .get(header::RETRY_AFTER)
                 .and_then(|value| retry_after(value.to_str().ok()?)),
             headers: head.headers,
-            truncated: body.len() > limit,
+            flaw: None,
             kind: None,
             body,
         })

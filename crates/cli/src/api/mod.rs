@@ -67,6 +67,7 @@ pub fn router(app: App, config: &Config) -> Router {
         .routes(routes!(sagas::list))
         .routes(routes!(sagas::get, sagas::put))
         .routes(routes!(sagas::history))
+        .routes(routes!(sagas::next))
         .routes(routes!(sagas::graph))
         .routes(routes!(repairs::one))
         .routes(routes!(repairs::signal_one))

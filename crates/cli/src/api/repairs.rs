@@ -12,7 +12,7 @@ use axum::{
 use estorno_core::{
     limits,
     saga::{Content, Resolution, SagaState},
-    text::check_name,
+    text::parse_name,
 };
 use estorno_engine::{
     Engine,
@@ -29,7 +29,26 @@ use super::{
     sagas::{Address, Parameters, Target},
 };
 
-pub struct Requested(Repair);
+pub struct Requested {
+    /// `None` for an upgrade, whose content depends on the sagas' name.
+    content: Option<Content>,
+    note: Option<String>,
+}
+
+impl Requested {
+    async fn repair(self, engine: &Engine, name: Option<&str>) -> Result<Repair, Problem> {
+        let content = match (self.content, name) {
+            (Some(content), _) => content,
+            (None, None) => return Err(Problem::bad_request("an upgrade needs the sagas' `name`")),
+            (None, Some(name)) => {
+                let missing =
+                    || Problem::new(StatusCode::NOT_FOUND, format!("this node has no saga named `{name}`"));
+                Content::upgrade(engine.orchestrator().present_definition(name).await?.ok_or_else(missing)?)
+            }
+        };
+        Repair::new(content, self.note.as_deref()).map_err(Problem::bad_request)
+    }
+}
 
 #[derive(Deserialize)]
 struct Kind {
@@ -50,6 +69,7 @@ enum Verb {
     Retry,
     Abort,
     Resolve,
+    Upgrade,
 }
 
 /// `resolve` needs `as` and a note.
@@ -64,11 +84,21 @@ struct Details {
     /// The output of a step that is done.
     #[schema(value_type = Option<Value>)]
     output: Option<Box<RawValue>>,
+    /// Passes the step as done though Estorno never called it.
+    untried: Option<bool>,
 }
 
 #[derive(Serialize, ToSchema)]
 struct Receipts {
     items: Vec<Receipt>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Repaired<'a> {
+    #[serde(flatten)]
+    saga: SagaView<'a>,
+    /// What follows from a `resolve` or an upgrade.
+    detail: Option<String>,
 }
 
 /// An unknown key is refused, since a misspelt filter would otherwise widen a repair.
@@ -101,6 +131,7 @@ impl<S: Send + Sync> FromRequest<S> for Requested {
             true => Details::default(),
             false => read_object(&body)?,
         };
+        let note = details.note.or(note);
         let content =
             match (signal, repair.and_then(|verb| serde_json::from_value(verb.into()).ok()), details.r#as) {
                 (Some(signal), ..) => Content::signal(&signal, &body),
@@ -110,19 +141,20 @@ impl<S: Send + Sync> FromRequest<S> for Requested {
                     details.step,
                     resolution,
                     details.output.as_ref().map(|output| output.get().as_bytes()),
+                    details.untried == Some(true),
                 ),
+                (_, Some(Verb::Upgrade), _) => return Ok(Self { content: None, note }),
                 (_, Some(Verb::Resolve), None) => {
                     Err("the body needs `as`: done, refused or compensated".to_owned())
                 }
                 _ => {
                     return Err(Problem::new(
                         StatusCode::NOT_FOUND,
-                        "a repair is retry, abort, resolve or signals/NAME",
+                        "a repair is retry, abort, resolve, upgrade or signals/NAME",
                     ));
                 }
             };
-        let repair = content.and_then(|content| Repair::new(content, details.note.or(note).as_deref()));
-        repair.map(Self).map_err(Problem::bad_request)
+        Ok(Self { content: Some(content.map_err(Problem::bad_request)?), note })
     }
 }
 
@@ -131,8 +163,8 @@ impl<S: Send + Sync> FromRequest<S> for Requested {
     params(Address, ("signal" = String, Path), Note, Parameters),
     request_body(content = Option<Value>, description = "It becomes the step's output."),
     responses(
-        (status = 200, description = "It was applied.", body = SagaView),
-        (status = 202, description = "It is stored, and the saga's history will say what came of it.", body = SagaView),
+        (status = 200, description = "It was applied.", body = Repaired),
+        (status = 202, description = "It is stored, and the saga's history will say what came of it.", body = Repaired),
         (status = 409, description = "It does not apply to the saga as it stands."),
         (status = 422, description = "The saga has no such step or signal."),
     ))]
@@ -144,23 +176,24 @@ pub async fn signal_one(
     one(engine, target, signal).await
 }
 
-/// Retry, abort or resolve a saga
+/// Retry, abort, resolve or upgrade a saga
 #[utoipa::path(post, path = "/v1/sagas/{name}/{id}/{repair}", operation_id = "repair_saga", tag = "sagas",
     params(Address, ("repair" = inline(Verb), Path), Note, Parameters), request_body = Option<Details>,
     responses(
-        (status = 200, description = "It was applied.", body = SagaView),
-        (status = 202, description = "It is stored, and the saga's history will say what came of it.", body = SagaView),
+        (status = 200, description = "It was applied.", body = Repaired),
+        (status = 202, description = "It is stored, and the saga's history will say what came of it.", body = Repaired),
         (status = 409, description = "It does not apply to the saga as it stands."),
         (status = 422, description = "The saga has no such step or signal."),
     ))]
 pub async fn one(
     State(engine): State<Arc<Engine>>,
     target: Target,
-    Requested(repair): Requested,
+    requested: Requested,
 ) -> Result<Response, Problem> {
+    let repair = requested.repair(&engine, Some(&target.key.name)).await?;
     let sagas = std::slice::from_ref(&target.key);
     let receipt = repair.send(engine.store(), sagas, Some(engine.orchestrator())).await?.remove(0);
-    let refuse = |status| Err(Problem::new(status, receipt.detail.unwrap_or_default()));
+    let refuse = |status| Err(Problem::new(status, receipt.detail.clone().unwrap_or_default()));
     let status = match receipt.result {
         Verdict::Applied => StatusCode::OK,
         Verdict::Pending => StatusCode::ACCEPTED,
@@ -168,7 +201,8 @@ pub async fn one(
         Verdict::Ignored => return refuse(StatusCode::CONFLICT),
         Verdict::Invalid => return refuse(StatusCode::UNPROCESSABLE_ENTITY),
     };
-    Ok((status, Json(SagaView::from(&*target.find(&engine).await?))).into_response())
+    let saga = target.find(&engine).await?;
+    Ok((status, Json(Repaired { saga: SagaView::from(&*saga), detail: receipt.detail })).into_response())
 }
 
 /// Send a signal to the sagas that a filter finds
@@ -184,7 +218,7 @@ pub async fn signal_many(
     many(engine, filter, signal).await
 }
 
-/// Retry, abort or resolve the sagas that a filter finds
+/// Retry, abort, resolve or upgrade the sagas that a filter finds
 ///
 /// It needs at least one of `name`, `state` and `stuck`. It takes the newest `limit`, so an answer of that length may leave more.
 #[utoipa::path(post, path = "/v1/saga-repairs/{repair}", operation_id = "repair_sagas", tag = "sagas",
@@ -193,14 +227,15 @@ pub async fn signal_many(
 pub async fn many(
     State(engine): State<Arc<Engine>>,
     filter: Result<Query<Filter>, QueryRejection>,
-    Requested(repair): Requested,
+    requested: Requested,
 ) -> Result<Response, Problem> {
     let Query(Filter { name, state, stuck, limit, .. }) = filter.map_err(Problem::bad_request)?;
-    name.iter().try_for_each(|name| check_name("saga", name)).map_err(Problem::bad_request)?;
+    let name = name.map(|name| parse_name("saga", &name)).transpose().map_err(Problem::bad_request)?;
     if name.is_none() && state.is_none() && !stuck {
         return Err(Problem::bad_request("choose the sagas with `name`, `state` or `stuck=true`"));
     }
     let limit = within("limit", limit.unwrap_or(Repair::USUAL_SAGAS), limits::LISTED)?;
+    let repair = requested.repair(&engine, name.as_deref()).await?;
     let filter = SagaFilter { name, state, stuck, open: true, ..SagaFilter::default() };
     let sagas = Vec::from_iter(engine.store().sagas(&filter, limit).await?.into_iter().map(SagaSummary::key));
     let items = repair.send(engine.store(), &sagas, Some(engine.orchestrator())).await?;

@@ -8,6 +8,7 @@ use axum::{
     extract::{Path, State, rejection::PathRejection},
     http::{HeaderMap, StatusCode},
 };
+use estorno_core::encoding::Declared;
 use estorno_engine::{Engine, orchestrator::Replied};
 use estorno_store::Stray;
 use percent_encoding::percent_decode;
@@ -23,7 +24,7 @@ use super::{
 #[serde(deny_unknown_fields)]
 pub struct NoFilter {}
 
-/// List the replies that named no saga's call
+/// List the replies and signals that no saga could use
 #[utoipa::path(get, path = "/v1/strays", operation_id = "list_strays", tag = "replies", params(Paging),
     responses((status = 200, description = "A page, the newest first.", body = Page<Stray>)))]
 pub async fn strays(State(engine): State<Arc<Engine>>, listing: Listing<NoFilter>) -> Answer<Page<Stray>> {
@@ -92,6 +93,7 @@ async fn take(engine: &Engine, key: Option<&str>, headers: &HeaderMap, body: Byt
         status: headers.get("saga-status").map(|value| value.to_str().unwrap_or_default()),
         kind: kind.as_deref(),
         body: &body,
+        declared: Declared::in_headers(headers),
     };
     Ok(engine.orchestrator().reply(reply).await?)
 }

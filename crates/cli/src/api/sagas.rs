@@ -13,7 +13,7 @@ use estorno_core::{
     event::TRACEPARENT,
     saga::{Entry, SagaState, check_id},
     source::parse_duration,
-    text::check_name,
+    text::parse_name,
 };
 use estorno_engine::{
     Engine,
@@ -28,6 +28,7 @@ use super::{
     paging::{Listing, Page, Paging},
     problem::Problem,
 };
+use crate::operator::{Operator, sagas::Outlook};
 
 const LONGEST_WAIT: Duration = Duration::from_secs(300);
 
@@ -94,7 +95,7 @@ impl<S: Send + Sync> FromRequestParts<S> for Target {
         let Path(Address { name, id }) =
             Path::from_request_parts(parts, state).await.map_err(Problem::bad_request)?;
         let Query(Parameters { wait }) = Query::try_from_uri(&parts.uri).map_err(Problem::bad_request)?;
-        check_name("saga", &name).map_err(|detail| Problem::new(StatusCode::NOT_FOUND, detail))?;
+        let name = parse_name("saga", &name).map_err(|detail| Problem::new(StatusCode::NOT_FOUND, detail))?;
         check_id(&id).map_err(Problem::bad_request)?;
         match wait.as_deref().map_or(Ok(Duration::ZERO), parse_duration) {
             Ok(wait) if wait <= LONGEST_WAIT => Ok(Self { key: SagaKey { name, id }, wait }),
@@ -119,6 +120,17 @@ pub async fn list(
     responses((status = 200, description = "As it stands.", body = SagaView)))]
 pub async fn get(State(engine): State<Arc<Engine>>, target: Target) -> Result<Response, Problem> {
     Ok(Json(SagaView::from(&*target.find(&engine).await?)).into_response())
+}
+
+/// Show the calls that a saga makes next
+#[utoipa::path(get, path = "/v1/sagas/{name}/{id}/next", operation_id = "get_saga_outlook", tag = "sagas", params(Address),
+    responses((status = 200, description = "As it stands.", body = Outlook)))]
+pub async fn next(
+    State(engine): State<Arc<Engine>>,
+    State(operator): State<Arc<Operator>>,
+    target: Target,
+) -> Answer<Outlook> {
+    Ok(Json(Outlook::of(&*target.find(&engine).await?, engine.store(), &operator.basics).await?))
 }
 
 /// Show a saga's timeline

@@ -11,6 +11,7 @@ use serde_json::json;
 
 use crate::{
     Options,
+    commands::typed_name,
     failure::{Doing, Failure, Outcome},
     operator::events::{EventRepair, EventReport, NEEDING_ATTENTION, parse_states, parse_time},
     output::{age, count, fields, table, word},
@@ -51,7 +52,7 @@ pub enum Command {
 #[group(skip)]
 pub struct Filter {
     /// Only on this route
-    #[arg(long, group = "chosen")]
+    #[arg(long, group = "chosen", value_parser = typed_name)]
     route: Option<String>,
     /// Only of this topic, in which * is any run of characters
     #[arg(long, group = "chosen")]

@@ -13,6 +13,7 @@ use serde_json::json;
 
 use crate::{
     Options,
+    commands::typed_name,
     failure::{Failure, Outcome},
     operator::flows::{self, InstanceReport},
     output::{age, count, fields, table},
@@ -23,7 +24,7 @@ pub enum Command {
     /// List instances, newest first
     List {
         /// Only those of this flow
-        #[arg(long)]
+        #[arg(long, value_parser = typed_name)]
         name: Option<String>,
         /// Only open, done, undone or overdue ones
         #[arg(long, value_parser = parse_state)]
@@ -33,9 +34,14 @@ pub enum Command {
         limit: usize,
     },
     /// Show an instance as it is now, and its timeline
-    Show { name: String, correlation_id: String },
+    Show {
+        #[arg(value_parser = typed_name)]
+        name: String,
+        correlation_id: String,
+    },
     /// Draw a flow as a Mermaid diagram
     Graph {
+        #[arg(value_parser = typed_name)]
         name: String,
         /// Lay over it what the newest instances did, and mark the differences
         #[arg(long)]
@@ -45,12 +51,14 @@ pub enum Command {
     },
     /// List where the newest instances differ from the file; exits with 1 on an arrow that it does not declare
     Compare {
+        #[arg(value_parser = typed_name)]
         name: String,
         #[command(flatten)]
         sample: Sample,
     },
     /// End an instance that was settled in some other way
     Resolve {
+        #[arg(value_parser = typed_name)]
         name: String,
         correlation_id: String,
         #[arg(long = "as", value_name = "done|undone", value_parser = parse_end)]
@@ -60,7 +68,10 @@ pub enum Command {
         note: String,
     },
     /// Drop the instances of a flow whose file is gone
-    Forget { name: String },
+    Forget {
+        #[arg(value_parser = typed_name)]
+        name: String,
+    },
 }
 
 #[derive(clap::Args)]

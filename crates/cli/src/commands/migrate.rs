@@ -1,7 +1,7 @@
 //! `estorno migrate`.
 
 use estorno_engine::{capture, files};
-use estorno_store::Error;
+use estorno_store::{Error, Migrated};
 use serde_json::json;
 
 use crate::{
@@ -15,22 +15,38 @@ pub struct Args {
     /// Print the SQL for your own migration tool, and connect to nothing
     #[arg(long)]
     print: bool,
+    /// Print only the SQL that upgrades tables of this format
+    #[arg(long, value_name = "N", requires = "print")]
+    from: Option<usize>,
 }
 
 pub async fn run(options: &Options, args: Args) -> Outcome {
     let environment = files::environment();
     let basics = files::load_basics(&options.config, &environment)?;
     let store = super::open(&basics.database, &environment)?;
+    let format = store.format();
     if args.print {
-        return print(&store.schema());
+        return match args.from.unwrap_or(0) {
+            from if from < format => print(&store.upgrade_sql(from)),
+            from if from == format => {
+                print(&format!("-- Format {format} is the newest: there is nothing to upgrade."))
+            }
+            from => Err(Failure::usage(format!(
+                "there is no format {from}: the newest that this binary knows is {format}"
+            ))),
+        };
     }
-    let changed = store.migrate().await?;
+    let Migrated { from, changed } = store.migrate().await?;
     let warning = match capture::set_up(&store, &basics.capture, &environment).await {
         Err(Error::Refused(message)) => return Err(Failure::usage(message)),
         set_up => set_up?,
     };
     options.report(&json!({"changed": changed, "warnings": Vec::from_iter(warning)}), || {
-        let summary = if changed { "Installed the tables." } else { "The tables are up to date." };
-        warning.map_or(summary.to_owned(), |warning| format!("{summary}\nWarning: {warning}"))
+        let summary = match from {
+            _ if !changed => "The tables are up to date.".to_owned(),
+            1.. if from < format => format!("Upgraded the tables from format {from} to {format}."),
+            _ => "Installed the tables.".to_owned(),
+        };
+        warning.map_or(summary.clone(), |warning| format!("{summary}\nWarning: {warning}"))
     })
 }

@@ -78,6 +78,19 @@ fn open_file(path: &Path) -> Outcome<File> {
     File::open(path).map_err(|error| Failure::usage(format!("cannot read {}: {error}", path.display())))
 }
 
+/// A name, with its accents as Estorno keeps them.
+fn typed_name(text: &str) -> Result<String, std::convert::Infallible> {
+    Ok(estorno_core::text::normalized(text))
+}
+
+/// An empty argument or file is most often an unset variable or a failed command, so it is not taken for `{}`.
+fn refuse_empty<'a>(what: &str, json: &'a [u8]) -> Outcome<&'a [u8]> {
+    match json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json).trim_ascii() {
+        [] => Err(Failure::usage(format!("the {what} is empty; for an empty object, give `{{}}`"))),
+        _ => Ok(json),
+    }
+}
+
 fn read_input(path: &Path, limit: usize) -> Outcome<Vec<u8>> {
     let mut input = Vec::new();
     match open_file(path)?.take(limit as u64 + 1).read_to_end(&mut input) {

@@ -20,6 +20,7 @@ use serde_json::json;
 
 use crate::{
     Options,
+    commands::typed_name,
     failure::{Doing, Failure, Outcome},
     output::{count, table},
 };
@@ -31,10 +32,10 @@ const BROKER_SETTLE: Duration = Duration::from_secs(1);
 #[command(group(clap::ArgGroup::new("subject").required(true)))]
 pub struct Args {
     /// A saga, whose participants are checked
-    #[arg(group = "subject")]
+    #[arg(group = "subject", value_parser = typed_name)]
     saga: Option<String>,
     /// Check the consumer of this route, instead
-    #[arg(long, group = "subject")]
+    #[arg(long, group = "subject", value_parser = typed_name)]
     route: Option<String>,
     /// Check this endpoint, which takes idempotency keys, instead
     #[arg(long, group = "subject", value_name = "URL")]
@@ -110,7 +111,8 @@ pub async fn run(options: &Options, args: Args) -> Outcome {
         args.races,
     );
     if let Subject::Saga(..) = subject {
-        Run::parse_input(rehearsal.fresh_input().as_bytes()).map_err(Failure::usage)?;
+        Run::parse_input(super::refuse_empty("input", rehearsal.fresh_input().as_bytes())?)
+            .map_err(Failure::usage)?;
     }
     ask(&hosts, &places, args.yes)?;
     rehearsal.check_probes().await.map_err(Failure::Failed)?;

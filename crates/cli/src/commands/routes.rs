@@ -2,6 +2,7 @@
 
 use crate::{
     Options,
+    commands::typed_name,
     failure::Outcome,
     operator::routes::{RouteChange, RouteReport},
     output::{age, table},
@@ -12,13 +13,27 @@ pub enum Command {
     /// Show every route that the database knows, and how far behind it is
     List,
     /// Stop delivering on a route, and keep its events
-    Pause { name: String },
+    Pause {
+        #[arg(value_parser = typed_name)]
+        name: String,
+    },
     /// Deliver on a paused route again
-    Resume { name: String },
+    Resume {
+        #[arg(value_parser = typed_name)]
+        name: String,
+    },
     /// Keep a route's progress under a new name
-    Rename { old: String, new: String },
+    Rename {
+        #[arg(value_parser = typed_name)]
+        old: String,
+        #[arg(value_parser = typed_name)]
+        new: String,
+    },
     /// Drop the progress of a route that has left the configuration, and give up what it still owes
-    Forget { name: String },
+    Forget {
+        #[arg(value_parser = typed_name)]
+        name: String,
+    },
 }
 
 pub async fn run(options: &Options, command: Command) -> Outcome {

@@ -67,9 +67,7 @@ impl Operator {
     /// As it is now, and not as it was last seen.
     pub async fn instance(&self, name: &str, correlation_id: &str) -> Outcome<InstanceReport> {
         let (flow, now) = (find(&self.basics, name)?, self.store().clock().await?);
-        let correlation_ids = vec![correlation_id.to_owned()];
-        let filter = FlowFilter { flow: Some(name.to_owned()), correlation_ids, ..FlowFilter::default() };
-        let mut found = self.store().instances(&filter, 1).await?;
+        let mut found = self.stored_instance(name, correlation_id).await?;
         let is_known = self.services.judge(&flow, &mut found, now).await.is_ok();
         let instance = found.pop().ok_or_else(|| missing(correlation_id, ""))?;
         let mut trace = self.trace(correlation_id, Some(By::Correlation), limits::TRACED).await;
@@ -90,10 +88,35 @@ impl Operator {
                 "an instance is resolved as done or undone, with a note that says how you know",
             ));
         }
+        self.refuse_if_ended(name, correlation_id).await?;
         match self.store().resolve_instance(name, correlation_id, state, &one_line(note)).await? {
             true => Ok(Resolved { state }),
             false => Err(missing(correlation_id, ", or it has ended")),
         }
+    }
+
+    /// What is stored may be out of date, and an operator's word must not replace what the services did.
+    async fn refuse_if_ended(&self, name: &str, correlation_id: &str) -> Outcome {
+        let Some(flow) = load(&self.basics)?.remove(name) else { return Ok(()) };
+        let (mut found, now) =
+            (self.stored_instance(name, correlation_id).await?, self.store().clock().await?);
+        found.retain(|instance| instance.ended_at.is_none());
+        self.services.judge(&flow, &mut found, now).await.map_err(|unknown| {
+            Failure::Failed(format!("the instance may have ended by itself, since Estorno {unknown}"))
+        })?;
+        match found.pop().filter(|instance| instance.ended_at.is_some()) {
+            Some(ended) => Err(Failure::Failed(format!(
+                "the instance has ended by itself, as {}, so it is not resolved",
+                ended.state.as_str()
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    async fn stored_instance(&self, name: &str, correlation_id: &str) -> Outcome<Vec<Instance>> {
+        let correlation_ids = vec![correlation_id.to_owned()];
+        let filter = FlowFilter { flow: Some(name.to_owned()), correlation_ids, ..FlowFilter::default() };
+        Ok(self.store().instances(&filter, 1).await?)
     }
 
     pub async fn forget_flow(&self, name: String) -> Outcome<FlowChanged> {

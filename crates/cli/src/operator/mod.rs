@@ -6,6 +6,7 @@ pub mod events;
 pub mod flows;
 pub mod keys;
 pub mod routes;
+pub mod sagas;
 pub mod status;
 
 use std::sync::Arc;

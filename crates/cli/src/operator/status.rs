@@ -2,12 +2,9 @@
 
 use std::time::Duration;
 
-use estorno_core::{
-    leases::{Offer, Roster, flow_lease, is_shard},
-    retry::until,
-};
+use estorno_core::leases::{Offer, Roster, flow_lease, is_shard};
 use estorno_engine::files;
-use estorno_store::{FlowStatus, SagaCounts};
+use estorno_store::{FlowStatus, SagaCounts, StrayCounts};
 use jiff::Timestamp;
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -37,6 +34,8 @@ pub struct Status {
     pub sagas: SagaCounts,
     pub flows: Vec<FlowStatus>,
     pub unknown_keys: u64,
+    /// Of the last hour.
+    pub strays: StrayCounts,
     /// Each needs an operator, and says what to do.
     #[schema(value_type = Vec<String>)]
     pub problems: Vec<Concern>,
@@ -99,10 +98,16 @@ impl Operator {
                 "A running node keeps its last valid version of this saga, and no node can start: {problem}"
             ))
         }));
-        let last_stray = store.strays(None, 1).await?.pop();
-        if last_stray.is_some_and(|stray| until(Timestamp::now(), stray.received_at) < RECENT) {
+        let strays = store.count_strays(RECENT).await?;
+        if strays.replies > 0 {
             warnings
                 .push("replies that name no saga's call came in the last hour: see `estorno sagas strays`.");
+        }
+        if strays.signals > 0 {
+            warnings.push(
+                "signals came too late, or fitted no step, in the last hour, and any of them may be a payment: see \
+                 `estorno sagas strays`.",
+            );
         }
 
         let names = store.flow_names().await?;
@@ -141,6 +146,7 @@ impl Operator {
             sagas,
             flows,
             unknown_keys,
+            strays,
             problems,
             warnings,
         })

@@ -103,6 +103,14 @@ fn set_all(status: &Status) {
         &[],
         sagas.unowned as f64,
     );
+    for (kind, count) in [("reply", status.strays.replies), ("signal", status.strays.signals)] {
+        set(
+            "saga_strays",
+            "Replies and signals of the last hour that no saga could use.",
+            &[("kind", kind)],
+            count as f64,
+        );
+    }
     for flow in &status.flows {
         let label = ("flow", flow.name.as_str());
         for (state, instances) in [("open", flow.open), ("overdue", flow.overdue)] {

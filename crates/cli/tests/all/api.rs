@@ -25,7 +25,7 @@ async fn a_bad_request_gets_a_problem_that_names_the_cause(database: Database) {
     let (project, _) = shop(database, &endpoint, &order("")).await;
     let node = project.start().await;
     node.put("order/1", "{oops").await.assert_problem(400, "not JSON");
-    node.put("order/1", "[".repeat(100_000)).await.assert_problem(400, "recursion limit");
+    node.put("order/1", "[".repeat(100_000)).await.assert_problem(400, "limit of 127 levels");
     node.put("order/1", " ".repeat(2 << 20)).await.assert_problem(413, "over the limit");
     node.put("order/1?wait=soon", "{}").await.assert_problem(400, "`wait` is not a duration");
     node.put("order/1?wait=1h", "{}").await.assert_problem(400, "at most");

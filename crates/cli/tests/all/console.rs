@@ -137,7 +137,7 @@ async fn markup_in_a_payload_a_key_an_id_or_an_error_stays_text_on_a_phone_too()
     app.run(&format!(
         "INSERT INTO estorno.outbox (id, topic, key, payload) VALUES ('{MARKUP}', 'orders', '{MARKUP}', '{MARKUP}');
          INSERT INTO estorno.outbox (topic, type, correlation_id) VALUES ('other', '{MARKUP}', '{MARKUP}');
-         INSERT INTO estorno.idempotency (key, scope, error) VALUES ('{MARKUP}', '{MARKUP}', '{MARKUP}')"
+         INSERT INTO estorno.idempotency (key, scope, error, claim) VALUES ('{MARKUP}', '{MARKUP}', '{MARKUP}', 1)"
     ))
     .await;
     let id = percent_encoding::utf8_percent_encode(MARKUP, percent_encoding::NON_ALPHANUMERIC);

@@ -10,6 +10,7 @@ use crate::{
 on_both_databases!(
     instances_end_or_are_overdue_once_and_are_compared_with_the_file,
     a_peer_that_cannot_be_read_makes_nothing_overdue_and_is_never_fine,
+    an_overdue_instance_that_ends_by_itself_cannot_be_resolved_and_soon_shows_its_end,
     every_kind_of_id_leads_to_one_timeline,
 );
 
@@ -204,6 +205,26 @@ async fn a_peer_that_cannot_be_read_makes_nothing_overdue_and_is_never_fine(data
     );
     project.estorno("trace a").await.fails(1, "absent.db").fails(1, "UNSET is not set");
     assert!(!project.folder().join("absent.db").exists());
+}
+
+async fn an_overdue_instance_that_ends_by_itself_cannot_be_resolved_and_soon_shows_its_end(
+    database: Database,
+) {
+    let (project, app) = Project::routing_to(database, "stdout:", "").await;
+    project.write("flows/order.toml", FLOW);
+    let node = project.start().await;
+    emit(&app, "a", "Created", "").await;
+    wait_for_states(&project, &["a open"]).await;
+    run_out_of_time(&app).await;
+    wait_for_states(&project, &["a overdue"]).await;
+    node.stop().await;
+    emit(&app, "a", "Invoiced", "").await;
+    project
+        .estorno("flows resolve order a --as undone --note why")
+        .await
+        .fails(1, "ended by itself, as done");
+    let _node = project.start().await;
+    wait_for_states(&project, &["a done"]).await;
 }
 
 async fn every_kind_of_id_leads_to_one_timeline(database: Database) {

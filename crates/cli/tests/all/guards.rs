@@ -18,16 +18,16 @@ on_both_databases!(
 );
 
 #[derive(Debug, Clone, Copy)]
-enum Guard {
+pub enum Guard {
     Inbox,
     Step,
     Key,
 }
 
-const GUARDS: [Guard; 3] = [Guard::Inbox, Guard::Step, Guard::Key];
+pub const GUARDS: [Guard; 3] = [Guard::Inbox, Guard::Step, Guard::Key];
 
 impl Guard {
-    async fn begin(self, session: &Session, id: &str) -> Result<String, String> {
+    pub async fn begin(self, session: &Session, id: &str) -> Result<String, String> {
         let row = match self {
             Self::Step => step_begin(session, id, "action").await?,
             Self::Key => key_begin(session, id, "same").await?,
@@ -49,7 +49,7 @@ impl Guard {
         }
     }
 
-    async fn attempt(self, session: &Session, begin: &str, id: &str) -> Result<String, String> {
+    pub async fn attempt(self, session: &Session, begin: &str, id: &str) -> Result<String, String> {
         session.try_rows(begin).await?;
         let verdict = self.begin(session, id).await?;
         if verdict == "run" {
@@ -68,7 +68,7 @@ async fn first_row(session: &Session, sql: &str) -> Result<String, String> {
     Ok(session.try_rows(sql).await?[0].join(" ").trim().to_owned())
 }
 
-async fn step_begin(session: &Session, id: &str, phase: &str) -> Result<String, String> {
+pub async fn step_begin(session: &Session, id: &str, phase: &str) -> Result<String, String> {
     let sql = match is_sqlite(session) {
         false => format!("SELECT verdict, status, body FROM estorno.step_begin('{id}', '{phase}')"),
         true => format!(
@@ -79,7 +79,7 @@ async fn step_begin(session: &Session, id: &str, phase: &str) -> Result<String, 
     first_row(session, &sql).await
 }
 
-async fn step_finish(session: &Session, id: &str, phase: &str, status: u16) -> Result<(), String> {
+pub async fn step_finish(session: &Session, id: &str, phase: &str, status: u16) -> Result<(), String> {
     let call = if is_sqlite(session) {
         "INSERT INTO estorno_step_finish VALUES"
     } else {
@@ -185,7 +185,7 @@ async fn two_consumers_each_handle_one_id_once(database: Database) {
     let app = with_effects(&database).await;
     for (consumer, rows) in [("billing", 1), ("mail", 1), ("billing", 0), ("mail", 0)] {
         let insert = "INSERT INTO estorno.inbox (consumer, message_id) VALUES ('?', 'e1') ON CONFLICT DO NOTHING RETURNING 1";
-        assert_eq!(app.run(&insert.replace('?', consumer)).await.len(), rows);
+        assert_eq!(app.run(&format!("BEGIN; {}; COMMIT", insert.replace('?', consumer))).await.len(), rows);
     }
 }
 
@@ -240,6 +240,7 @@ async fn a_compensation_waits_for_an_action_in_flight_and_then_undoes_it() {
         step_finish(&slow, "s", "action", 200).await.unwrap();
         slow.run("COMMIT").await
     };
+    undo.run("BEGIN").await;
     assert_eq!(tokio::join!(step_begin(&undo, "s", "compensate"), finished).0.unwrap(), "run");
 }
 
@@ -248,17 +249,20 @@ async fn the_step_guard_refuses_misuse(database: Database) {
     assert_has(step_begin(&app, "s", "undo").await.unwrap_err(), "action or compensate");
     assert_has(step_begin(&app, "", "action").await.unwrap_err(), "Saga-Step-Id");
     assert_has(step_finish(&app, "s", "action", 200).await.unwrap_err(), "must follow a step_begin");
+    app.run("BEGIN;").await;
     step_begin(&app, "s", "action").await.unwrap();
     assert_has(step_finish(&app, "s", "action", 500).await.unwrap_err(), "roll back");
-    step_finish(&app, "s", "action", 200).await.unwrap();
+    app.run("ROLLBACK").await;
+    Guard::Step.attempt(&app, "BEGIN;", "s").await.unwrap();
     assert_has(step_finish(&app, "s", "action", 201).await.unwrap_err(), "must follow a step_begin");
 }
 
 async fn a_key_replays_its_answer_and_refuses_another_request(database: Database) {
     let app = with_effects(&database).await;
+    app.run("BEGIN;").await;
     assert_eq!(key_begin(&app, "k", "a").await.unwrap(), "run");
-    assert_eq!(key_begin(&app, "k", "a").await.unwrap(), "busy");
     key_finish(&app, "k", 201).await.unwrap();
+    app.run("COMMIT").await;
     assert_eq!(key_finish(&app, "k", 500).await.is_ok(), database.kind == Kind::Sqlite);
     assert_eq!(key_begin(&app, "k", "a").await.unwrap(), "replay 201 answer");
     assert_has(key_begin(&app, "k", "b").await.unwrap(), "mismatch");
@@ -301,7 +305,8 @@ async fn a_saga_started_in_sql_runs_only_if_its_transaction_commits(database: Da
 async fn purge_forgets_old_keys_but_not_those_with_no_outcome(database: Database) {
     let (project, app) = Project::new(database, "").await;
     for key in ["old", "unfinished", "young"] {
-        key_begin(&app, key, "a").await.unwrap();
+        app.run(&format!("INSERT INTO estorno.idempotency (key, scope, claim) VALUES ('{key}', 's', 1)"))
+            .await;
     }
     app.run(
         "UPDATE estorno.idempotency SET status = 200 WHERE key <> 'unfinished';
@@ -326,7 +331,8 @@ async fn the_manuals_grants_are_enough_and_each_is_needed() {
             guard.attempt(&app, "BEGIN", id).await?;
         }
         app.try_rows(
-            "INSERT INTO estorno.outbox (topic) VALUES ('t'); SELECT estorno.saga_start('a', '1', '{}')",
+            "INSERT INTO estorno.outbox (topic) VALUES ('t'); SELECT estorno.saga_start('a', '1', '{}');
+             SELECT estorno.saga_signal('a', '1', 'paid')",
         )
         .await
     };

@@ -151,6 +151,7 @@ async fn a_dump_restored_into_another_cluster_loses_no_event(
     late.emit("late", "other").await;
     app.emit("overtaking", "another").await;
     up.wait_for_event("overtaking").await;
+    up.wait(|calls| calls.iter().filter(|call| call.id().starts_with("delivered")).count() == 20).await;
     project.wait_for_state("parked", 1).await;
     node.stop().await;
     late.run("COMMIT").await;

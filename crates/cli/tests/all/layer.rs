@@ -59,9 +59,9 @@ where
     Ok((wish.parse().unwrap_or(StatusCode::CREATED), [("location", id)], body))
 }
 
-struct Service {
-    url: String,
-    app: Session,
+pub struct Service {
+    pub url: String,
+    pub app: Session,
     router: Router,
     gate: std::sync::Arc<Gate>,
     _server: AbortOnDropHandle<std::io::Result<()>>,
@@ -69,7 +69,7 @@ struct Service {
 }
 
 impl Service {
-    async fn new(database: Database, connections: u32) -> Self {
+    pub async fn new(database: Database, connections: u32) -> Self {
         let app = with_effects(&database).await;
         macro_rules! routes {
             ($db:ty, $pool:expr) => {{
@@ -98,7 +98,7 @@ impl Service {
         self.post(path, &[("idempotency-key", key)], "").await
     }
 
-    async fn effects(&self) -> Vec<String> {
+    pub async fn effects(&self) -> Vec<String> {
         self.app.column("SELECT topic FROM estorno.outbox ORDER BY seq").await
     }
 }

@@ -2,7 +2,7 @@
 
 use estorno::{
     Answer, Error, Event, Message, NewSaga, Phase, Raw, SagaCall, axum::Verifier, emit, emit_all, guard_step,
-    once, start_saga,
+    once, signal_saga, start_saga,
 };
 use futures_util::future::join_all;
 
@@ -102,6 +102,40 @@ macro_rules! suite {
                     assert_eq!(reply, Answer::refused("no"));
                     $tx.commit().await.unwrap();
                 }
+            }
+
+            #[tokio::test(flavor = "multi_thread")]
+            async fn a_commit_keeps_nothing_of_a_handler_that_failed_was_dropped_or_refused() {
+                let $database = Database::new($kind).await;
+                let (app, $source) = (with_effects(&$database).await, $connect);
+                let call = |id| SagaCall::new(id, Phase::Action, ());
+                $($begin)*
+                let failed = once(&mut $tx, "c", "failed", async |tx| {
+                    emit(tx, Event::new("failed")).await?;
+                    Err::<(), _>(Error::Invalid("no".into()))
+                });
+                failed.await.unwrap_err();
+                let emitted = tokio::sync::Notify::new();
+                let dropped = once(&mut $tx, "c", "dropped", async |tx| {
+                    emit(tx, Event::new("dropped")).await?;
+                    emitted.notify_one();
+                    std::future::pending::<Result<(), Error>>().await
+                });
+                tokio::select! { _ = dropped => unreachable!(), () = emitted.notified() => {} }
+                let refused = guard_step(&mut $tx, &call("refused"), async |tx| {
+                    emit(tx, Event::new("refused")).await.map(|_| Answer::refused("no"))
+                })
+                .await;
+                assert_eq!(refused.unwrap().status, 422);
+                start_saga(&mut $tx, NewSaga::new("order", 1, &()).unwrap()).await.unwrap();
+                signal_saga(&mut $tx, "order", "1", "paid", &[7]).await.unwrap();
+                $tx.commit().await.unwrap();
+                let counts = ["outbox", "inbox", "steps", "mail"].map(|table| format!("SELECT count(*) FROM estorno.{table};"));
+                assert_eq!(app.column(&counts.concat()).await, ["0", "0", "1", "1"]);
+
+                $($begin)*
+                guard_step(&mut $tx, &call("failed"), async |_| Err(Error::Invalid("no".into()))).await.unwrap_err();
+                $tx.commit().await.unwrap_err();
             }
         }
     };

@@ -94,7 +94,7 @@ async fn pages_of_sagas_instances_and_keys_give_each_once_though_their_times_tie
         "UPDATE estorno.sagas SET started_at = {time} WHERE id > '1';
          INSERT INTO estorno.flows (correlation_id, flow, state, start_event, started_at, deadline_at, seen)
              SELECT id, 'f', 'done', id, started_at, started_at, '{{}}' FROM estorno.sagas;
-         INSERT INTO estorno.idempotency (key, scope, created_at) SELECT id, 's', started_at FROM estorno.sagas"
+         INSERT INTO estorno.idempotency (key, scope, claim, created_at) SELECT id, 's', 1, started_at FROM estorno.sagas"
     ))
     .await;
     for (list, field, expected) in [
@@ -120,7 +120,7 @@ async fn the_api_repairs_events_routes_flows_and_keys(database: Database) {
     );
     let node = project.start().await;
     app.emit("e1", "k").await;
-    app.run("INSERT INTO estorno.outbox (topic) VALUES ('x'); INSERT INTO estorno.idempotency (key, scope) VALUES ('k', 's')").await;
+    app.run("INSERT INTO estorno.outbox (topic) VALUES ('x'); INSERT INTO estorno.idempotency (key, scope, claim) VALUES ('k', 's', 1)").await;
     project.wait_for_state("parked", 2).await;
     endpoint.answer(|_| Reply::OK);
     let repair = async |node: &Node, path: &str, body: Value| {

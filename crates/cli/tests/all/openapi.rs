@@ -25,7 +25,7 @@ async fn schemathesis_finds_no_server_error_and_no_mismatch() {
     app.run(
         "INSERT INTO estorno.outbox (id, topic, key, correlation_id, payload) VALUES ('e1', 'orders', '42', '42', '{}');
          INSERT INTO estorno.inbox (consumer, message_id) VALUES ('billing', 'e1');
-         INSERT INTO estorno.idempotency (key, scope) VALUES ('k', 's')",
+         INSERT INTO estorno.idempotency (key, scope, claim) VALUES ('k', 's', 1)",
     )
     .await;
     project.estorno("sagas start order 42 --wait 60s").await.ok();
@@ -47,6 +47,6 @@ async fn schemathesis_finds_no_server_error_and_no_mismatch() {
     let output = run.output().await.unwrap();
     let report = String::from_utf8_lossy(&output.stdout);
     assert!(output.status.success(), "{report}");
-    assert_has(&report, "Tested: 32");
+    assert_has(&report, "Tested: 33");
     node.stop().await;
 }

@@ -19,7 +19,7 @@ on_both_databases!(
     on_unknown_retry_runs_the_request_again,
 );
 
-async fn proxied(database: Database, upstream: &str, settings: &str) -> (Project, Session) {
+pub async fn proxied(database: Database, upstream: &str, settings: &str) -> (Project, Session) {
     Project::new(database, &format!("[[proxy]]\nlisten = '127.0.0.1:0'\nupstream = '{upstream}'\n{settings}"))
         .await
 }
@@ -79,6 +79,7 @@ async fn each_kind_of_answer_is_stored_released_or_left_unknown(database: Databa
     upstream.answer(|call| match &call.path[1..] {
         "lost" => Reply::Lost,
         "never" => Reply::Never,
+        "busy" => Reply::Header(503, "retry-after", "1".into()),
         status => Reply::Body(status.parse().unwrap(), "\0ação".into()),
     });
     upstream.listen();
@@ -88,7 +89,8 @@ async fn each_kind_of_answer_is_stored_released_or_left_unknown(database: Databa
         ("500", 500, "replay"),
         ("401", 401, "run"),
         ("429", 429, "run"),
-        ("503", 503, "run"),
+        ("busy", 503, "run"),
+        ("503", 503, "unknown"),
         ("502", 502, "unknown"),
         ("504", 504, "unknown"),
         ("lost", 502, "unknown"),
@@ -110,11 +112,11 @@ async fn each_kind_of_answer_is_stored_released_or_left_unknown(database: Databa
             1 + usize::from(fate == "run")
         );
     }
-    project.estorno("status").await.fails(1, "4 idempotency keys");
+    project.estorno("status").await.fails(1, "5 idempotency keys");
     assert_has(project.estorno("idempotency show").await.ok(), "the upstream answered 502");
     project.estorno("idempotency release 201").await.fails(1, "is finished");
     project.estorno("idempotency release none").await.fails(1, "no such key");
-    assert_eq!(project.json("idempotency release --all").await["released"], 4);
+    assert_eq!(project.json("idempotency release --all").await["released"], 5);
     project.estorno("status").await.ok();
 }
 

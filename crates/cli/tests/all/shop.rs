@@ -195,8 +195,10 @@ async fn the_prisma_example_handles_an_event_once() {
             transactionOptions: { maxWait: 60000, timeout: 60000 },
         });
         for (const _ of [1, 2]) await issueInvoice(prisma, 'e1', 'c1', 42);
-        await prisma.$queryRaw`SELECT * FROM estorno.idempotency_begin('s', 'k', 'f')`;
-        await prisma.$queryRaw`SELECT estorno.idempotency_finish('s', 'k', ${201}::int, '')`;
+        await prisma.$transaction(async (tx) => {
+            await tx.$queryRaw`SELECT * FROM estorno.idempotency_begin('s', 'k', 'f')`;
+            await tx.$queryRaw`SELECT estorno.idempotency_finish('s', 'k', ${201}::int, '')`;
+        });
         await prisma.$disconnect();";
     let command =
         r#"ln -s "$ROOT"/crates/cli/tests/prisma/{node_modules,generated} . && node --import tsx main.mts"#;

@@ -94,7 +94,7 @@ fn saga(id: &str, version: i64, fence: Option<Token>) -> SagaWrite {
 
 async fn migrating_twice_changes_nothing_and_newer_tables_are_refused(database: Database) {
     let store = database.store().await;
-    assert!(!store.migrate().await.unwrap());
+    assert!(!store.migrate().await.unwrap().changed);
     database.session().await.run("INSERT INTO estorno.migrations (version) VALUES (99)").await;
     assert_has(store.check_schema().await.unwrap_err(), "upgrade Estorno");
     assert_has(store.migrate().await.unwrap_err(), "upgrade Estorno");
@@ -360,7 +360,7 @@ async fn a_saga_and_its_mail_are_flushed_though_the_database_commits_asynchronou
     )
     .await;
     store.write_sagas(&[saga("new", 0, None)]).await.unwrap();
-    let mail = Mail { id: "m".into(), sent_at: Timestamp::now(), note: None, content: Content::Retry };
+    let mail = Mail::new("m".into(), Content::Retry, Timestamp::now());
     store.post(&[Letter { to: SagaKey { name: "order".into(), id: "new".into() }, mail }]).await.unwrap();
     assert_eq!(app.column("SELECT mode FROM modes").await, ["on", "on"]);
 }
@@ -371,8 +371,10 @@ async fn a_key_taken_and_released_in_one_group_is_free(database: Database) {
         claim: Claim { scope: "s".into(), key: key.into(), token }.into(),
         change,
     };
+    let mut identity = estorno_protocol::idempotency::Identity::default();
+    identity.fingerprint = "request.caller".into();
     let take =
-        KeyChange::Take { fingerprint: "f".into(), request: "r".into(), node: "n".into(), at_most: HOUR };
+        KeyChange::Take { identity: identity.into(), request: "r".into(), node: "n".into(), at_most: HOUR };
     let group = [
         write("a", 1, take.clone()),
         write("b", 2, take.clone()),

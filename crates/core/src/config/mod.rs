@@ -31,6 +31,7 @@ use crate::{
     environment::{Environment, Unresolved},
     limits,
     source::{Problem, Source, parse_duration},
+    text::normalized,
 };
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
@@ -192,7 +193,7 @@ impl Basics {
             flows: beside(&file.flows, "flows")?,
             others: Others::read(file, reader, folder)?,
             retention: Retention::read(file, reader)?,
-            route_names: file.route.iter().map(|route| route.name.get_ref().clone()).collect(),
+            route_names: file.route.iter().map(|route| normalized(route.name.get_ref())).collect(),
         })
     }
 }
@@ -227,7 +228,7 @@ impl Config {
                 .problem_at(route.name.span(), format!("there may be at most {} routes", limits::ROUTES)));
         }
         let mut names = HashSet::new();
-        if let Some(route) = file.route.iter().find(|route| !names.insert(route.name.get_ref())) {
+        if let Some(route) = file.route.iter().find(|route| !names.insert(normalized(route.name.get_ref()))) {
             return Err(source.problem_at(route.name.span(), "two routes have this name"));
         }
         let service = reader.optional(&file.service, not_empty)?.unwrap_or_else(|| database.name());

@@ -10,7 +10,7 @@ use super::{Database, File, Reader, Start, Text, not_empty, route};
 use crate::{
     limits,
     source::{Problem, span},
-    text::{check_name, matches_pattern, nearest},
+    text::{matches_pattern, nearest, parse_name},
 };
 
 /// For a consumer that sets none, and for a route with no consumer.
@@ -126,7 +126,7 @@ impl Others {
             })
         };
         let peers = file.peer.iter().map(|table| {
-            let name = source.read(&table.name, |name| check_name("peer", name).map(|()| name.clone()))?;
+            let name = source.read(&table.name, |name| parse_name("peer", name))?;
             Ok(Peer { name, database: reader.read(&table.database, |url| Database::parse(&url, folder)) })
         });
         let consumers = file.consumer.iter().map(|table| table.read(file, reader, peer(&table.peer)?));

@@ -3,12 +3,12 @@
 use std::{net::SocketAddr, time::Duration};
 
 use bytesize::ByteSize;
-use estorno_protocol::idempotency::{DEFAULT_RELEASE_ON, DEFAULT_REQUEST_BYTES, Rules};
+use estorno_protocol::idempotency::{DEFAULT_REQUEST_BYTES, Rules};
 use serde::Deserialize;
 use toml::Spanned;
 
 use super::{Reader, Text, parse_address};
-use crate::{limits, source::Problem, text::check_name};
+use crate::{limits, source::Problem, text::parse_name};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -41,7 +41,8 @@ pub struct Proxy {
     pub listen: SocketAddr,
     pub upstream: url::Url,
     pub rules: Rules,
-    pub release_on: Vec<u16>,
+    /// `None` is the default, which also reads `Retry-After`.
+    pub release_on: Option<Vec<u16>>,
     pub on_unknown: OnUnknown,
     pub timeout: Duration,
 }
@@ -50,7 +51,7 @@ impl ProxyTable {
     /// `place` counts the file's proxies from 1.
     pub(super) fn read(&self, reader: Reader, place: usize) -> Result<Proxy, Problem> {
         let source = reader.source;
-        let name = reader.optional(&self.name, |name| check_name("proxy", &name).map(|()| name))?;
+        let name = reader.optional(&self.name, |name| parse_name("proxy", &name))?;
         let scope_header = reader.optional(&self.scope_header, |name| {
             name.parse().map_err(|_| format!("`{name}` is not a valid header name"))
         })?;
@@ -75,7 +76,7 @@ impl ProxyTable {
             listen: reader.read(&self.listen, |text| parse_address(&text))?,
             upstream: reader.read(&self.upstream, |text| parse_upstream(&text))?,
             rules: Rules { require_key: self.require_key, scope_header, max_body },
-            release_on: release_on.unwrap_or(DEFAULT_RELEASE_ON.into()),
+            release_on,
             on_unknown: self.on_unknown,
             timeout: reader.duration(&self.timeout)?.unwrap_or(Duration::from_secs(60)),
         })

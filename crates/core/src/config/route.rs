@@ -17,7 +17,7 @@ use crate::{
     retry::Retry,
     source::{Problem, RetryTable, span},
     template::{HeaderTable, Template, is_framing_header, read_headers},
-    text::{check_name, matches_pattern},
+    text::{matches_pattern, normalized, parse_name},
 };
 
 #[derive(Deserialize)]
@@ -132,7 +132,7 @@ impl RouteTable {
 
     pub(super) fn read(&self, reader: Reader, service: &str) -> Result<Route, Problem> {
         let source = reader.source;
-        source.read(&self.name, |name| check_name("route", name))?;
+        let name = source.read(&self.name, |name| parse_name("route", name))?;
         source.read_optional(&self.retry.within, |_| {
             Err::<(), _>("`within` is for saga steps only".to_owned())
         })?;
@@ -148,7 +148,7 @@ impl RouteTable {
         let settings = settings.map(|text| text.get_ref().clone()).chain(kafka);
         let settings: Vec<_> = settings.filter_map(|text| Unresolved::parse(&text).ok()).collect();
         Ok(Route {
-            name: self.name.get_ref().clone(),
+            name,
             topics: source
                 .read_optional(&self.topics, |topics| check_topics(topics))?
                 .unwrap_or(vec!["*".into()]),
@@ -217,7 +217,7 @@ impl RouteTable {
         Ok(Some(Intake {
             broker,
             group: reader.optional(&self.group, super::not_empty)?,
-            default_group: format!("{service}-{}", self.name.get_ref()),
+            default_group: format!("{service}-{}", normalized(self.name.get_ref())),
             identity: Identity { id: expression(&self.event_id)?, key: expression(&self.event_key)? },
         }))
     }
@@ -226,18 +226,16 @@ impl RouteTable {
         let signing_key = reader.optional(&self.secret, |secret| SigningKey::parse(&secret))?;
         let id = reader.source.read_optional(&self.saga_id, |text| over_event(text))?;
         let reply_to = reader.source.read_optional(&self.reply_to, |text| over_event(text))?;
-        let signal = reader.optional(&self.signal, |name| check_name("signal", &name).map(|()| name))?;
+        let signal = reader.optional(&self.signal, |name| parse_name("signal", &name))?;
         let settings = kafka_settings(reader, &self.kafka)?;
         reader.read(&self.to, |to| match to.split_once(':') {
             _ if to.contains("{{") => Err("`to` takes no `{{ }}`: put the value in `headers`".to_owned()),
             Some(("stdout", "")) => Ok(Destination::Stdout),
             Some(("replies", "")) => Ok(Destination::Replies { to: reply_to }),
             Some(("saga", name)) => {
-                check_name("saga", name).map(|()| Destination::Saga { name: name.into(), id, signal })
+                parse_name("saga", name).map(|name| Destination::Saga { name, id, signal })
             }
-            Some(("handler", name)) => {
-                check_name("handler", name).map(|()| Destination::Handler { name: name.into() })
-            }
+            Some(("handler", name)) => parse_name("handler", name).map(|name| Destination::Handler { name }),
             Some(("http" | "https", _)) => match url::Url::parse(&to) {
                 Ok(url) => Ok(Destination::Http { url, signing_key }),
                 Err(error) => Err(format!("invalid URL: {error}")),

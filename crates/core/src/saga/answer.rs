@@ -4,21 +4,21 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
-use serde_json::{Value as Json, json, value::RawValue};
+use serde_json::value::RawValue;
 
 use super::{
     machine::Saga,
-    progress::{Phase, Place, parse_json, to_raw, to_value},
+    progress::{Phase, Place, parse_json},
 };
-use crate::{expression::Expression, limits};
+use crate::{encoding::Declared, expression::Expression, json::Json, limits};
 
 #[derive(Debug, Default)]
 pub struct Response {
     pub status: StatusCode,
     pub headers: HeaderMap,
     pub body: Bytes,
-    /// The body was over the limit, and `body` is only its start.
-    pub truncated: bool,
+    /// Why `body` is not the whole and true one, as in "is over the limit".
+    pub flaw: Option<String>,
     pub retry_after: Option<Duration>,
     /// The type of a reply that came as an event.
     pub kind: Option<String>,
@@ -39,7 +39,10 @@ pub enum Outcome {
 pub(super) enum Verdict {
     Done {
         output: Option<Box<RawValue>>,
+        /// What is missing from the output, and why.
         note: Option<String>,
+        /// The answer had an output, or may have, and none of it is kept.
+        is_lost: bool,
     },
     Refused(String),
     /// With the wait that the participant asked for.
@@ -58,10 +61,10 @@ impl Verdict {
         if !has_one(output.get()) {
             return self;
         }
-        let mut value = to_value(output);
-        let output = keep_harmless(&mut value, &has_one).then(|| to_raw(&value));
+        let mut value = Json::from_raw(output);
+        let output = keep_harmless(&mut value, &has_one).then(|| value.to_raw());
         let note = "the answer quoted a credential of the call, and each field that did is not kept";
-        Self::Done { output, note: Some(note.to_owned()) }
+        Self::Done { is_lost: output.is_none(), output, note: Some(note.to_owned()) }
     }
 }
 
@@ -85,7 +88,27 @@ fn keep_harmless(value: &mut Json, is_harmful: &impl Fn(&str) -> bool) -> bool {
 
 impl Response {
     pub fn done(output: Vec<u8>) -> Self {
-        Self { truncated: output.len() > limits::RESPONSE_BYTES, body: output.into(), ..Self::default() }
+        Self { body: output.into(), ..Self::default() }.decoded(Declared::default())
+    }
+
+    /// With its body as UTF-8 text, within the limit, or else with its flaw.
+    pub fn decoded(self, declared: Declared) -> Self {
+        let plain = match declared.decompress(&self.body, limits::RESPONSE_BYTES) {
+            Ok(plain) => plain,
+            Err(flaw) if declared.content_encoding.is_some() => {
+                return Self { body: Bytes::new(), flaw: Some(flaw), ..self };
+            }
+            Err(flaw) => return Self { flaw: Some(flaw), ..self },
+        };
+        let (text, flaw) = match declared.decode(&plain) {
+            Ok(text) if declared.is_json() && text.trim_start().starts_with(['{', '[']) => {
+                let invalid = Json::parse(text.as_bytes()).err();
+                (text, invalid.map(|cause| format!("is not valid JSON: {cause}")))
+            }
+            Ok(text) => (text, None),
+            Err((text, flaw)) => (text, Some(flaw)),
+        };
+        Self { body: text.into_owned().into(), flaw, ..self }
     }
 
     /// The status and the start of the body.
@@ -95,6 +118,7 @@ impl Response {
         let status = self.status.as_u16();
         let head =
             self.kind.as_ref().map_or(format!("HTTP {status}"), |kind| format!("reply `{kind}` ({status})"));
+        let head = self.flaw.as_ref().map_or(head.clone(), |flaw| format!("{head}, whose body {flaw}"));
         match String::from_utf8_lossy(start).trim() {
             "" => head,
             body => format!("{head}: {body}"),
@@ -102,11 +126,19 @@ impl Response {
     }
 
     fn to_json(&self) -> Json {
-        let text = |bytes| Json::from(String::from_utf8_lossy(bytes));
-        let headers: serde_json::Map<_, _> =
-            self.headers.iter().map(|(name, value)| (name.to_string(), text(value.as_bytes()))).collect();
-        let body = serde_json::from_slice(&self.body).unwrap_or_else(|_| text(&self.body));
-        json!({"status": self.status.as_u16(), "headers": headers, "body": body, "type": self.kind})
+        let text = |bytes| Json::String(String::from_utf8_lossy(bytes).into_owned());
+        let headers = self.headers.iter().map(|(name, value)| (name.as_str(), text(value.as_bytes())));
+        let body = match self.flaw {
+            Some(_) if self.body.is_empty() => Json::Lost,
+            Some(_) => text(&self.body),
+            None => Json::parse(&self.body).unwrap_or_else(|_| text(&self.body)),
+        };
+        Json::object([
+            ("status", i64::from(self.status.as_u16()).into()),
+            ("headers", Json::object(headers)),
+            ("body", body),
+            ("type", self.kind.as_deref().into()),
+        ])
     }
 }
 
@@ -148,16 +180,22 @@ impl Saga {
     }
 
     fn done_with(&self, response: &Response) -> Verdict {
-        let (what, limit) = if response.truncated {
-            ("the answer is", limits::RESPONSE_BYTES)
-        } else if self.progress.kept_bytes() + response.body.len() > limits::SAGA_BYTES {
-            ("with this answer the saga is", limits::SAGA_BYTES)
-        } else {
-            return Verdict::Done { output: parse_json(&response.body).ok(), note: None };
-        };
-        Verdict::Done {
+        let lost = |why: String| Verdict::Done {
             output: None,
-            note: Some(format!("{what} over the limit of {limit} bytes, so it is not kept")),
+            note: Some(format!("{why}, so it is not kept")),
+            is_lost: true,
+        };
+        match &response.flaw {
+            Some(flaw) => lost(format!("the answer {flaw}")),
+            None if self.progress.kept_bytes() + response.body.len() > limits::SAGA_BYTES => {
+                lost(format!("with this answer the saga is over the limit of {} bytes", limits::SAGA_BYTES))
+            }
+            None => {
+                let output = parse_json(&response.body).ok();
+                let is_text = output.is_none() && !response.body.trim_ascii().is_empty();
+                let note = is_text.then(|| "the answer is not JSON, so the output is null".to_owned());
+                Verdict::Done { output, note, is_lost: false }
+            }
         }
     }
 }

@@ -1,15 +1,16 @@
 //! From a step's endpoint to the request that goes out.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use bytes::Bytes;
 use estorno_protocol::signature::SigningKey;
 use http::Method;
 use jiff::Timestamp;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
-use serde_json::{Map, Value as Json, value::RawValue};
+use serde_json::value::RawValue;
 
 use super::{
+    definition::Timeout,
     endpoint::{Body, Endpoint, Target},
     machine::Saga,
     outgoing::Outgoing,
@@ -18,8 +19,11 @@ use super::{
 use crate::{
     environment::{Environment, Unresolved, escape_form, escape_json},
     event::{TRACEPARENT, check_attribute},
-    expression::{Expression, Failed, Scope, scalar_text},
+    expression::{Expression, Failed, Scope},
+    json::Json,
     limits,
+    source::parse_duration,
+    text::one_line,
 };
 
 const HEADER_VALUE: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'%');
@@ -33,8 +37,9 @@ pub struct Call {
     pub function: Option<String>,
     /// The URL, or a command's key.
     pub address: Unresolved,
-    headers: Vec<(String, Unresolved)>,
+    pub(super) headers: Vec<(String, Unresolved)>,
     pub(super) body: Option<Unresolved>,
+    pub(super) timeout: Duration,
 }
 
 /// A call with its variables resolved. It has no `Debug`, because it holds secrets.
@@ -55,7 +60,8 @@ pub struct Invocation {
     pub phase: Phase,
     pub in_doubt: bool,
     pub item: Option<Box<RawValue>>,
-    pub outputs: Map<String, Json>,
+    /// By step. For one that was not kept, it has the reason.
+    pub outputs: BTreeMap<String, Result<Box<RawValue>, String>>,
     pub timeout: Duration,
 }
 
@@ -96,7 +102,8 @@ impl Saga {
         scope: &mut Option<Scope>,
     ) -> Result<Call, Failed> {
         let endpoint = self.endpoint(place, phase);
-        if endpoint.expressions().next().is_some() {
+        let timeout = &self.definition.steps[place.step].timeout;
+        if endpoint.expressions().chain(timeout.expressions()).next().is_some() {
             self.focus(scope.get_or_insert_with(|| self.scope_for_calls(place.step)), place, phase);
         }
         let scope = || scope.as_ref().expect("an endpoint with an expression has a scope");
@@ -121,7 +128,11 @@ impl Saga {
                 (None, key)
             }
         };
-        Ok(Call { place, phase, function, address, headers, body })
+        let timeout = match timeout {
+            Timeout::Fixed(timeout) => *timeout,
+            Timeout::Computed(template) => attempt_timeout(&template.render_time(scope)?)?,
+        };
+        Ok(Call { place, phase, function, address, headers, body, timeout })
     }
 
     fn bounded(&self, expression: &Expression, encoded: String) -> Result<Unresolved, Failed> {
@@ -134,7 +145,7 @@ impl Saga {
         Ok(expression.unresolved(&encoded))
     }
 
-    fn default_body(&self, place: Place) -> String {
+    pub(super) fn default_body(&self, place: Place) -> String {
         self.progress[place].item.as_deref().unwrap_or(&self.run.input).get().to_owned()
     }
 
@@ -181,7 +192,7 @@ impl Saga {
             headers.extend(signing_key.headers(&key, now.as_second(), body.as_bytes()));
         }
         let url = call.address.resolve(environment)?;
-        Ok(Request { method: method.clone(), url, headers, body: body.into(), timeout: step.timeout })
+        Ok(Request { method: method.clone(), url, headers, body: body.into(), timeout: call.timeout })
     }
 
     pub fn invocation(&self, call: &Call) -> Invocation {
@@ -191,6 +202,13 @@ impl Saga {
         outputs.retain(|name, _| {
             self.definition.steps.iter().position(|step| step.name == *name).is_some_and(may_be_read)
         });
+        let mut lacking = BTreeMap::from_iter(self.lacking_outputs());
+        let outputs = outputs.into_iter().map(|(name, output)| {
+            let is_lost =
+                output == Json::Lost || matches!(&output, Json::Array(items) if items.contains(&Json::Lost));
+            let output = lacking.remove(&name).filter(|_| is_lost).map_or_else(|| Ok(output.to_raw()), Err);
+            (name, output)
+        });
         Invocation {
             run: self.run.clone(),
             step: step.name.clone(),
@@ -198,8 +216,8 @@ impl Saga {
             phase: call.phase,
             in_doubt: self.progress[call.place].doubt,
             item: self.progress[call.place].item.clone(),
-            outputs,
-            timeout: step.timeout,
+            outputs: outputs.collect(),
+            timeout: call.timeout,
         }
     }
 
@@ -216,12 +234,22 @@ impl Saga {
             topic: topic.clone(),
             key: if key.is_some() { without_variables(&call.address) } else { self.run.id.clone() },
             kind: kind.clone(),
-            headers: Some(Json::from_iter(headers).to_string()),
+            headers: Some(serde_json::Value::from_iter(headers).to_string()),
             correlation_id: self.run.correlation_id.clone(),
             payload: call.body.as_ref().map_or_else(|| self.default_body(call.place), without_variables),
             is_repeat: attempt > 1,
         }
     }
+}
+
+fn attempt_timeout(text: &str) -> Result<Duration, String> {
+    let timeout = parse_duration(text).ok().filter(|timeout| !timeout.is_zero());
+    timeout.ok_or_else(|| {
+        format!(
+            "the `timeout` of a call is a duration above zero, such as \"10s\", and not `{}`",
+            one_line(text)
+        )
+    })
 }
 
 fn without_variables(text: &Unresolved) -> String {
@@ -243,7 +271,7 @@ fn encode_form(expression: &Expression, scope: &Scope) -> Result<String, Failed>
                 (0..).zip(items).for_each(|(i, item)| append(form, &format!("{name}[{i}]"), item))
             }
             scalar => {
-                form.extend_pairs(scalar_text(scalar).map(|text| (name, text)));
+                form.extend_pairs(scalar.scalar_text().map(|text| (name, text)));
             }
         }
     }

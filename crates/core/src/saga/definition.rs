@@ -42,11 +42,25 @@ pub struct Step {
     pub(super) refusal_is_final: bool,
     pub(super) read_only: bool,
     pub(super) pivot: bool,
-    pub(super) timeout: Duration,
+    pub(super) timeout: Timeout,
     pub(super) retry: Retry,
     pub(super) within: Option<Duration>,
     /// The variable that holds the secret which signs its calls.
     pub(super) secret: Option<String>,
+}
+
+/// Of one attempt.
+#[derive(Debug)]
+pub(super) enum Timeout {
+    Fixed(Duration),
+    Computed(Template),
+}
+
+impl Timeout {
+    pub fn expressions(&self) -> impl Iterator<Item = &Expression> {
+        let template = if let Self::Computed(template) = self { Some(template) } else { None };
+        template.into_iter().flat_map(Template::expressions)
+    }
 }
 
 #[derive(Debug)]
@@ -59,7 +73,8 @@ pub(super) enum Work {
 #[derive(Debug)]
 pub(super) struct Signal {
     pub name: String,
-    pub timeout: Option<Duration>,
+    /// A duration or a time.
+    pub timeout: Option<Template>,
     pub skip_on_timeout: bool,
     pub refused_when: Option<Expression>,
 }

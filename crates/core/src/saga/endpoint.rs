@@ -25,14 +25,14 @@ pub(super) struct Endpoint {
     pub refused_when: Option<Expression>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub(super) enum Target {
     Http { method: Method, url: Template, callback: Option<Duration> },
     Message { topic: String, kind: Option<String>, key: Option<Template> },
     Function(String),
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub(super) enum Body {
     None,
     /// Or the item, in a step with `for_each`.

@@ -7,18 +7,18 @@ use sha2::{Digest, Sha256};
 use toml::Spanned;
 
 use super::{
-    definition::{Definition, Signal, Step, Work},
+    definition::{Definition, Signal, Step, Timeout, Work},
     endpoint::{self, UrlOrTable},
-    wait::end_of_sleep,
+    wait::end_of_wait,
 };
 use crate::{
     environment::{Piece, Unresolved},
     expression::Expression,
     limits,
     retry::Retry,
-    source::{Problem, RetryTable, Source, span},
+    source::{Problem, RetryTable, Source, parse_duration, span},
     template::Template,
-    text::{check_name, nearest},
+    text::{nearest, normalized, parse_name},
 };
 
 type Text = Spanned<String>;
@@ -60,11 +60,12 @@ pub(super) fn read(source: Source) -> Result<Definition, Problem> {
     if !(1..=limits::STEPS).contains(&file.step.len()) {
         return Err(source.problem(format!("a saga has 1 to {} steps, each under [[step]]", limits::STEPS)));
     }
-    let names: Vec<_> = file.step.iter().map(|step| step.name.get_ref().as_str()).collect();
+    let names: Vec<_> = file.step.iter().map(|step| normalized(step.name.get_ref())).collect();
+    let names = Vec::from_iter(names.iter().map(String::as_str));
     let steps = file.step.iter().enumerate().map(|(index, step)| {
-        source.read(&step.name, |name| match names[..index].contains(&name.as_str()) {
+        source.read(&step.name, |name| match names[..index].contains(&names[index]) {
             true => Err("two steps have this name".to_owned()),
-            false => check_name("step", name),
+            false => parse_name("step", name),
         })?;
         step.read(source, step.after(source, index, &names)?, &file.secret)
     });
@@ -105,7 +106,7 @@ impl StepTable {
     fn after(&self, source: Source, index: usize, names: &[&str]) -> Result<Vec<usize>, Problem> {
         let Some(after) = &self.after else { return Ok(index.checked_sub(1).into_iter().collect()) };
         let find = |name: &String| {
-            names.iter().position(|known| known == name).ok_or_else(|| {
+            names.iter().position(|known| *known == normalized(name)).ok_or_else(|| {
                 let nearest = nearest(name, names.iter().copied()).unwrap_or_default();
                 format!("`after` names no step; did you mean `{nearest}`?")
             })
@@ -130,7 +131,7 @@ impl StepTable {
         let no_retry = RetryTable::default();
         let retry = self.retry.as_ref().unwrap_or(&no_retry);
         Ok(Step {
-            name: self.name.get_ref().clone(),
+            name: normalized(self.name.get_ref()),
             span: self.name.span(),
             ancestors: after.iter().fold(0, |bits, index| bits | 1 << index),
             after,
@@ -146,25 +147,39 @@ impl StepTable {
             refusal_is_final: is_set(&self.refusal_is_final),
             read_only: is_set(&self.read_only),
             pivot: is_set(&self.pivot),
-            timeout: source.duration(&self.timeout)?.unwrap_or(Duration::from_secs(10)),
+            timeout: self.attempt_timeout(source)?,
             retry: retry.read(source, Retry::STEP)?,
             within: source.duration(&retry.within)?,
             secret,
         })
     }
 
+    fn attempt_timeout(&self, source: Source) -> Result<Timeout, Problem> {
+        const USUAL: Duration = Duration::from_secs(10);
+        match &self.timeout {
+            _ if self.action.is_none() => Ok(Timeout::Fixed(USUAL)),
+            Some(text) if text.get_ref().contains("{{") => {
+                source.read(text, |text| read_wait("timeout", text)).map(Timeout::Computed)
+            }
+            _ => Ok(Timeout::Fixed(source.duration(&self.timeout)?.unwrap_or(USUAL))),
+        }
+    }
+
     fn work(&self, source: Source) -> Result<Work, Problem> {
         match (&self.action, &self.signal, &self.sleep) {
             (Some(action), None, None) => Ok(Work::Call(endpoint::read(action, source)?.into())),
-            (None, None, Some(sleep)) => source.read(sleep, |text| read_sleep(text)).map(Work::Sleep),
+            (None, None, Some(sleep)) => source.read(sleep, |text| read_wait("sleep", text)).map(Work::Sleep),
             (None, Some(name), None) => {
                 let skip_on_timeout = source.read_optional(&self.on_timeout, |text| match text.as_str() {
                     "undo" | "skip" => Ok(text == "skip"),
                     _ => Err("`on_timeout` is \"undo\" or \"skip\"".to_owned()),
                 })?;
                 Ok(Work::Signal(Signal {
-                    name: source.read(name, |name| check_name("signal", name).map(|()| name.clone()))?,
-                    timeout: source.duration(&self.timeout)?,
+                    name: source.read(name, |name| parse_name("signal", name))?,
+                    timeout: source.read_optional(&self.timeout, |text| match parse_duration(text) {
+                        Ok(Duration::ZERO) => Err("this duration must be above zero".to_owned()),
+                        _ => read_wait("timeout", text),
+                    })?,
                     skip_on_timeout: skip_on_timeout.unwrap_or(false),
                     refused_when: source.read_optional(&self.refused_when, |text| Expression::parse(text))?,
                 }))
@@ -218,13 +233,14 @@ fn read_secret(text: &str) -> Result<String, String> {
     }
 }
 
-fn read_sleep(text: &str) -> Result<Template, String> {
+fn read_wait(key: &str, text: &str) -> Result<Template, String> {
     let template = Template::parse(text)?;
     if template.variables().next().is_some() {
-        return Err("`sleep` takes no `${NAME}`".to_owned());
+        return Err(format!("`{key}` takes no `${{NAME}}`"));
     }
     if template.expressions().next().is_none() {
-        end_of_sleep(text, jiff::Timestamp::UNIX_EPOCH)?;
+        end_of_wait(text, jiff::Timestamp::UNIX_EPOCH)
+            .map_err(|cause| format!("{cause}; an expression goes between `{{{{` and `}}}}`"))?;
     }
     Ok(template)
 }

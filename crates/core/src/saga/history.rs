@@ -49,6 +49,7 @@ pub enum Happening {
     Retry,
     Abort,
     Resolve,
+    Upgrade,
     Deferred,
     Repeated,
     Ignored,

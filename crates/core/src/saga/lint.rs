@@ -9,9 +9,9 @@ use super::{
 };
 use crate::{
     environment::Environment,
-    expression::Expression,
-    names::Known,
+    expression::{Expression, Known},
     source::{Problem, Source},
+    template::Template,
 };
 
 pub(super) fn check(definition: &Definition, source: Source) -> Result<(), Problem> {
@@ -45,9 +45,10 @@ fn check_expressions(definition: &Definition, step: &Step, source: Source) -> Re
         Work::Sleep(sleep) => check_names(source, start, sleep.expressions(), &before)?,
         // It is judged when it comes, which may be before any step has run.
         Work::Signal(signal) => {
-            check_names(source, start, &signal.refused_when, &[any("input"), any("signal")])?
+            check_names(source, start, &signal.refused_when, &[any("input"), any("signal")])?;
+            check_names(source, start, signal.timeout.iter().flat_map(Template::expressions), &before)?;
         }
-        Work::Call(_) => {}
+        Work::Call(_) => check_names(source, start, step.timeout.expressions(), &before)?,
     }
     for (phase, steps) in [(Phase::Action, &earlier), (Phase::Compensate, &with_itself)] {
         let Some(endpoint) = step.endpoint(phase) else { continue };

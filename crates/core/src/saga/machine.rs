@@ -1,12 +1,11 @@
 //! The saga's state machine. Live runs and recovery go through the same transitions.
 //!
 //! The caller loops: [`Saga::next`], commit the progress, make the calls, and then [`Saga::record`] an outcome,
-//! [`Saga::deliver`] mail or let the time pass.
+//! [`Saga::deliver`] mail or let the time pass. Before each `next`, it answers [`Saga::expired_waits`].
 
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use serde_json::Value as Json;
 
 use super::{
     answer::Outcome,
@@ -14,11 +13,12 @@ use super::{
     definition::{Definition, Work},
     history::{Entry, Happening},
     outgoing::Outgoing,
-    progress::{Phase, Place, Progress, Run, SagaState, StepProgress, StepState, parse_given, to_raw},
+    progress::{Phase, Place, Progress, Run, SagaState, StepProgress, StepState, parse_given},
 };
 use crate::{
     environment::Environment,
     expression::{Expression, Failed, Scope},
+    json::Json,
     limits,
     retry::after,
     text::one_line,
@@ -92,10 +92,12 @@ impl Saga {
             self.give_up_on_reply(place, "no reply came in time", now);
         }
         // Even when halted, so that an operator sees which way a repair will take it.
-        if self.deadline().is_some_and(|deadline| now >= deadline) {
+        let is_overdue = self.deadline().is_some_and(|deadline| now >= deadline);
+        let may_be_saved = is_overdue && self.unsure_steps(now).next().is_some();
+        if is_overdue && !may_be_saved {
             self.undo("the deadline passed".to_owned(), now);
         }
-        while !self.progress.is_halted() {
+        while !self.progress.is_halted() && !may_be_saved {
             self.sum_up_items();
             let has_changed = match self.progress.state {
                 SagaState::Running if self.definition.steps.is_empty() => false,
@@ -127,8 +129,7 @@ impl Saga {
             return true;
         }
         definition.steps.iter().enumerate().any(|(index, step)| {
-            let is_finished = |index: &usize| self.progress.steps[*index].is_finished();
-            if is_finished(&index) || !step.after.iter().all(is_finished) {
+            if !self.is_ready(index) {
                 return false;
             }
             let opened = match self.progress.steps[index].state {
@@ -147,6 +148,12 @@ impl Saga {
         })
     }
 
+    /// The step has not finished, and all that it comes after has.
+    pub(super) fn is_ready(&self, index: usize) -> bool {
+        let is_finished = |index: &usize| self.progress.steps[*index].is_finished();
+        !is_finished(&index) && self.definition.steps[index].after.iter().all(is_finished)
+    }
+
     fn evaluate_output(&self, output: &Expression) -> Result<Box<serde_json::value::RawValue>, Failed> {
         parse_given("value", output.json(&self.scope())?.to_string().as_bytes())
             .map_err(|cause| output.failed(&cause))
@@ -159,13 +166,15 @@ impl Saga {
         if !step.when.as_ref().map_or(Ok(true), |when| when.boolean(&self.scope()))? {
             self.progress.steps[index].state = StepState::Skipped;
             self.log(index.into(), Entry::new(Happening::Skipped, None, now));
+            self.report_kept_signal(index, "its `when` is false", now);
             return Ok(true);
         }
         let Some(for_each) = &step.for_each else { return self.begin_wait(index, now) };
-        let Json::Array(items) = for_each.json(&self.scope())? else {
-            return Err(for_each.failed("its value is not a list"));
+        let scope = self.scope();
+        let Json::Array(items) = for_each.json(&scope)? else {
+            return Err(for_each.failed_in(&scope, "its value is not a list"));
         };
-        let items: Vec<_> = items.iter().map(to_raw).collect();
+        let items: Vec<_> = items.iter().map(Json::to_raw).collect();
         let (most, bytes) = (limits::ITEMS, limits::SAGA_INPUT_BYTES);
         if items.len() > most || items.iter().map(|item| item.get().len()).sum::<usize>() > bytes {
             return Err(
@@ -187,14 +196,23 @@ impl Saga {
             return false;
         }
         self.progress.draining = false;
-        let definition = self.definition.clone();
-        let owes = |index: &usize| self.units(*index).any(|place| self.owes_compensation(place));
-        let owing: Vec<_> = (0..definition.steps.len()).rev().filter(owes).collect();
-        if owing.is_empty() {
+        let due = self.steps_to_undo();
+        if due.is_empty() {
             self.progress.state = SagaState::Compensated;
         }
-        let is_last = |index: &&usize| !owing.iter().any(|&other| definition.steps[other].follows(**index));
-        owing.iter().filter(is_last).any(|&index| self.call_step(index, turn))
+        due.into_iter().any(|index| self.call_step(index, turn))
+    }
+
+    /// Those that owe a compensation, and wait for no later step's.
+    pub(super) fn steps_to_undo(&self) -> Vec<usize> {
+        let steps = &self.definition.steps;
+        let owes = |index: &usize| self.units(*index).any(|place| self.owes_compensation(place));
+        let owing = Vec::from_iter((0..steps.len()).rev().filter(owes));
+        owing
+            .iter()
+            .copied()
+            .filter(|&index| !owing.iter().any(|&other| steps[other].follows(index)))
+            .collect()
     }
 
     /// Starts what is due of a step's calls. Says whether one could not be made, which stops the others.
@@ -202,18 +220,13 @@ impl Saga {
         let (is_undoing, mut scope) = (self.progress.state == SagaState::Compensating, None);
         for place in self.units(index) {
             let step = &self.progress[place];
-            let is_wanted = if is_undoing { self.owes_compensation(place) } else { !step.is_finished() };
-            if !is_wanted
+            if !self.needs_a_call(place)
                 || step.calling.is_some()
                 || step.retry_at.is_some_and(|retry_at| retry_at > turn.now)
             {
                 continue;
             }
-            let call = match is_undoing {
-                true => self.prepare_undoing(place, &mut scope),
-                false => self.prepare(place, Phase::Action, &mut scope),
-            };
-            match call {
+            match self.prepare_next(place, &mut scope) {
                 Ok(call) if self.is_past_within(&call, turn.now) => self.run_out_of_time(place, turn.now),
                 Ok(call) => match self.intend(call, turn) {
                     true => continue,
@@ -230,7 +243,17 @@ impl Saga {
         false
     }
 
-    fn prepare_undoing(&self, place: Place, scope: &mut Option<Scope>) -> Result<Call, Failed> {
+    pub(super) fn needs_a_call(&self, place: Place) -> bool {
+        match self.progress.state {
+            SagaState::Compensating => self.owes_compensation(place),
+            _ => !self.progress[place].is_finished(),
+        }
+    }
+
+    pub(super) fn prepare_next(&self, place: Place, scope: &mut Option<Scope>) -> Result<Call, Failed> {
+        if self.progress.state == SagaState::Running {
+            return self.prepare(place, Phase::Action, scope);
+        }
         self.prepare(place, Phase::Compensate, scope).or_else(|failed| {
             // Only the action's answer can supply what the compensation needs.
             let (step, name) = (&self.progress[place], &self.definition.steps[place.step].name);
@@ -269,7 +292,7 @@ impl Saga {
         (step.calling, step.called_at, step.retry_at) = (Some(call.phase), Some(turn.now), None);
         step.state = if call.phase == Phase::Action { StepState::Running } else { StepState::Compensating };
         if is_command {
-            step.until = Some(after(turn.now, definition.timeout));
+            step.until = Some(after(turn.now, call.timeout));
             turn.next.commands.push(self.command(&call));
             let detail = format!("for the reply to {}", self.call_key(call.place, call.phase));
             self.log(call.place, Entry::new(Happening::Waiting, detail, turn.now));
@@ -289,6 +312,8 @@ impl Saga {
 
     pub(super) fn undo(&mut self, cause: String, now: Timestamp) {
         self.progress.history.push(Entry::new(Happening::Undoing, cause.clone(), now));
+        (0..self.progress.steps.len())
+            .for_each(|index| self.report_kept_signal(index, "the saga was undone", now));
         let progress = &mut self.progress;
         (progress.state, progress.cause, progress.draining) = (SagaState::Compensating, Some(cause), true);
         progress.output_error = None;
@@ -296,6 +321,7 @@ impl Saga {
             let step = &mut progress[place];
             (step.retry_at, step.action.allowed_from) = (None, step.action.count);
             step.stuck.take_if(|_| !step.halted);
+            step.held_timeout = None;
             if step.state == StepState::Running && step.calling.is_none() {
                 let is_wait = step.action.count == 0;
                 (step.state, step.until) =
@@ -327,11 +353,11 @@ impl Saga {
         self.progress.state == SagaState::Running && !is_past_pivot
     }
 
-    fn deadline(&self) -> Option<Timestamp> {
+    pub(super) fn deadline(&self) -> Option<Timestamp> {
         self.definition
             .deadline
             .filter(|_| self.can_undo())
-            .map(|deadline| after(self.run.started_at, deadline))
+            .map(|deadline| after(self.run.started_at, deadline + self.progress.deadline_moved_by))
     }
 
     /// What makes a step's calls: its items, or else the step itself.
@@ -390,7 +416,7 @@ impl Saga {
             [step.until.filter(|_| is_moving || step.calling.is_some()), step.retry_at.filter(|_| is_moving)]
         });
         let look_again = self.progress.steps.is_empty().then(|| after(now, DEFINITION_POLL));
-        let times = timers.chain([self.deadline(), look_again]).flatten();
+        let times = timers.chain([self.deadline(), look_again, self.next_confirmation(now)]).flatten();
         times.filter(|&time| time > now && !self.progress.state.has_ended()).min()
     }
 }

@@ -2,6 +2,8 @@
 //!
 //! Anyone may store mail, but only the saga's owner applies it, so the progress has one writer.
 
+use std::sync::Arc;
+
 use http::StatusCode;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -10,13 +12,20 @@ use serde_json::value::RawValue;
 use super::{
     answer::{Outcome, Response, Verdict},
     call::parse_call_key,
+    definition::Definition,
     endpoint::Endpoint,
     history::{Entry, Happening},
     machine::Saga,
-    progress::{Phase, Place, StepState, parse_given},
+    progress::{Phase, Place, StepState, is_default, parse_given},
     repair::Resolution,
+    signal::UnusedSignal,
 };
-use crate::{environment::Environment, limits, text::one_line};
+use crate::{
+    encoding::Declared,
+    environment::Environment,
+    limits,
+    text::{one_line, parse_name},
+};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Mail {
@@ -24,6 +33,18 @@ pub struct Mail {
     pub sent_at: Timestamp,
     pub note: Option<String>,
     pub content: Content,
+    /// Of the event that a route made this signal from.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub event_id: Option<String>,
+    /// Nothing recorded when that event was written, so `sent_at` may be too late.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_undated: bool,
+}
+
+impl Mail {
+    pub fn new(id: String, content: Content, sent_at: Timestamp) -> Self {
+        Self { id, sent_at, note: None, content, event_id: None, is_undated: false }
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -41,6 +62,16 @@ pub enum Content {
         step: Option<String>,
         resolution: Resolution,
         output: Option<String>,
+        /// The operator knows that the step's action was never called.
+        #[serde(default)]
+        untried: bool,
+    },
+    Upgrade {
+        /// Of a stored definition.
+        hash: String,
+        /// That definition, which the owner loads before it delivers the mail.
+        #[serde(skip)]
+        definition: Option<Arc<Definition>>,
     },
 }
 
@@ -54,6 +85,8 @@ pub struct Reply {
     kind: Option<String>,
     /// `None` if it was over the limit.
     body: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    flaw: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -68,20 +101,24 @@ pub enum Unfit {
 
 impl Content {
     pub fn signal(name: &str, body: &[u8]) -> Result<Self, String> {
-        crate::text::check_name("signal", name)?;
-        Ok(Self::Signal { name: name.to_owned(), body: parse_given("signal", body)? })
+        Ok(Self::Signal { name: parse_name("signal", name)?, body: parse_given("signal", body)? })
     }
 
     pub fn resolve(
         step: Option<String>,
         resolution: Resolution,
         output: Option<&[u8]>,
+        untried: bool,
     ) -> Result<Self, String> {
         if output.is_some() && resolution != Resolution::Done {
             return Err("only a step that is done has an output".to_owned());
         }
         let output = output.map(|output| parse_given("output", output)).transpose()?;
-        Ok(Self::Resolve { step, resolution, output: output.map(|output| output.get().to_owned()) })
+        Ok(Self::Resolve { step, resolution, output: output.map(|output| output.get().to_owned()), untried })
+    }
+
+    pub fn upgrade(definition: Arc<Definition>) -> Self {
+        Self::Upgrade { hash: definition.hash.clone(), definition: Some(definition) }
     }
 
     /// For the history.
@@ -93,6 +130,9 @@ impl Content {
             Self::Signal { name, body } => (Happening::Signal, format!("the signal `{name}` {body}")),
             Self::Retry => (Happening::Retry, "a retry".to_owned()),
             Self::Abort => (Happening::Abort, "an abort".to_owned()),
+            Self::Upgrade { hash, .. } => {
+                (Happening::Upgrade, format!("the move to the definition {hash:.8}"))
+            }
             Self::Resolve { step, resolution, .. } => (
                 Happening::Resolve,
                 format!("`{}` as {}", step.as_deref().unwrap_or("output"), resolution.as_str()),
@@ -107,7 +147,7 @@ impl Reply {
         key: &'a str,
         status: Option<&str>,
         kind: Option<&str>,
-        body: &[u8],
+        (body, declared): (&[u8], Declared),
     ) -> Result<(&'a str, Self), Unfit> {
         let status = status.map_or(Some(200), |status| {
             status.trim().parse().ok().filter(|status| (200..600).contains(status))
@@ -116,15 +156,21 @@ impl Reply {
             .ok_or_else(|| Unfit::Invalid("`Saga-Status` is an HTTP status, from 200 to 599".to_owned()))?;
         let (nonce, place, phase) =
             parse_call_key(key).ok_or_else(|| Unfit::Late("it does not name a call of a saga".to_owned()))?;
-        let body = (body.len() <= limits::RESPONSE_BYTES).then(|| String::from_utf8_lossy(body).into_owned());
-        Ok((nonce, Self { place, phase, status, kind: kind.map(one_line), body }))
+        let Response { body: text, flaw, .. } =
+            Response { body: body.to_vec().into(), ..Response::default() }.decoded(declared);
+        let body =
+            (body.len() <= limits::RESPONSE_BYTES).then(|| String::from_utf8_lossy(&text).into_owned());
+        Ok((nonce, Self { place, phase, status, kind: kind.map(one_line), body, flaw }))
     }
 
     fn outcome(&self) -> Outcome {
         Outcome::Answered(Response {
             status: StatusCode::from_u16(self.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR),
             body: self.body.clone().unwrap_or_default().into(),
-            truncated: self.body.is_none(),
+            flaw: match self.body {
+                Some(_) => self.flaw.clone(),
+                None => Some(format!("is over the limit of {} bytes", limits::RESPONSE_BYTES)),
+            },
             kind: self.kind.clone(),
             ..Response::default()
         })
@@ -145,11 +191,15 @@ impl Saga {
                 Err(Unfit::Late("too much is waiting for this saga already".to_owned()))
             }
             true => {
-                self.progress.deferred.push(mail);
+                self.progress.deferred.push(mail.clone());
                 Ok(Happening::Deferred)
             }
             false => self.apply(&mail, environment, now),
         };
+        if let (Err(unfit), Content::Signal { name, body }) = (&applied, mail.content) {
+            let unused = UnusedSignal { name, body, event_id: mail.event_id, reason: unfit.to_string() };
+            self.progress.unused_signals.push(unused);
+        }
         let (what, detail) = match applied {
             // The attempt has an entry of its own.
             Ok(Happening::Done) if what == Happening::Done => return,
@@ -163,12 +213,22 @@ impl Saga {
         self.progress.history.insert(at, entry);
     }
 
-    /// Whether the mail would apply to the saga as it stands.
-    pub fn check(&self, mail: &Mail) -> Result<(), Unfit> {
+    /// Whether the mail would apply to the saga as it stands. For a `resolve` or an upgrade, it also says what follows.
+    pub fn check(mut self, mail: &Mail) -> Result<Option<String>, Unfit> {
         if self.must_defer(mail) && self.progress.steps.is_empty() {
-            return Ok(());
+            return Ok(None);
         }
-        self.clone().apply(mail, &Environment::default(), mail.sent_at).map(drop)
+        let what = self.apply(mail, &Environment::default(), mail.sent_at)?;
+        Ok(match &mail.content {
+            Content::Resolve { step, resolution, .. } => {
+                Some(format!("{} {}", resolution.effect_on(step.as_deref()), self.outlook(mail.sent_at)))
+            }
+            Content::Upgrade { .. } if what == Happening::Repeated => {
+                Some("It is on this file already.".to_owned())
+            }
+            Content::Upgrade { .. } => Some(self.outlook(mail.sent_at)),
+            _ => None,
+        })
     }
 
     /// A step is left alone while its request is out, so that nothing that follows can overtake the request.
@@ -186,14 +246,17 @@ impl Saga {
 
     fn apply(&mut self, mail: &Mail, environment: &Environment, now: Timestamp) -> Result<Happening, Unfit> {
         match &mail.content {
-            Content::Signal { name, body } => return self.signal(name, body, mail.sent_at),
+            Content::Signal { name, body } => return self.signal(name, body, mail, now),
             Content::Reply(reply) => return self.take_reply(reply, environment, now),
             _ if self.progress.state.has_ended() => return Err(Unfit::Late("the saga has ended".to_owned())),
             Content::Retry => self.retry(now),
             Content::Abort => self.abort(mail.note.as_deref(), now)?,
-            Content::Resolve { step, resolution, output } => {
+            Content::Upgrade { definition, .. } => {
+                return self.upgrade(definition.as_ref().expect("the owner has loaded it"), now);
+            }
+            Content::Resolve { step, resolution, output, untried } => {
                 let output = output.clone().and_then(|output| RawValue::from_string(output).ok());
-                self.resolve(step.as_deref(), *resolution, output, now)?;
+                self.resolve(step.as_deref(), *resolution, output, *untried, now)?;
             }
         }
         Ok(Happening::Done)

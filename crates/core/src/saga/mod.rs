@@ -16,6 +16,9 @@ mod record;
 mod rehearsal;
 mod repair;
 mod scope;
+mod signal;
+mod upcoming;
+mod upgrade;
 mod wait;
 
 pub use answer::{Outcome, Response};
@@ -29,6 +32,8 @@ pub use outgoing::{NEWS_PREFIX, Outgoing, asks_for, news_topics};
 pub use progress::{Phase, Place, Progress, Run, SagaState, StepProgress, StepState, check_id};
 pub use rehearsal::Reading;
 pub use repair::Resolution;
+pub use signal::{Expired, UnusedSignal};
+pub use upcoming::UpcomingCall;
 
 #[cfg(test)]
 mod tests;

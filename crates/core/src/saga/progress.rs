@@ -1,13 +1,13 @@
 //! What is stored about a saga. These field names are a storage format.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::{history::Entry, mail::Mail};
-use crate::{environment::Unresolved, limits};
+use super::{history::Entry, mail::Mail, signal::UnusedSignal};
+use crate::{environment::Unresolved, json::Json, limits};
 
 /// The facts of a saga that never change.
 #[derive(Debug, Clone)]
@@ -29,7 +29,7 @@ impl Run {
 
     /// Spacing and the order of keys do not make another input.
     pub fn has_input(&self, other: &RawValue) -> bool {
-        self.input.get() == other.get() || to_value(&self.input) == to_value(other)
+        self.input.get() == other.get() || Json::from_raw(&self.input) == Json::from_raw(other)
     }
 }
 
@@ -43,18 +43,10 @@ pub(super) fn parse_given(what: &str, bytes: &[u8]) -> Result<Box<RawValue>, Str
         .map_err(|error| format!("the {what} is not JSON: {error}"))
 }
 
-pub(super) fn to_raw(value: &serde_json::Value) -> Box<RawValue> {
-    serde_json::value::to_raw_value(value).expect("a JSON value can be written")
-}
-
 /// Accepts only JSON that expressions can read later, which is stricter than `RawValue` about depth and escapes.
-pub(super) fn parse_json(bytes: &[u8]) -> serde_json::Result<Box<RawValue>> {
-    serde_json::from_slice::<serde_json::Value>(bytes)?;
-    serde_json::from_slice(bytes)
-}
-
-pub(super) fn to_value(raw: &RawValue) -> serde_json::Value {
-    serde_json::from_str(raw.get()).unwrap_or_default()
+pub(super) fn parse_json(bytes: &[u8]) -> Result<Box<RawValue>, String> {
+    Json::parse(bytes)?;
+    serde_json::from_slice(bytes).map_err(|error| error.to_string())
 }
 
 pub fn check_id(id: &str) -> Result<(), String> {
@@ -166,6 +158,14 @@ pub struct Progress {
     /// Why the `output` expression failed.
     #[serde(skip_serializing_if = "is_default")]
     pub output_error: Option<String>,
+    /// How much later the deadline is, for the time that signals spent on their way; and when it last moved.
+    #[serde(skip_serializing_if = "is_default")]
+    pub deadline_moved_by: Duration,
+    #[serde(skip_serializing_if = "is_default")]
+    pub deadline_moved_at: Option<Timestamp>,
+    /// The owner stores these as strays, in its next commit.
+    #[serde(skip)]
+    pub unused_signals: Vec<UnusedSignal>,
     pub steps: Vec<StepProgress>,
     /// What came for a step while its call was in flight, or before the saga had a definition.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -191,6 +191,7 @@ pub struct StepProgress {
     /// The intent: a call that may have left, and whose outcome is not recorded yet.
     #[serde(skip_serializing_if = "is_default")]
     pub calling: Option<Phase>,
+    /// When the call was made, or the wait began.
     #[serde(skip_serializing_if = "is_default")]
     pub called_at: Option<Timestamp>,
     /// When the wait for a reply, a signal or the end of a sleep is over.
@@ -199,6 +200,11 @@ pub struct StepProgress {
     /// One that the step has yet to act on.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub signal: Option<KeptSignal>,
+    /// Every signal that was sent before this has been delivered.
+    #[serde(skip_serializing_if = "is_default")]
+    pub heard_until: Option<Timestamp>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub held_timeout: Option<HeldTimeout>,
     #[serde(skip_serializing_if = "is_default")]
     pub stuck: Option<String>,
     /// A stuck step keeps retrying, unless this is set. Then the whole saga makes no more calls.
@@ -207,10 +213,19 @@ pub struct StepProgress {
     /// An action may have taken effect, or may yet.
     #[serde(skip_serializing_if = "is_default")]
     pub doubt: bool,
+    /// An upgrade has changed the action since an attempt that may land, so a refusal says nothing of that attempt.
+    #[serde(skip_serializing_if = "is_default")]
+    pub has_changed_in_doubt: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub retry_at: Option<Timestamp>,
     #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "present")]
     pub output: Option<Box<RawValue>>,
+    /// Why the output lacks some or all of the answer.
+    #[serde(skip_serializing_if = "is_default")]
+    pub output_note: Option<String>,
+    /// An expression that needs the output fails, rather than take it for null.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_output_lost: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub error: Option<String>,
 }
@@ -219,6 +234,16 @@ pub struct StepProgress {
 pub struct KeptSignal {
     pub body: Box<RawValue>,
     pub is_refusal: bool,
+    /// `None` if that is not known.
+    pub sent_at: Option<Timestamp>,
+    pub event_id: Option<String>,
+}
+
+/// A wait's time is over, and its signal may still be on its way.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct HeldTimeout {
+    pub since: Timestamp,
+    pub reason: String,
 }
 
 /// The calls of one phase of a step.
@@ -312,8 +337,18 @@ impl StepProgress {
         self.doubt || matches!(self.state, StepState::Done | StepState::Compensating)
     }
 
+    /// For a halted step: it was an expression that halted it, before the call that is due.
+    pub(super) fn has_failed_expression(&self, is_saga_running: bool) -> bool {
+        if is_saga_running { self.action.count == 0 } else { self.state == StepState::Done }
+    }
+
+    pub(super) fn finish_with(&mut self, output: Option<Box<RawValue>>, note: Option<String>, is_lost: bool) {
+        (self.state, self.output) = (StepState::Done, output);
+        (self.output_note, self.is_output_lost) = (note, is_lost);
+    }
+
     pub(super) fn clear_trouble(&mut self) {
-        (self.stuck, self.halted, self.retry_at) = (None, false, None);
+        (self.stuck, self.halted, self.retry_at, self.held_timeout) = (None, false, None, None);
     }
 
     pub(super) fn made(&self, phase: Phase) -> &Attempts {

@@ -63,7 +63,7 @@ impl Saga {
         let verdict =
             verdict.without(&environment.credentials(self.endpoint(place, phase).variables_with_headers()));
         let (what, error) = match &verdict {
-            Verdict::Done { note, .. } => (Happening::Done, note.as_ref()),
+            Verdict::Done { note, .. } => (Happening::Done, note.as_ref().filter(|_| phase == Phase::Action)),
             Verdict::Refused(error) => (Happening::Refused, Some(error)),
             Verdict::NotSent(error) => (Happening::NotSent, Some(error)),
             Verdict::Unknown(error, _) | Verdict::Unreadable(error) => (Happening::Unknown, Some(error)),
@@ -82,21 +82,25 @@ impl Saga {
                 Verdict::Done { .. } => false,
                 Verdict::Unknown(..) | Verdict::Unreadable(_) => true,
                 Verdict::Refused(_) => {
-                    (step.doubt || may_have_twin) && !self.definition.steps[place.step].refusal_is_final
+                    let is_final =
+                        self.definition.steps[place.step].refusal_is_final && !step.has_changed_in_doubt;
+                    (step.doubt || may_have_twin) && !is_final
                 }
                 Verdict::NotSent(_) => step.doubt,
             };
         }
         // A compensated step keeps the error that explains why its action did not finish.
-        if error.is_some() || phase == Phase::Action {
-            step.error = error;
+        match (&verdict, phase) {
+            (Verdict::Done { .. }, Phase::Compensate) => {}
+            (Verdict::Done { output: None, is_lost: false, .. }, _) => step.error = None,
+            _ => step.error.clone_from(&error),
         }
         match verdict {
-            Verdict::Done { output, .. } => {
+            Verdict::Done { output, is_lost, .. } => {
                 step.attempts(phase).body = None;
                 step.clear_trouble();
                 match phase {
-                    Phase::Action => (step.state, step.output) = (StepState::Done, output),
+                    Phase::Action => step.finish_with(output, error, is_lost),
                     Phase::Compensate => (step.state, step.doubt) = (StepState::Compensated, false),
                 }
             }
@@ -131,7 +135,9 @@ impl Saga {
         let needs_certainty =
             if is_running { is_pivot } else { step.action.count > step.action.allowed_from };
         if is_after_pivot || (step.doubt && needs_certainty) {
-            let why = if step.doubt {
+            let why = if step.doubt && step.has_changed_in_doubt {
+                "an attempt from before the upgrade may take effect"
+            } else if step.doubt {
                 "another attempt may take effect, since the step has no `refusal_is_final`"
             } else {
                 "the saga is past its pivot"

@@ -95,10 +95,10 @@ impl Saga {
             Verdict::Unknown(why, _) | Verdict::NotSent(why) | Verdict::Unreadable(why) => {
                 Reading::Unknown(clean(why))
             }
-            Verdict::Done { output, .. } => {
+            Verdict::Done { output, note, is_lost } => {
                 let step = &mut self.progress[place];
                 if phase == Phase::Action && step.state != StepState::Done {
-                    (step.state, step.output) = (StepState::Done, output);
+                    step.finish_with(output, note, is_lost);
                 }
                 Reading::Done
             }

@@ -9,7 +9,7 @@ use super::{
     mail::Unfit,
     progress::{Phase, Place, SagaState, StepProgress, StepState},
 };
-use crate::text::{nearest, one_line};
+use crate::text::{nearest, normalized, one_line};
 
 /// What an operator found to be true of a step.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
@@ -26,6 +26,20 @@ impl Resolution {
             Self::Done => "done",
             Self::Refused => "refused",
             Self::Compensated => "compensated",
+        }
+    }
+
+    /// What Estorno does and does not do for it.
+    pub(super) fn effect_on(self, step: Option<&str>) -> String {
+        let Some(step) = step else { return "The saga has the output that you gave.".to_owned() };
+        match self {
+            Self::Done => format!("`{step}` counts as done, and Estorno will not call its action."),
+            Self::Refused => format!(
+                "`{step}` counts as refused, and Estorno will call neither its action nor its compensation."
+            ),
+            Self::Compensated => {
+                format!("`{step}` counts as undone, and Estorno will not call its compensation.")
+            }
         }
     }
 }
@@ -46,7 +60,25 @@ impl Saga {
         }
     }
 
-    fn release_halts(&mut self, chosen: impl Fn(&StepProgress) -> bool) {
+    /// What the saga does next, in a sentence.
+    pub(super) fn outlook(mut self, now: Timestamp) -> String {
+        self.next(now, |_| false);
+        let calls = self.upcoming_calls(now).into_iter().map(|call| match call.phase {
+            Phase::Action => format!("the action of `{}`", call.step),
+            Phase::Compensate => format!("the compensation of `{}`", call.step),
+        });
+        let calls = Vec::from_iter(calls).join(", ");
+        match (self.progress.state, &self.progress.stuck) {
+            (state, _) if state.has_ended() => {
+                format!("The saga ends as {}, with no more calls.", state.as_str())
+            }
+            (_, Some(reason)) if self.progress.is_halted() => format!("The saga stays stuck: {reason}"),
+            _ if calls.is_empty() => "The saga goes on waiting.".to_owned(),
+            _ => format!("Next it calls {calls}."),
+        }
+    }
+
+    pub(super) fn release_halts(&mut self, chosen: impl Fn(&StepProgress) -> bool) {
         self.progress.output_error = None;
         for place in self.progress.places(|step| step.halted && chosen(step)) {
             let step = &mut self.progress[place];
@@ -75,7 +107,8 @@ impl Saga {
 
     /// A step or an item by its name. The name of a step with items means those of them that are stuck.
     pub(super) fn named(&self, name: &str) -> Result<Vec<Place>, Unfit> {
-        let Some((place, step)) = self.progress.all().find(|(_, step)| step.name == name) else {
+        let name = &normalized(name);
+        let Some((place, step)) = self.progress.all().find(|(_, step)| step.name == *name) else {
             let nearest = nearest(name, self.progress.steps.iter().map(|step| step.name.as_str()));
             let hint = nearest.map(|nearest| format!("; did you mean `{nearest}`?")).unwrap_or_default();
             return Err(Unfit::Invalid(format!("the saga has no step `{}`{hint}", one_line(name))));
@@ -94,6 +127,7 @@ impl Saga {
         step: Option<&str>,
         resolution: Resolution,
         output: Option<Box<RawValue>>,
+        untried: bool,
         now: Timestamp,
     ) -> Result<(), Unfit> {
         let Some(name) = step else {
@@ -106,7 +140,7 @@ impl Saga {
         };
         let (places, is_running) = (self.named(name)?, self.progress.state == SagaState::Running);
         for &place in &places {
-            let objection = self.objection(place, resolution, output.is_some());
+            let objection = self.objection(place, resolution, output.is_some(), untried);
             objection
                 .map_or(Ok(()), |why| Err(Unfit::Late(format!("`{}` {why}", self.progress[place].name))))?;
         }
@@ -116,7 +150,8 @@ impl Saga {
             (step.calling, step.called_at, step.until, step.doubt) = (None, None, None, false);
             match resolution {
                 Resolution::Done => {
-                    (step.state, step.output, step.error) = (StepState::Done, output.clone(), None)
+                    step.error = None;
+                    step.finish_with(output.clone(), None, false);
                 }
                 Resolution::Refused => step.state = StepState::Refused,
                 Resolution::Compensated => step.state = StepState::Compensated,
@@ -126,18 +161,23 @@ impl Saga {
             self.undo(format!("step `{name}`: resolved as refused"), now);
         }
         // Expressions that lacked this output get another try. One that still fails halts the saga again.
-        self.release_halts(
-            |step| if is_running { step.action.count == 0 } else { step.state == StepState::Done },
-        );
+        self.release_halts(|step| step.has_failed_expression(is_running));
         Ok(())
     }
 
     /// Why the step cannot be so, if it cannot.
-    fn objection(&self, place: Place, resolution: Resolution, has_output: bool) -> Option<&'static str> {
+    fn objection(
+        &self,
+        place: Place,
+        resolution: Resolution,
+        has_output: bool,
+        untried: bool,
+    ) -> Option<&'static str> {
         let (step, definition): (&StepProgress, _) =
             (&self.progress[place], &self.definition.steps[place.step]);
         let is_running = self.progress.state == SagaState::Running;
         let is_open = step.doubt || step.calling == Some(Phase::Action);
+        let is_waiting = step.state == StepState::Running && definition.endpoint(Phase::Action).is_none();
         Some(match resolution {
             _ if step.state == StepState::Pending => "has not begun",
             _ if matches!(step.state, StepState::Skipped | StepState::Compensated) => {
@@ -153,6 +193,13 @@ impl Saga {
             }
             Resolution::Done if !is_running && !is_open && step.state != StepState::Done => {
                 "has no effect to settle"
+            }
+            Resolution::Done
+                if !untried && step.state != StepState::Done && step.action.count == 0 && !is_waiting =>
+            {
+                "was never tried, and resolving it as done would skip it for good. To have it run, resolve the step \
+                 whose output it lacks, with that output, or correct the file and upgrade. If you did its work by hand, \
+                 add `--untried`, or `untried` over HTTP"
             }
             Resolution::Refused if !is_open && step.may_have_effect() => "is known to have taken effect",
             Resolution::Refused if is_running && !definition.pivot && !self.can_undo() => {

@@ -32,6 +32,8 @@ pub(super) async fn follow(
     let mut barrier: Option<Barrier> = None;
     let (mut next_check, mut next_cut, mut flush_at) = (Instant::now(), Instant::now(), None);
     let (mut cut_gap, mut must_store) = (Duration::ZERO, false);
+    // A time up to which the sources should be reported as read, and one that the present barrier is past.
+    let (mut unreported, mut covered) = (None, None);
     loop {
         let wants_a_cut = barrier.is_none() && (gatherer.needs_a_cut() || must_store);
         let wake_at =
@@ -46,22 +48,28 @@ pub(super) async fn follow(
                 let held = size(slot.retained_wal);
                 throttle.warn(format_args!("the slot holds {held} of WAL, over `max_retained_wal`, and is kept for rows that the application deletes"));
             }
-            (next_check, must_store) = (Instant::now() + CHECK_GAP, stream.has_progress());
+            unreported = stream.capturer().time_to_report().await?;
+            (next_check, must_store) =
+                (Instant::now() + CHECK_GAP, stream.has_progress() || unreported.is_some());
         }
         let is_due = (gatherer.needs_a_cut() || must_store) && Instant::now() >= next_cut;
         if barrier.is_none() && is_due && !stream.is_in_a_transaction() {
+            covered = unreported.take();
             barrier = Some(stream.barrier(gatherer.last()).await?);
             flush_at = Some(Instant::now() + FLUSH_AFTER);
         }
         if let Some(reached) = barrier.take_if(|barrier| stream.position >= barrier.position) {
             if gatherer.last().is_none() {
-                stream.note_healthy().await?;
+                stream.capturer().note(None).await?;
                 tracing::info!("reading the WAL");
                 stream.check().await?.warning().inspect(|warning| tracing::warn!("{warning}"));
             }
             tail.extend(reached.snapshot.clone(), gatherer.cut(reached.snapshot.clone(), reached.events));
-            if std::mem::take(&mut must_store) {
+            if std::mem::replace(&mut must_store, unreported.is_some()) || covered.is_some() {
                 stream.store_progress(&reached).await?;
+            }
+            if let Some(time) = covered.take() {
+                stream.capturer().note_caught_up(time).await?;
             }
             let is_stuck = reached.events == 0 && gatherer.needs_a_cut();
             cut_gap = if is_stuck { (2 * cut_gap).clamp(MOMENT, LONGEST_CUT_GAP) } else { Duration::ZERO };

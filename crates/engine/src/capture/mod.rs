@@ -126,9 +126,13 @@ async fn own(
 /// Polls the sources' tables for a while.
 async fn poll(capturer: &mut Capturer<'_>) -> Result<()> {
     let (end, mut gap) = (Instant::now() + RETRY_GAP, IDLE_POLL);
+    let mut unreported = capturer.time_to_report().await?.filter(|_| capturer.scans_all());
     while Instant::now() < end {
         let started = Instant::now();
         let found = capturer.scan().await?;
+        if let Some(time) = unreported.take() {
+            capturer.note_caught_up(time).await?;
+        }
         gap = if found { BUSY_POLL } else { IDLE_POLL.min(gap * 2) };
         sleep(gap.max(started.elapsed() * if found { 1 } else { REST_PER_WORK })).await;
     }

@@ -1,6 +1,11 @@
 //! One flow's loop: it notices each start, looks at each instance until it ends, and emits the event of an overdue one.
 
-use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, HashSet},
+    convert::Infallible,
+    sync::Arc,
+    time::Duration,
+};
 
 use estorno_core::{
     event::Event,
@@ -9,13 +14,14 @@ use estorno_core::{
     relay::{Checkpoint, Room},
     retry::after,
 };
-use estorno_store::{Look, Result};
-use tokio::time::sleep;
+use estorno_store::{Bookmark, FlowFilter, Listed, Look, Result, Store};
+use tokio::time::{Instant, sleep};
 
 use super::BATCH;
 use crate::{Context, DATABASE_PAUSE, services::Services, throttle::Throttle};
 
 const POLL_GAP: Duration = Duration::from_millis(250);
+const SWEEP_GAP: Duration = Duration::from_secs(2);
 const PAGE: Room = Room { events: BATCH, bytes: 4 << 20 };
 
 pub(crate) async fn run(context: Context, services: Arc<Services>, flow: Arc<Flow>, retention: Duration) {
@@ -40,6 +46,7 @@ async fn watch(
 ) -> Result<Infallible> {
     let store = &services.store;
     let mut session = store.open_flow(flow, token).await?;
+    let mut sweep = Sweep { after: None, next: Instant::now() };
     loop {
         let (page, now) = (session.read(PAGE).await?, store.clock().await?);
         let (started, look) = (
@@ -51,7 +58,12 @@ async fn watch(
             store.add_instances(&started, look).await?;
         }
         let mut due = store.instances_to_look_at(&flow.name, now, BATCH).await?;
+        let due_count = due.len();
+        let overdue = sweep.next_batch(store, flow).await?;
+        let ids = HashSet::<String>::from_iter(due.iter().map(|instance| instance.correlation_id.clone()));
+        due.extend(overdue.into_iter().filter(|instance| !ids.contains(&instance.correlation_id)));
         let error = services.judge(flow, &mut due, now).await.err().map(|unknown| unknown.to_string());
+        due.retain(|instance| ids.contains(&instance.correlation_id) || instance.state != FlowState::Overdue);
         match &error {
             Some(cause) => {
                 throttle.warn(format_args!("flow `{}` judges no instance, since it {cause}", flow.name))
@@ -59,13 +71,33 @@ async fn watch(
             None if due.is_empty() => {}
             None => store.store_instances(flow, &due, look, token).await?,
         }
-        let has_more = page.has_more || (due.len() == BATCH && error.is_none());
+        let has_more = page.has_more || (due_count == BATCH && error.is_none());
         if page.passed.is_some() || error != session.error {
             session.commit(Checkpoint { mark: page.passed, ..Checkpoint::default() }, error).await?;
         }
         if !has_more {
             sleep(POLL_GAP).await;
         }
+    }
+}
+
+/// Goes round the overdue instances, out of turn. An operator is looking at those, and their turn may be an hour away.
+struct Sweep {
+    after: Option<Bookmark>,
+    next: Instant,
+}
+
+impl Sweep {
+    async fn next_batch(&mut self, store: &Store, flow: &Flow) -> Result<Vec<Instance>> {
+        if Instant::now() < self.next {
+            return Ok(Vec::new());
+        }
+        let (flow, state) = (Some(flow.name.clone()), Some(FlowState::Overdue));
+        let filter = FlowFilter { flow, state, after: self.after.take(), ..FlowFilter::default() };
+        let batch = store.instances(&filter, BATCH).await?;
+        self.after = batch.get(BATCH - 1).map(Listed::bookmark);
+        self.next = Instant::now() + if self.after.is_some() { POLL_GAP } else { SWEEP_GAP };
+        Ok(batch)
     }
 }
 

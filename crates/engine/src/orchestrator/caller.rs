@@ -6,7 +6,6 @@ use estorno_core::{
     config::origin_of,
     event::TRACEPARENT,
     leases::{Token, shard_lease},
-    limits,
     saga::{Call, Invocation, Outcome, Saga},
 };
 use futures_util::{FutureExt, future::Either};
@@ -67,7 +66,7 @@ impl Orchestrator {
                 context.leases.confirm(&shard_lease(shard), token).await.then_some(())?;
                 let started = Instant::now();
                 let outcome = match prepared {
-                    Ok(Either::Left(request)) => context.client.send(request, limits::RESPONSE_BYTES).await,
+                    Ok(Either::Left(request)) => context.client.call(request).await,
                     Ok(Either::Right((function, invocation))) => invoke(function, invocation).await,
                     Err(cause) => Outcome::NotSent(cause),
                 };

@@ -10,7 +10,7 @@ use estorno_core::{
     config::Config,
     environment::Environment,
     saga::{Definition, Invocation, Outcome},
-    text::stable_hash,
+    text::{normalized, stable_hash},
 };
 use estorno_store::{Result, SHARDS, Store};
 use futures_util::future::BoxFuture;
@@ -96,6 +96,7 @@ impl Catalog {
 
     /// What a new saga of this name starts on.
     pub(super) async fn named(&self, name: &str) -> Result<Option<Arc<Definition>>> {
+        let name = &normalized(name);
         let own = self.known().current.get(name).cloned();
         if own.is_some() { Ok(own) } else { Ok(self.store.published_definition(name).await?.map(Arc::new)) }
     }

@@ -8,6 +8,7 @@ mod picker;
 mod placement;
 mod post;
 mod repair;
+mod signal_routes;
 mod start;
 mod survey;
 mod task;
@@ -19,7 +20,7 @@ use std::{
 };
 
 pub use catalog::Function;
-use estorno_core::config::Config;
+use estorno_core::{config::Config, saga::Definition};
 use estorno_store::{Letter, Result, SagaKey, SagaWrite, Store, StoredSaga};
 pub use post::{PostError, Replied};
 pub use repair::{Receipt, Repair, Verdict};
@@ -28,7 +29,7 @@ use tokio::time::sleep;
 use tokio_util::task::TaskTracker;
 pub use view::{SagaView, StepView};
 
-use self::{catalog::Catalog, live::Live, participants::Participants};
+use self::{catalog::Catalog, live::Live, participants::Participants, signal_routes::SignalRoutes};
 use crate::{Context, committer::Committer, files::Definitions, throttle::Throttle};
 
 pub struct Orchestrator {
@@ -39,6 +40,7 @@ pub struct Orchestrator {
     committer: Committer<SagaWrite>,
     mailer: Committer<Letter>,
     live: Arc<Live>,
+    signal_routes: SignalRoutes,
     /// What the routes of the outbox match, to tell whether one asks for a saga's news.
     topics: RwLock<Vec<String>>,
     is_overloaded: AtomicBool,
@@ -54,6 +56,7 @@ impl Orchestrator {
             committer: Committer::spawn(context.store.clone()),
             mailer: Committer::spawn(context.store.clone()),
             live: Live::new(participants.seated()),
+            signal_routes: SignalRoutes::default(),
             topics: RwLock::default(),
             is_overloaded: AtomicBool::new(false),
             tasks: TaskTracker::new(),
@@ -76,6 +79,11 @@ impl Orchestrator {
         self.context.stop.run_until_cancelled(loops).await;
         self.tasks.close();
         self.tasks.wait().await;
+    }
+
+    /// What new sagas of this name start on.
+    pub async fn present_definition(&self, name: &str) -> Result<Option<Arc<Definition>>> {
+        self.catalog.named(name).await
     }
 
     /// The saga once it has ended, or as it stands after `patience`.

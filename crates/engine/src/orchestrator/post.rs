@@ -2,7 +2,11 @@
 
 use std::sync::Arc;
 
-use estorno_core::saga::{Content, Mail, Reply, Saga, Unfit};
+use estorno_core::{
+    encoding::Declared,
+    event::Event,
+    saga::{Content, Mail, Reply, Saga, Unfit},
+};
 use estorno_store::{Error, Letter, Owned, SagaKey};
 use jiff::Timestamp;
 
@@ -16,6 +20,7 @@ pub struct Replied<'a> {
     pub status: Option<&'a str>,
     pub kind: Option<&'a str>,
     pub body: &'a [u8],
+    pub declared: Declared<'a>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -29,14 +34,19 @@ pub enum PostError {
 }
 
 pub(super) fn new_mail(content: Content, note: Option<String>) -> Mail {
-    Mail { id: format!("{:016x}", rand::random::<u64>()), sent_at: Timestamp::now(), note, content }
+    Mail { note, ..Mail::new(format!("{:016x}", rand::random::<u64>()), content, Timestamp::now()) }
 }
 
 impl Orchestrator {
     /// Says whether it names a saga. One that does not is kept as a stray.
     pub async fn reply(self: &Arc<Self>, reply: Replied<'_>) -> Result<bool, PostError> {
         let store = &self.context.store;
-        let found = match Reply::parse(reply.to.unwrap_or_default(), reply.status, reply.kind, reply.body) {
+        let found = match Reply::parse(
+            reply.to.unwrap_or_default(),
+            reply.status,
+            reply.kind,
+            (reply.body, reply.declared),
+        ) {
             Ok((nonce, parsed)) => store.saga_for_reply(nonce).await?.map(|saga| (saga, parsed)),
             Err(Unfit::Late(_)) => None,
             Err(Unfit::Invalid(cause)) => return Err(PostError::Invalid(cause)),
@@ -49,9 +59,18 @@ impl Orchestrator {
         self.post(saga, new_mail(Content::Reply(parsed), None)).await.map(|()| true)
     }
 
-    /// One that comes too late is taken too, and shows in the saga's history.
-    pub async fn signal(self: &Arc<Self>, key: SagaKey, name: &str, body: &[u8]) -> Result<(), PostError> {
-        let mail = new_mail(Content::signal(name, body).map_err(PostError::Invalid)?, None);
+    /// It counts as sent when the event was written. One that is too late is taken too, and becomes a stray.
+    pub async fn signal(self: &Arc<Self>, key: SagaKey, name: &str, event: &Event) -> Result<(), PostError> {
+        // A source's row that has no time of its own gets the time of its copy, which nothing tells from a true one.
+        let may_be_a_copy =
+            self.config.capture.sources.iter().any(|source| !source.columns.contains_key("created_at"));
+        let mail = new_mail(Content::signal(name, &event.body()).map_err(PostError::Invalid)?, None);
+        let mail = Mail {
+            sent_at: event.time.min(mail.sent_at),
+            event_id: Some(event.id.clone()),
+            is_undated: event.is_undated || may_be_a_copy,
+            ..mail
+        };
         let stored = self.context.store.saga(&key).await?.ok_or(PostError::NoSaga)?;
         let definition = self.catalog.pinned(&stored.definition).await?;
         match (Saga { run: stored.run, definition, progress: stored.progress }).check(&mail) {

@@ -27,6 +27,7 @@ pub struct Receipt {
     #[serde(flatten)]
     pub saga: SagaKey,
     pub result: Verdict,
+    /// Why it did not apply, or what follows from a `resolve` or an upgrade.
     pub detail: Option<String>,
 }
 
@@ -73,9 +74,12 @@ impl Repair {
         node: Option<&Arc<Orchestrator>>,
     ) -> Result<Vec<Receipt>> {
         let (mut receipts, mut definitions) = (Vec::new(), HashMap::new());
+        if let Content::Upgrade { definition: Some(definition), .. } = &self.0.content {
+            store.pin_definition(definition).await?;
+        }
         let mut is_worth_waiting = store.live_nodes().await? > 0;
         for batch in sagas.chunks(BATCH) {
-            let mut owned = Vec::new();
+            let (mut owned, mut effects) = (Vec::new(), Vec::new());
             for key in batch {
                 let Some(stored) = store.saga(key).await? else {
                     receipts.push(Receipt::new(key, Verdict::Missing, "there is no such saga".to_owned()));
@@ -93,7 +97,10 @@ impl Repair {
                     Err(Unfit::Late(why)) if !matches!(self.0.content, Content::Signal { .. }) => {
                         receipts.push(Receipt::new(key, Verdict::Ignored, why));
                     }
-                    _ => owned.push((key.clone(), stored.shard)),
+                    checked => {
+                        owned.push((key.clone(), stored.shard));
+                        effects.push(checked.ok().flatten());
+                    }
                 }
             }
             if owned.is_empty() {
@@ -105,32 +112,28 @@ impl Repair {
             node.into_iter()
                 .for_each(|node| owned.iter().for_each(|saga| node.wake(saga.clone(), Reason::Mail)));
             is_worth_waiting = is_worth_waiting && is_applied_soon(store, &posted).await?;
-            for (key, _) in &owned {
-                receipts.push(self.receipt(store, key).await?);
+            for ((key, _), effect) in owned.iter().zip(effects) {
+                receipts.push(self.receipt(store, key, effect).await?);
             }
         }
         Ok(receipts)
     }
 
-    async fn receipt(&self, store: &Store, key: &SagaKey) -> Result<Receipt> {
+    async fn receipt(&self, store: &Store, key: &SagaKey, effect: Option<String>) -> Result<Receipt> {
+        let pending = |when: &str| {
+            let effect = effect.as_ref().map(|effect| format!(". {effect}")).unwrap_or_default();
+            Receipt::new(key, Verdict::Pending, format!("it is stored, and applies once {when}{effect}"))
+        };
         let history = match store.saga(key).await? {
             Some(saga) => store.history(&saga).await?,
             None => Vec::new(),
         };
         let entry = history.into_iter().rfind(|entry| entry.request.as_ref() == Some(&self.0.id));
         Ok(match entry.map(|entry| (entry.what, entry.detail)) {
-            None => Receipt::new(
-                key,
-                Verdict::Pending,
-                "it is stored, and applies once a node runs the saga".to_owned(),
-            ),
-            Some((Happening::Deferred, _)) => Receipt::new(
-                key,
-                Verdict::Pending,
-                "it is stored, and applies once the step is free".to_owned(),
-            ),
+            None => pending("a node runs the saga"),
+            Some((Happening::Deferred, _)) => pending("the step is free"),
             Some((Happening::Ignored, why)) => Receipt::new(key, Verdict::Ignored, why),
-            Some(_) => Receipt::new(key, Verdict::Applied, None),
+            Some(_) => Receipt::new(key, Verdict::Applied, effect),
         })
     }
 }

@@ -5,9 +5,10 @@ use std::{mem::take, sync::Arc, time::Duration};
 use estorno_core::{
     leases::shard_lease,
     retry::{after, until},
-    saga::{Definition, Outcome, Outgoing, Place, Saga},
+    saga::{Content, Definition, Outcome, Outgoing, Place, Saga},
+    text::one_line,
 };
-use estorno_store::{Error, Result, SHARDS, SagaWrite, StoredSaga};
+use estorno_store::{Error, MAIL_BATCH, Result, SHARDS, SagaWrite, StoredSaga};
 use jiff::Timestamp;
 use opentelemetry::trace::SpanKind;
 use tokio::{sync::oneshot, task::JoinSet, time::sleep};
@@ -193,15 +194,50 @@ impl<'a> Task<'a> {
     /// Says whether there was any.
     async fn read_mail(&mut self) -> Result<bool> {
         let context = &self.orchestrator.context;
-        for (number, mail) in context.store.mail(&self.slot.key).await? {
+        for (number, mut mail) in context.store.mail(&self.slot.key).await? {
+            if self.taken_mail.contains(&number) {
+                continue;
+            }
+            if let Content::Upgrade { hash, definition } = &mut mail.content {
+                *definition = Some(self.orchestrator.catalog.pinned(hash).await?);
+            }
             self.saga.deliver(mail, &context.environment, Timestamp::now());
             self.taken_mail.push(number);
         }
         Ok(!self.taken_mail.is_empty())
     }
 
+    /// Lets each wait whose time is over end, unless a signal that was sent in time may still come.
+    async fn check_expired_waits(&mut self) -> Result<()> {
+        let (orchestrator, saga, now) = (self.orchestrator, &self.slot.key, Timestamp::now());
+        let mut checked = Vec::new();
+        for expired in self.saga.expired_waits(now) {
+            let obstacle =
+                orchestrator.signal_routes.obstacle(&orchestrator.context.store, saga, &expired).await?;
+            checked.push((expired, obstacle));
+        }
+        if checked.is_empty() {
+            return Ok(());
+        }
+        // After the routes, since a route posts a signal before it moves on.
+        self.read_mail().await?;
+        let still_expired = self.saga.expired_waits(now);
+        for (expired, obstacle) in checked.iter().filter(|(expired, _)| still_expired.contains(expired)) {
+            match obstacle {
+                Some(cause) => self.saga.hold_timeout(expired, cause, now),
+                None if self.taken_mail.len() < MAIL_BATCH => self.saga.confirm_expired(expired),
+                None => {}
+            }
+        }
+        Ok(())
+    }
+
     /// Decides what comes next, makes that durable, and starts its calls.
     async fn advance(&mut self) -> Result<Then> {
+        // Before its insert, mail under this name and id would be another saga's.
+        if self.next_version > 0 {
+            self.check_expired_waits().await?;
+        }
         let (orchestrator, now) = (self.orchestrator, now_in_millis());
         let is_stopping = self.hold.closing.is_cancelled();
         let (mut spare, mut seats, mut full) = (take(&mut self.seats), Vec::new(), Vec::new());
@@ -293,7 +329,10 @@ impl<'a> Task<'a> {
         mut events: Vec<Outgoing>,
     ) -> Result<()> {
         let (orchestrator, last, version) = (self.orchestrator, &self.stored, self.next_version);
-        let Saga { run, progress, .. } = &mut self.saga;
+        let Saga { run, progress, definition } = &mut self.saga;
+        let strays = take(&mut progress.unused_signals);
+        let first_stray =
+            strays.first().map(|signal| format!("`{}`: {}", one_line(&signal.name), signal.reason));
         events.extend(Outgoing::news(run, &last.progress, progress, version, |topic| {
             orchestrator.is_asked_for(topic)
         }));
@@ -302,7 +341,7 @@ impl<'a> Task<'a> {
         let stored = Arc::new(StoredSaga {
             run: run.clone(),
             shard,
-            definition: last.definition.clone(),
+            definition: definition.hash.clone(),
             progress: progress.clone(),
             ended_at: last.ended_at.or(wake_at.is_none().then(now_in_millis)),
             wake_at,
@@ -310,10 +349,22 @@ impl<'a> Task<'a> {
             version,
         });
         let taken_mail = take(&mut self.taken_mail);
-        let write =
-            SagaWrite { saga: stored.clone(), fence: Some(self.hold.token), events, taken_mail, history };
+        let write = SagaWrite {
+            saga: stored.clone(),
+            fence: Some(self.hold.token),
+            events,
+            taken_mail,
+            history,
+            strays,
+        };
         if !orchestrator.committer.write(write).await? {
             return Err(Error::Stale);
+        }
+        if let Some(stray) = first_stray {
+            orchestrator.throttle.warn(format_args!(
+                "saga {} {} could not use the signal {stray}; see `estorno sagas strays`",
+                run.name, run.id
+            ));
         }
         if let (None, Some(reason)) = (&last.progress.stuck, &progress.stuck) {
             orchestrator.throttle.warn(format_args!("saga {} {} is stuck: {reason}", run.name, run.id));

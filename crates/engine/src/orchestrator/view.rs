@@ -39,6 +39,8 @@ pub struct StepView<'a> {
     pub retry_at: Option<Timestamp>,
     /// When the wait for a reply, a signal or the end of a sleep is over.
     pub waits_until: Option<Timestamp>,
+    /// Why a wait for a signal has not timed out, though its time is over.
+    pub timeout_held: Option<&'a str>,
     #[schema(value_type = Option<Value>)]
     pub output: Option<&'a RawValue>,
     pub error: Option<&'a str>,
@@ -63,6 +65,7 @@ impl<'a> From<&'a StepProgress> for StepView<'a> {
             in_doubt: with_items().any(|each| each.doubt),
             retry_at: step.retry_at,
             waits_until: step.until,
+            timeout_held: step.held_timeout.as_ref().map(|held| held.reason.as_str()),
             output: step.output.as_deref(),
             error: with_items().find_map(|each| each.error.as_deref()),
             item: step.item.as_deref(),

@@ -9,7 +9,7 @@ use estorno_core::{
 };
 use estorno_protocol::{
     Problem,
-    idempotency::{Earlier, STORED_BYTES, Stored, fingerprint},
+    idempotency::{Earlier, Identity, STORED_BYTES, Stored},
 };
 use estorno_store::{Claim, Error, KeyChange, KeyWrite};
 use estorno_transport::{Streamed, Undelivered, whole};
@@ -36,9 +36,15 @@ impl Proxy {
         let Some(node) = self.context.leases.node() else {
             return drop(reply.send(Err(unavailable("this node is waiting for its database"))));
         };
-        let scope = format!("proxy:{}:{}", self.config.name, self.config.rules.scope(request.headers()));
-        let claim = Arc::new(Claim { scope, key, token: rand::random() });
-        let claimed = timeout(DATABASE_PATIENCE, self.claim(&claim, &request, node)).await;
+        let (namespace, head) =
+            (format!("proxy:{}:", self.config.name), (request.method(), request.uri(), request.headers()));
+        let identity = Arc::new(self.config.rules.identify(&namespace, key, head, request.body()));
+        let claim = Arc::new(Claim {
+            scope: identity.scope.clone(),
+            key: identity.key.clone(),
+            token: rand::random(),
+        });
+        let claimed = timeout(DATABASE_PATIENCE, self.claim(&claim, &identity, &request, node)).await;
         let (answer, change) = match claimed.unwrap_or(Err(Error::Unavailable("timed out".into()))) {
             Ok(None) => self.forward(request).await,
             Ok(Some(earlier)) => return drop(reply.send(Ok(earlier.response().map(whole)))),
@@ -68,12 +74,12 @@ impl Proxy {
     async fn claim(
         &self,
         claim: &Arc<Claim>,
+        identity: &Arc<Identity>,
         request: &Request<Bytes>,
         node: String,
     ) -> Result<Option<Earlier>, Error> {
-        let fingerprint = fingerprint(request.method(), request.uri(), request.body());
         let take = KeyChange::Take {
-            fingerprint: fingerprint.clone(),
+            identity: identity.clone(),
             // The query is left out, because it may hold a secret.
             request: one_line(&format!("{} {}", request.method(), request.uri().path())),
             node,
@@ -83,10 +89,11 @@ impl Proxy {
             if self.committer.write(KeyWrite { claim: claim.clone(), change: take.clone() }).await? {
                 return Ok(None);
             }
-            match self.context.store.earlier_request(claim, &fingerprint).await? {
-                Some((earlier, token)) if self.config.takes_over(&earlier) => {
-                    let claim = Arc::new(Claim { token, ..Claim::clone(claim) });
-                    self.committer.write(KeyWrite { claim, change: KeyChange::Release }).await?;
+            match self.context.store.earlier_request(identity).await? {
+                Some((earlier, theirs)) if self.config.takes_over(&earlier) => {
+                    self.committer
+                        .write(KeyWrite { claim: theirs.into(), change: KeyChange::Release })
+                        .await?;
                 }
                 Some((earlier, _)) => return Ok(Some(earlier)),
                 None => {}
@@ -98,7 +105,11 @@ impl Proxy {
     async fn forward(&self, request: Request<Bytes>) -> (Answer, KeyChange) {
         match self.upstream.fetch(request, STORED_BYTES, self.config.timeout).await {
             Ok((head, start, body)) => {
-                let change = match self.config.fate(Forwarded::Answered(head.status.as_u16())) {
+                let has_retry_after = head.headers.contains_key(http::header::RETRY_AFTER);
+                let change = match self
+                    .config
+                    .fate(Forwarded::Answered { status: head.status.as_u16(), has_retry_after })
+                {
                     Fate::Store => KeyChange::Finish(Stored::new(&head, &start)),
                     Fate::Release => KeyChange::Release,
                     Fate::Unknown => KeyChange::Abandon(format!("the upstream answered {}", head.status)),

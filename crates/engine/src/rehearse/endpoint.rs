@@ -5,6 +5,7 @@ use std::{cell::RefCell, time::Duration};
 use bytes::Bytes;
 use estorno_core::{
     config::origin_of,
+    json::Json,
     limits,
     saga::{Outcome, Reading, Request},
     text::one_line,
@@ -67,10 +68,11 @@ impl Endpoint<'_> {
     async fn reuse_key(&self, trial: &Keyed) -> Checked {
         let (rehearsal, mut other) = (self.0, self.0.fresh_input());
         if other == trial.body {
-            let mut fields: serde_json::Map<_, _> = serde_json::from_str(&other)
-                .map_err(|_| unjudged("the input is not a JSON object, and never varies"))?;
-            fields.insert("rehearsal".to_owned(), true.into());
-            other = serde_json::Value::from(fields).to_string();
+            let Ok(Json::Object(mut fields)) = Json::parse(other.as_bytes()) else {
+                return Err(unjudged("the input is not a JSON object, and never varies"));
+            };
+            fields.insert("rehearsal".to_owned(), Json::Bool(true));
+            other = Json::Object(fields).to_string();
         }
         expect_done(self.send(trial).await, "the first call")?;
         let before = rehearsal.state().await?;

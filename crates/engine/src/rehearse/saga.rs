@@ -2,10 +2,7 @@
 
 use std::{cell::RefCell, sync::Arc};
 
-use estorno_core::{
-    limits,
-    saga::{Definition, Outcome, Phase, Place, Reading, Run, Saga},
-};
+use estorno_core::saga::{Definition, Outcome, Phase, Place, Reading, Run, Saga};
 use jiff::Timestamp;
 
 use super::{
@@ -182,7 +179,7 @@ impl<const UNDOES: bool> Step<'_, UNDOES> {
         let environment = self.rehearsal.environment;
         let request = trial.saga.borrow_mut().request_for(place, phase, environment, Timestamp::now());
         let outcome = match request {
-            Ok(request) => self.rehearsal.client.send(request, limits::RESPONSE_BYTES).await,
+            Ok(request) => self.rehearsal.client.call(request).await,
             Err(cause) => Outcome::NotSent(cause),
         };
         let reading = trial.saga.borrow_mut().read_answer(place, phase, &outcome, environment);

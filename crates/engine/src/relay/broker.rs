@@ -3,13 +3,13 @@
 use std::{sync::Arc, time::Duration};
 
 use estorno_core::{
-    config::{Intake, Route},
+    config::{Config, Destination, Intake, Route},
     environment::Environment,
     leases::{Token, route_lease},
     limits,
     relay::{Checkpoint, Load, Loaded, Origin, Room},
 };
-use estorno_store::{Cursor, Error, Page, Result, RouteSession};
+use estorno_store::{Cursor, Error, Page, Result, RouteSession, Store};
 use estorno_transport::{Interest, Subscription, subscriber};
 use jiff::Timestamp;
 use tokio::{sync::Notify, time::Instant};
@@ -39,18 +39,55 @@ pub(super) struct BrokerFeed<'a> {
     /// Deliveries that the database has not been told of, and when it last was.
     uncounted: i64,
     counted: Instant,
+    /// On a route that sends signals.
+    progress: Option<Progress<'a>>,
+}
+
+/// A signal may still be in this database's outbox, on its way to the broker. So the route has caught up to a time
+/// only once it has read all that the broker had when the outbox's routes had passed that time.
+struct Progress<'a> {
+    store: &'a Store,
+    routes_to_the_broker: Vec<&'a str>,
+    /// The time that those routes had passed, and when that was known.
+    sent: Option<(Timestamp, Timestamp)>,
+}
+
+impl<'a> Progress<'a> {
+    fn new(store: &'a Store, config: &'a Config, intake: &Intake) -> Self {
+        let feeds_it = |route: &&Route| {
+            route.from.is_none()
+                && matches!(&route.to, Destination::Broker(broker) if broker.kind == intake.broker.kind)
+        };
+        let routes = config.routes.iter().filter(feeds_it);
+        Self { store, routes_to_the_broker: routes.map(|route| route.name.as_str()).collect(), sent: None }
+    }
+
+    async fn report(&mut self, subscription: &Subscription, session: &RouteSession) -> Result<()> {
+        if let Some((time, _)) =
+            self.sent.take_if(|(_, known_at)| subscription.caught_up_at() >= Some(*known_at))
+        {
+            session.note_caught_up(time).await?;
+        }
+        if self.sent.is_none() {
+            self.sent =
+                Some((self.store.outbox_horizon(&self.routes_to_the_broker).await?.at, Timestamp::now()));
+        }
+        Ok(())
+    }
 }
 
 impl<'a> BrokerFeed<'a> {
     pub async fn open(
         context: &'a Context,
-        (route, intake): (&'a Route, &'a Intake),
+        (config, route, intake): (&'a Config, &'a Route, &'a Intake),
         (session, token): (RouteSession, Token),
         throttle: &'a Throttle,
         arrived: Arc<Notify>,
     ) -> Result<Self> {
         let group = intake.group.clone().or_else(|| session.broker_group.clone()).ok_or(Error::Stale)?;
-        let interest = Interest { topics: route.topics.clone(), group, start: session.start_at };
+        let reports_progress = matches!(route.to, Destination::Saga { signal: Some(_), .. });
+        let interest =
+            Interest { topics: route.topics.clone(), group, start: session.start_at, reports_progress };
         let subscribe = subscriber(&intake.broker, route.timeout).expect("loading the project tried it");
         Ok(Self {
             route,
@@ -66,6 +103,7 @@ impl<'a> BrokerFeed<'a> {
             refreshed: Instant::now(),
             uncounted: 0,
             counted: Instant::now(),
+            progress: reports_progress.then(|| Progress::new(&context.store, config, intake)),
         })
     }
 
@@ -154,6 +192,9 @@ impl Feed for BrokerFeed<'_> {
         if let Some(backlog) = self.subscription.backlog().filter(|backlog| Some(*backlog) != self.backlog) {
             self.session.note_backlog(backlog).await?;
             self.backlog = Some(backlog);
+        }
+        if let Some(progress) = &mut self.progress {
+            progress.report(&self.subscription, &self.session).await?;
         }
         self.session.refresh().await
     }

@@ -43,7 +43,7 @@ pub(crate) async fn run(
     let (lease, throttle) = (route_lease(&route.name), Throttle::default());
     while let Some(hold) = context.stop.run_until_cancelled(context.leases.hold(&lease)).await {
         let ended = tokio::select! {
-            ended = own(&context, route, &hold, &courier, &throttle) => ended,
+            ended = own(&context, &config, route, &hold, &courier, &throttle) => ended,
             () = context.leases.lost(&lease, hold.token) => Ok(()),
         };
         drop(hold);
@@ -62,6 +62,7 @@ pub(crate) async fn run(
 /// Returns when the lease closes, or an operator has changed the route.
 async fn own(
     context: &Context,
+    config: &Config,
     route: &Route,
     hold: &Hold,
     courier: &Courier<'_>,
@@ -77,7 +78,8 @@ async fn own(
             return Pump::new(route, &feed, throttle).await?.run(feed, &arrived, courier, stop).await;
         };
         let feed =
-            BrokerFeed::open(context, (route, intake), (session, token), throttle, arrived.clone()).await?;
+            BrokerFeed::open(context, (config, route, intake), (session, token), throttle, arrived.clone())
+                .await?;
         return Pump::new(route, &feed, throttle).await?.run(feed, &arrived, courier, stop).await;
     }
     while !session.outdated && stop.run_until_cancelled(tokio::time::sleep(REFRESH_GAP)).await.is_some() {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use estorno_core::{
+    encoding::Declared,
     event::TRACEPARENT,
     expression::Expression,
     relay::{Failure, Fault},
@@ -51,7 +52,7 @@ impl Transport for ToSaga<'_> {
         if let Some(signal) = self.signal {
             check_id(&id).map_err(|cause| Failure::new(Fault::Unsendable, cause))?;
             let key = SagaKey { name: self.name.to_owned(), id };
-            return self.orchestrator.signal(key, signal, &event.body()).await.map_err(not_posted);
+            return self.orchestrator.signal(key, signal, event).await.map_err(not_posted);
         }
         let saga = NewSaga {
             name: self.name,
@@ -82,6 +83,10 @@ impl Transport for ToReplies<'_> {
             status: event.header("saga-status"),
             kind: Some(event.kind_or_topic()),
             body: &event.body(),
+            declared: Declared {
+                content_encoding: event.header("content-encoding"),
+                content_type: Some(&event.content_type),
+            },
         };
         self.orchestrator.reply(reply).await.map(drop).map_err(not_posted)
     }

@@ -15,7 +15,7 @@ use axum::{
 use estorno_protocol::{
     Problem,
     body::{read_request, read_start, rejoin},
-    idempotency::{DEFAULT_RELEASE_ON, Earlier, Rules, STORED_BYTES, Stored, fingerprint},
+    idempotency::{DEFAULT_RELEASE_ON, Earlier, Rules, STORED_BYTES, Stored},
 };
 use sqlx::{Database, Pool, Transaction};
 use tower_layer::Layer;
@@ -37,8 +37,9 @@ use crate::{Error, drivers::Driver};
 /// | 5xx, 401, 403, 406, 408, 415, 425, 429, or panics | roll back | runs |
 /// | any other 4xx | roll back | gets the stored answer |
 ///
-/// A repeat gets 409 while the first is running, and another request with the same key gets 422. A key is scoped to
-/// the request's `Authorization`. Put this layer inside your authentication, because a replay skips the handler.
+/// A repeat gets 409 while the first is running, and another request with the same key gets 422. An answer is
+/// replayed only to a request with the same credentials, in whichever headers or cookies. One that may be a retry with
+/// other credentials gets 409. Put this layer inside your authentication, because a replay skips the handler.
 /// GET, HEAD, OPTIONS and TRACE take no key. An answer over 1 MiB is replayed with a note in place of its body.
 ///
 /// ```
@@ -82,7 +83,8 @@ impl<DB: Database> IdempotencyLayer<DB> {
         self
     }
 
-    /// Scopes keys by this header, for tokens that rotate or for cookies. Your authentication must set or check it.
+    /// Takes this header for the caller, so that a retry with refreshed credentials gets its answer. Your
+    /// authentication must set or check it.
     pub fn scope_header(mut self, name: HeaderName) -> Self {
         self.rules.scope_header = Some(name);
         self
@@ -192,11 +194,7 @@ impl<DB: Database<Connection: Driver>> IdempotencyLayer<DB> {
         let body = read_request(body, self.rules.max_body).await?;
         // A nested router sees only the end of the path.
         let uri = head.extensions.get().map_or(&head.uri, |OriginalUri(uri)| uri);
-        let key = Key {
-            key,
-            scope: self.rules.scope(&head.headers),
-            fingerprint: fingerprint(&head.method, uri, &body),
-        };
+        let key = Key(self.rules.identify("", key, (&head.method, uri, &head.headers), &body));
         Ok((Request::from_parts(head, body.into()), Some(key)))
     }
 
@@ -225,16 +223,17 @@ impl<DB: Database<Connection: Driver>> IdempotencyLayer<DB> {
         S: Service<Request, Response = Response, Error = Infallible>,
     {
         let repeat = |earlier: Earlier| Ok(earlier.response().map(Body::from));
-        let (name, running) =
-            ((key.scope.clone(), key.key.clone()), || self.running.lock().expect("no panic holds this lock"));
+        let (name, running) = ((key.0.scope.clone(), key.0.key.clone()), || {
+            self.running.lock().expect("no panic holds this lock")
+        });
         if let Some(first) = running().get(&name) {
-            return repeat(if *first == key.fingerprint { Earlier::Running } else { Earlier::Different });
+            return repeat(key.0.judge(&key.0.scope, first, Earlier::Running));
         }
         let mut tx = begin(&self.pool).await?;
         if let Some(earlier) = key.begin(&mut tx).await? {
             return repeat(earlier);
         }
-        running().insert(name.clone(), key.fingerprint.clone());
+        running().insert(name.clone(), key.0.fingerprint.clone());
         let _running = Running(self, name);
 
         let (response, tx) = self.handle(inner, request, Some(tx)).await?;

@@ -77,10 +77,14 @@ impl<DB: Database> DerefMut for Tx<DB> {
 }
 
 impl<DB: Database<Connection: crate::Transaction>> crate::Transaction for Tx<DB> {
-    type Connection<'t> = DB::Connection;
+    type Connection<'t> = <DB::Connection as crate::Transaction>::Connection<'t>;
 
-    async fn lend<R>(&mut self, handler: impl for<'t> AsyncFnOnce(&mut Self::Connection<'t>) -> R) -> R {
-        handler(self).await
+    async fn lend<R, E: From<Error>>(
+        &mut self,
+        handler: impl for<'t> AsyncFnOnce(&mut Self::Connection<'t>) -> Result<R, E>,
+        is_kept: fn(&R) -> bool,
+    ) -> Result<R, E> {
+        (**self).lend(handler, is_kept).await
     }
 }
 

@@ -17,12 +17,15 @@ pub trait Transaction: Driver {
     /// What a handler gets: sqlx's connection, or tokio-postgres's transaction.
     type Connection<'t>: Transaction;
 
+    /// Runs the handler in a savepoint, which is rolled back unless it returns a value that `is_kept`.
+    ///
     /// The handler is generic over `'t`, because the compiler otherwise cannot prove its caller's future `Send`.
     #[doc(hidden)]
-    fn lend<R>(
+    fn lend<R, E: From<Error>>(
         &mut self,
-        handler: impl for<'t> AsyncFnOnce(&mut Self::Connection<'t>) -> R,
-    ) -> impl Future<Output = R>;
+        handler: impl for<'t> AsyncFnOnce(&mut Self::Connection<'t>) -> Result<R, E>,
+        is_kept: fn(&R) -> bool,
+    ) -> impl Future<Output = Result<R, E>>;
 }
 
 /// No part of the public API, though a bound on [`Transaction`] reaches its items.

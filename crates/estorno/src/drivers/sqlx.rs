@@ -30,11 +30,21 @@ macro_rules! driver {
             impl Transaction for $connection {
                 type Connection<'t> = Self;
 
-                async fn lend<R>(
+                async fn lend<R, E: From<Error>>(
                     &mut self,
-                    handler: impl for<'t> AsyncFnOnce(&mut Self::Connection<'t>) -> R,
-                ) -> R {
-                    handler(self).await
+                    handler: impl for<'t> AsyncFnOnce(&mut Self::Connection<'t>) -> Result<R, E>,
+                    is_kept: fn(&R) -> bool,
+                ) -> Result<R, E> {
+                    if !self.is_in_transaction() {
+                        return Err(Error::NoTransaction.into());
+                    }
+                    let mut savepoint = self.begin().await.map_err(Error::from)?;
+                    let result = handler(&mut savepoint).await;
+                    let ended = match result.as_ref().is_ok_and(is_kept) {
+                        true => savepoint.commit().await,
+                        false => savepoint.rollback().await,
+                    };
+                    result.and_then(|value| Ok(ended.map(|()| value).map_err(Error::from)?))
                 }
             }
 
@@ -68,10 +78,14 @@ driver!(sqlx::PgConnection, is_sqlite = false, |query, list| query.bind(list));
 driver!(sqlx::SqliteConnection, is_sqlite = true, |query, _list| unreachable!("SQLite is given no lists"));
 
 impl<DB: sqlx::Database<Connection: Transaction>> Transaction for sqlx::Transaction<'_, DB> {
-    type Connection<'t> = DB::Connection;
+    type Connection<'t> = <DB::Connection as Transaction>::Connection<'t>;
 
-    async fn lend<R>(&mut self, handler: impl for<'t> AsyncFnOnce(&mut Self::Connection<'t>) -> R) -> R {
-        handler(self).await
+    async fn lend<R, E: From<Error>>(
+        &mut self,
+        handler: impl for<'t> AsyncFnOnce(&mut Self::Connection<'t>) -> Result<R, E>,
+        is_kept: fn(&R) -> bool,
+    ) -> Result<R, E> {
+        (**self).lend(handler, is_kept).await
     }
 }
 

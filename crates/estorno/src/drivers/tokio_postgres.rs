@@ -23,8 +23,19 @@ fn typed<'a>(params: &'a [Param]) -> Vec<(&'a (dyn ToSql + Sync), Type)> {
 impl crate::Transaction for Transaction<'_> {
     type Connection<'t> = Transaction<'t>;
 
-    async fn lend<R>(&mut self, handler: impl for<'t> AsyncFnOnce(&mut Self::Connection<'t>) -> R) -> R {
-        handler(self).await
+    async fn lend<R, E: From<Error>>(
+        &mut self,
+        handler: impl for<'t> AsyncFnOnce(&mut Self::Connection<'t>) -> Result<R, E>,
+        is_kept: fn(&R) -> bool,
+    ) -> Result<R, E> {
+        let mut savepoint = self.transaction().await.map_err(Error::from)?;
+        let result = handler(&mut savepoint).await;
+        let ended = if result.as_ref().is_ok_and(is_kept) {
+            savepoint.commit().await
+        } else {
+            savepoint.rollback().await
+        };
+        result.and_then(|value| Ok(ended.map(|()| value).map_err(Error::from)?))
     }
 }
 

@@ -1,8 +1,11 @@
-use std::fmt;
+use std::{collections::BTreeMap, fmt};
 
-use estorno_core::saga::{self, Invocation};
+use estorno_core::{
+    saga::{self, Invocation},
+    text::normalized,
+};
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value, value::RawValue};
+use serde_json::{Value, value::RawValue};
 
 use crate::{Answer, Phase, SagaCall};
 
@@ -15,7 +18,7 @@ pub struct Context<I> {
     /// Which call this is. Its `step_id` and `phase` make a key that is the same for every retry.
     pub call: SagaCall<()>,
     item: Option<Box<RawValue>>,
-    outputs: Map<String, Value>,
+    outputs: BTreeMap<String, Result<Box<RawValue>, String>>,
 }
 
 impl<I: DeserializeOwned> Context<I> {
@@ -45,8 +48,14 @@ impl<I> Context<I> {
     /// The output of a step that this one comes after. One with `for_each` has a list. One that was skipped has
     /// none, so read it as an `Option`.
     pub fn output<T: DeserializeOwned>(&self, step: &str) -> Result<T, StepError> {
-        T::deserialize(self.outputs.get(step).unwrap_or(&Value::Null))
-            .map_err(|error| StepError::failed(format!("cannot read the output of `{step}`: {error}")))
+        let unreadable = |cause: &dyn fmt::Display| {
+            StepError::failed(format!("cannot read the output of `{step}`: {cause}"))
+        };
+        let output = match self.outputs.get(&normalized(step)) {
+            Some(kept) => kept.as_ref().map_err(|reason| unreadable(reason))?,
+            None => RawValue::NULL,
+        };
+        serde_json::from_str(output.get()).map_err(|error| unreadable(&error))
     }
 
     /// This call's item, in a step with [`for_each`](super::Step::for_each).

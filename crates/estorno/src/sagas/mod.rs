@@ -57,7 +57,7 @@ pub use context::{Context, StepError};
 use estorno_core::{
     saga::{Definition, missing_variables},
     source::Source,
-    text::check_name,
+    text::parse_name,
 };
 use estorno_engine::{files, orchestrator::Function};
 pub use step::Step;
@@ -121,7 +121,7 @@ impl Engine {
     /// Only a process that has added it runs it, one at a time.
     pub fn with_saga<I>(self, saga: Saga<I>) -> Result<Self, Error> {
         let Saga { name, mut settings, steps, functions, .. } = saga;
-        check_name("saga", &name).map_err(Error::Invalid)?;
+        let name = parse_name("saga", &name).map_err(Error::Invalid)?;
         settings.insert("step".into(), steps.into());
         let source = Source { path: &format!("the saga `{name}`"), text: &settings.to_string() };
         let definition = Definition::parse(source)

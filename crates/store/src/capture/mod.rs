@@ -20,6 +20,7 @@ use estorno_core::{
     config::{Capture, Database},
     environment::Environment,
 };
+use jiff::Timestamp;
 
 pub(crate) use self::status::SLOT;
 use self::{catalog::Table, source::Source};
@@ -98,6 +99,26 @@ impl<'a> Capturer<'a> {
 
     pub fn chores(&self) -> Chores {
         Chores::new(&self.store, &self.sources)
+    }
+
+    /// The present time, if a saga may need to know that the sources have been read up to it.
+    pub async fn time_to_report(&self) -> Result<Option<Timestamp>> {
+        if self.config.sources.is_empty() || self.store.signal_routes().await?.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(Timestamp::now()))
+    }
+
+    /// Whether [`Self::scan`] finds every source's rows.
+    pub fn scans_all(&self) -> bool {
+        let scanned = self.sources.iter().filter(|source| !source.table.mapping.deleted_by_application);
+        scanned.count() == self.config.sources.len()
+    }
+
+    /// Records that all rows which committed before `time` are in the outbox.
+    pub async fn note_caught_up(&self, time: Timestamp) -> Result<()> {
+        let note = sql!("UPDATE estorno.capture SET caught_up_at = $1, copied_at = clock_timestamp()", time);
+        self.store.0.write(note).await.map(drop)
     }
 
     /// Records what is wrong, for `status`.

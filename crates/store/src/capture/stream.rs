@@ -248,8 +248,8 @@ impl Stream<'_, '_> {
         }
     }
 
-    pub async fn note_healthy(&self) -> Result<()> {
-        self.capturer.note(None).await
+    pub fn capturer(&self) -> &Capturer<'_> {
+        self.capturer
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use crate::{
     KeyChange, KeyWrite,
+    keys::rivals,
     sql::{Param, Statement, millis, sql},
 };
 
@@ -25,14 +26,15 @@ fn write(writes: &[&KeyWrite]) -> Statement {
             .iter()
             .map(|write| if let KeyChange::Finish(stored) = &write.change { Some(stored) } else { None })
     };
+    let rivals = rivals("1", ["c.key", "c.rival_scope", "c.format_1_scopes"]);
     sql!(
         "WITH changes AS MATERIALIZED (
-             SELECT c.* FROM estorno.fence(NULL), unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
-                 AS c (key, scope, claim, fingerprint, request, node, at_most, status, headers, body, error)
+             SELECT c.* FROM estorno.fence(NULL), unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)
+                 AS c (key, scope, claim, fingerprint, request, node, at_most, status, headers, body, error, rival_scope, format_1_scopes)
          ), taken AS (
              INSERT INTO estorno.idempotency (key, scope, claim, fingerprint, request, node, running_until)
-             SELECT key, scope, claim, fingerprint, request, node, estorno.clock(at_most) FROM changes
-             WHERE node IS NOT NULL ORDER BY key, scope ON CONFLICT DO NOTHING RETURNING claim
+             SELECT key, scope, claim, fingerprint, request, node, estorno.clock(at_most) FROM changes c
+             WHERE node IS NOT NULL AND NOT EXISTS ({rivals}) ORDER BY key, scope ON CONFLICT DO NOTHING RETURNING claim
          ), settled AS (
              UPDATE estorno.idempotency i
              SET status = c.status, headers = c.headers, body_bytes = c.body, error = c.error, running_until = NULL
@@ -45,7 +47,7 @@ fn write(writes: &[&KeyWrite]) -> Statement {
         Param::texts(writes.iter().map(|write| &write.claim.key)),
         Param::texts(writes.iter().map(|write| &write.claim.scope)),
         Param::ints(writes.iter().map(|write| write.claim.token)),
-        texts(|change| if let KeyChange::Take { fingerprint, .. } = change { Some(fingerprint) } else { None }),
+        texts(|change| if let KeyChange::Take { identity, .. } = change { Some(&identity.fingerprint) } else { None }),
         texts(|change| if let KeyChange::Take { request, .. } = change { Some(request) } else { None }),
         texts(|change| if let KeyChange::Take { node, .. } = change { Some(node) } else { None }),
         Param::ints(writes.iter().map(|write| match write.change {
@@ -56,6 +58,8 @@ fn write(writes: &[&KeyWrite]) -> Statement {
         Param::Texts(answers().map(|stored| stored?.headers.clone()).collect()),
         Param::Blobs(answers().map(|stored| Some(stored?.body.to_vec())).collect()),
         texts(|change| if let KeyChange::Abandon(error) = change { Some(error) } else { None }),
+        texts(|change| if let KeyChange::Take { identity, .. } = change { identity.rival_scope.as_ref() } else { None }),
+        texts(|change| if let KeyChange::Take { identity, .. } = change { identity.format_1_scopes.as_ref() } else { None }),
     )
 }
 

@@ -17,6 +17,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use deadpool_postgres::Pool;
 use estorno_core::{checkup::Finding, environment::Environment, relay::Checkpoint};
+use jiff::Timestamp;
 use tokio_postgres::SimpleQueryMessage;
 
 use self::{connect::Connection, wire::query};
@@ -59,7 +60,7 @@ async fn schema_version(client: &tokio_postgres::Client) -> Result<usize> {
 #[async_trait]
 impl Backend for Postgres {
     fn migrations(&self) -> &'static [&'static str] {
-        &[include_str!("0001.sql")]
+        &[include_str!("0001.sql"), include_str!("0002.sql")]
     }
 
     async fn schema_version(&self) -> Result<usize> {
@@ -87,6 +88,14 @@ impl Backend for Postgres {
 
     async fn adopt_copy(&self) -> Result<bool> {
         origin::adopt_copy(self).await
+    }
+
+    async fn sources_caught_up(&self) -> Result<Option<(Timestamp, Timestamp)>> {
+        let select = sql!(
+            "SELECT coalesce(caught_up_at, 'epoch'), coalesce(copied_at, 'epoch') FROM estorno.capture
+             WHERE EXISTS (SELECT FROM estorno.sources)"
+        );
+        Ok(self.read(select).await?.decode(|row| Ok((row.take()?, row.take()?)))?.pop())
     }
 
     async fn examine(&self) -> Result<Vec<Finding>> {
@@ -134,10 +143,11 @@ impl Backend for Postgres {
     async fn join(&self, node: &str, offer: &str, term: Duration) -> Result<()> {
         let join = sql!(
             "WITH expired AS (DELETE FROM estorno.nodes WHERE expires_at <= estorno.clock(0))
-             INSERT INTO estorno.nodes (id, offer, expires_at) VALUES ($1, $2, estorno.clock($3))",
+             INSERT INTO estorno.nodes (id, offer, expires_at, format) VALUES ($1, $2, estorno.clock($3), $4)",
             node,
             offer,
-            millis(term)
+            millis(term),
+ self.migrations().len()
         );
         self.write(join).await.map(drop)
     }

@@ -5,7 +5,7 @@ use estorno_core::saga::Outgoing;
 use super::Postgres;
 use crate::{
     SagaWrite, StoredSaga,
-    backend::{OUTGOING_COLUMNS, is_delivered},
+    backend::{OUTGOING_COLUMNS, STRAY_SIGNAL_COLUMNS, is_delivered},
     sql::{Param, Statement, sql},
 };
 
@@ -36,6 +36,7 @@ pub(super) fn write(postgres: &Postgres, writes: &[SagaWrite]) -> Statement {
     let parts = [
         take_mail(writes, &mut statement),
         keep_history(writes, &mut statement),
+        keep_strays(writes, &mut statement),
         emit(postgres, writes, &mut statement),
     ];
     let parts = String::from_iter(parts.into_iter().flatten());
@@ -90,6 +91,23 @@ fn keep_history(writes: &[SagaWrite], statement: &mut Statement) -> Option<Strin
     let names = "name, id, version, entries";
     let parts = rows_of_applied(&parts, names, columns, statement);
     Some(format!(", kept AS (INSERT INTO estorno.history ({names}) SELECT {names} FROM {parts})"))
+}
+
+fn keep_strays(writes: &[SagaWrite], statement: &mut Statement) -> Option<String> {
+    let strays = rows(writes, |write| &write.strays)?;
+    let columns = vec![
+        Param::texts(strays.iter().map(|(saga, _)| &saga.run.name)),
+        Param::texts(strays.iter().map(|(saga, _)| &saga.run.id)),
+        Param::texts(strays.iter().map(|(_, signal)| &signal.name)),
+        Param::texts(strays.iter().map(|(_, signal)| &signal.reason)),
+        Param::Texts(strays.iter().map(|(_, signal)| signal.event_id.clone()).collect()),
+        Param::texts(strays.iter().map(|(_, signal)| signal.body.get())),
+    ];
+    let strays = rows_of_applied(&strays, STRAY_SIGNAL_COLUMNS, columns, statement);
+    Some(format!(
+        ", astray AS (INSERT INTO estorno.strays (received_at, {STRAY_SIGNAL_COLUMNS})
+             SELECT estorno.clock(0), {STRAY_SIGNAL_COLUMNS} FROM {strays})"
+    ))
 }
 
 fn emit(postgres: &Postgres, writes: &[SagaWrite], statement: &mut Statement) -> Option<String> {

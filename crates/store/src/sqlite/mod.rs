@@ -76,7 +76,7 @@ fn schema_version(connection: &rusqlite::Connection) -> Result<usize> {
 #[async_trait]
 impl Backend for Sqlite {
     fn migrations(&self) -> &'static [&'static str] {
-        &[include_str!("0001.sql")]
+        &[include_str!("0001.sql"), include_str!("0002.sql")]
     }
 
     async fn schema_version(&self) -> Result<usize> {
@@ -139,9 +139,10 @@ impl Backend for Sqlite {
                 .map_err(|error| Error::Setup(format!("cannot lock {path}: {error}")))?
             {
                 let join = sql!(
-                    "INSERT INTO estorno.nodes (id, offer, expires_at) VALUES ($1, $2, '9999-01-01T00:00:00.000Z')",
+                    "INSERT INTO estorno.nodes (id, offer, expires_at, format) VALUES ($1, $2, '9999-01-01T00:00:00.000Z', $3)",
                     node,
-                    offer
+                    offer,
+                    self.migrations().len()
                 );
                 return self.transact(vec![sql!("DELETE FROM estorno.nodes"), join]).await.map(drop);
             }

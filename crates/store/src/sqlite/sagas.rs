@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     Result, SagaWrite, StoredSaga,
-    backend::{Dialect, OUTGOING_COLUMNS, is_delivered},
+    backend::{Dialect, OUTGOING_COLUMNS, STRAY_SIGNAL_COLUMNS, is_delivered},
     sql::{Param, Row, Rows, Statement, sql},
 };
 
@@ -120,6 +120,17 @@ fn effects(sqlite: &Sqlite, write: &SagaWrite) -> Vec<Statement> {
         let (taken, seqs) = (sqlite.is_in("seq", "$1"), Param::ints(write.taken_mail.iter().copied()));
         statements.push(sql!("DELETE FROM estorno.mail WHERE {taken}", seqs));
     }
+    statements.extend(write.strays.iter().map(|signal| {
+        sql!(
+            "INSERT INTO estorno.strays (received_at, {STRAY_SIGNAL_COLUMNS}) VALUES (estorno.clock(0), $1, $2, $3, $4, $5, $6)",
+            saga.run.name.as_str(),
+            saga.run.id.as_str(),
+            signal.name.as_str(),
+            signal.reason.as_str(),
+            signal.event_id.as_deref(),
+            signal.body.get()
+        )
+    }));
     statements.extend(write.history_json().map(|entries| {
         sql!(
             "INSERT INTO estorno.history (name, id, version, entries) VALUES ($1, $2, $3, $4)",

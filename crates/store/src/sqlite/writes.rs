@@ -7,6 +7,7 @@ use crate::{
     Cursor, KeyChange, KeyWrite,
     backend::{Dialect, HELD_COLUMNS, HELD_UPSERT, Owner},
     copies::{COPY_COLUMNS, attributes_of, id_of},
+    keys::rivals,
     sql::{Param, Statement, millis, sql},
 };
 
@@ -66,17 +67,19 @@ pub(super) fn checkpoint(
 pub(super) fn key(KeyWrite { claim, change }: &KeyWrite) -> Statement {
     let claimed = "WHERE key = $1 AND scope = $2 AND claim = $3 AND status IS NULL RETURNING claim";
     let (key, scope, token) = (claim.key.as_str(), claim.scope.as_str(), claim.token);
+    let rivals = rivals("1", ["$1", "$8", "$9"]);
     match change {
-        KeyChange::Take { fingerprint, request, node, at_most } => sql!(
+        KeyChange::Take { identity, request, node, at_most } => sql!(
             "INSERT INTO estorno.idempotency (key, scope, claim, fingerprint, request, node, running_until)
-             VALUES ($1, $2, $3, $4, $5, $6, estorno.clock($7)) ON CONFLICT DO NOTHING RETURNING claim",
+             SELECT $1, $2, $3, $4, $5, $6, estorno.clock($7) WHERE NOT EXISTS ({rivals}) ON CONFLICT DO NOTHING RETURNING claim",
             key,
             scope,
             token,
-            fingerprint.as_str(),
+            identity.fingerprint.as_str(),
             request.as_str(),
             node.as_str(),
-            millis(*at_most)
+            millis(*at_most),
+ identity.rival_scope.as_deref(), identity.format_1_scopes.as_deref()
         ),
         KeyChange::Finish(stored) => sql!(
             "UPDATE estorno.idempotency SET status = $4, headers = $5, body_bytes = $6, running_until = NULL {claimed}",

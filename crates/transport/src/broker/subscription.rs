@@ -22,6 +22,7 @@ use super::within;
 /// Of messages that the route has yet to take.
 const QUEUE_BYTES: usize = 4 << 20;
 const SURVEY_GAP: Duration = Duration::from_secs(1);
+const PROGRESS_GAP: Duration = Duration::from_millis(500);
 const RECONNECT_GAP: Duration = Duration::from_secs(1);
 const LAST_ACKNOWLEDGEMENT: Duration = Duration::from_secs(2);
 
@@ -30,11 +31,15 @@ pub struct Interest {
     pub group: String,
     /// Where a group that the broker does not know begins. `None` is the oldest message.
     pub start: Option<Timestamp>,
+    /// Whether to keep [`Subscription::caught_up_at`] up to date.
+    pub reports_progress: bool,
 }
 
 pub(super) trait Subscriber: Sized + Send + Sync + 'static {
     type Address: Send + Sync + 'static;
     type Receipt: Send;
+    /// Where the topics ended at some moment.
+    type End: Send + Sync;
 
     fn parse(broker: &Broker, timeout: Duration) -> Result<Self::Address, String>;
     fn subscribe(
@@ -47,6 +52,10 @@ pub(super) trait Subscriber: Sized + Send + Sync + 'static {
     fn acknowledge(&self, receipts: Vec<Self::Receipt>) -> impl Future<Output = Result<(), String>> + Send;
     /// How many messages are unacknowledged, of which `taken` have been given to the sink.
     fn backlog(&self, taken: u64) -> impl Future<Output = Result<u64, String>> + Send;
+    fn end(&self) -> impl Future<Output = Result<Self::End, String>> + Send;
+    /// Whether every message before `end` has been acknowledged. With `is_idle`, so has all that the sink was given.
+    fn has_passed(&self, end: &Self::End, is_idle: bool)
+    -> impl Future<Output = Result<bool, String>> + Send;
     /// Sees the acknowledgements out, and makes way for the next owner.
     fn close(self) -> impl Future<Output = ()> + Send;
 }
@@ -96,6 +105,7 @@ impl<R> Sink<R> {
 struct Condition {
     trouble: Option<String>,
     backlog: Option<u64>,
+    caught_up_at: Option<Timestamp>,
 }
 
 /// Starts a subscription, which wakes the `Notify` when it has messages.
@@ -161,6 +171,11 @@ impl Subscription {
         self.condition.borrow().backlog
     }
 
+    /// Every message that the broker had at this time has been settled.
+    pub fn caught_up_at(&self) -> Option<Timestamp> {
+        self.condition.borrow().caught_up_at
+    }
+
     /// If this takes too long, the last messages that were settled come again.
     pub async fn close(self) {
         self.closing.cancel();
@@ -194,6 +209,7 @@ impl<S: Subscriber> Keeper<S> {
         tokio::select! {
             read = subscriber.read(&self.sink) => match read? {},
             never = self.survey(&subscriber) => match never {},
+            never = self.follow_progress(&subscriber), if interest.reports_progress => match never {},
             acknowledged = self.acknowledge(&subscriber) => acknowledged?,
         }
         subscriber.close().await;
@@ -224,7 +240,29 @@ impl<S: Subscriber> Keeper<S> {
             sleep(SURVEY_GAP).await;
             let taken = self.sink.receipts().open.len() as u64;
             let counted = within(self.timeout, subscriber.backlog(taken)).await;
-            self.report.send_replace(Condition { backlog: counted.clone().ok(), trouble: counted.err() });
+            self.report.send_modify(|condition| {
+                (condition.backlog, condition.trouble) = (counted.clone().ok(), counted.err())
+            });
+        }
+    }
+
+    /// It keeps the oldest end that is not passed, which a busy route reaches, and the newest, which an idle one has.
+    /// The survey reports a broker that does not answer.
+    async fn follow_progress(&self, subscriber: &S) -> Infallible {
+        let mut ends = Vec::new();
+        loop {
+            let asked_at = Timestamp::now();
+            ends.truncate(1);
+            ends.extend(within(self.timeout, subscriber.end()).await.ok().map(|end| (asked_at, end)));
+            sleep(PROGRESS_GAP).await;
+            for (index, (time, end)) in ends.iter().enumerate().rev() {
+                let is_idle = self.sink.receipts().open.is_empty();
+                if within(self.timeout, subscriber.has_passed(end, is_idle)).await == Ok(true) {
+                    self.report.send_modify(|condition| condition.caught_up_at = Some(*time));
+                    ends.drain(..=index);
+                    break;
+                }
+            }
         }
     }
 }

@@ -5,23 +5,17 @@ mod show;
 
 use std::{path::PathBuf, time::Duration};
 
-use estorno_core::{
-    config::Basics,
-    limits,
-    saga::{Definition, SagaState},
-    source::parse_duration,
-};
-use estorno_engine::{
-    files::Files,
-    orchestrator::{NewSaga, StartError, enqueue, wait_in_store},
-};
-use estorno_store::{SagaFilter, SagaKey, Store};
+use estorno_core::{config::Basics, limits, saga::SagaState, source::parse_duration};
+use estorno_engine::orchestrator::{NewSaga, StartError, enqueue, wait_in_store};
+use estorno_store::{SagaFilter, SagaKey, Store, StraySignal};
 
-pub(crate) use self::show::entry_row;
 use self::show::show;
+pub(crate) use self::show::{call_title, entry_row};
 use crate::{
     Options,
+    commands::typed_name,
     failure::{Failure, Outcome},
+    operator::sagas::present_definition,
     output::{age, table},
 };
 
@@ -29,6 +23,7 @@ use crate::{
 pub enum Command {
     /// Start a saga. The same id and input is the same saga
     Start {
+        #[arg(value_parser = typed_name)]
         name: String,
         /// Default: a random UUID
         id: Option<String>,
@@ -48,7 +43,7 @@ pub enum Command {
     /// List sagas, newest first
     List {
         /// Only sagas of this name
-        #[arg(long)]
+        #[arg(long, value_parser = typed_name)]
         name: Option<String>,
         /// Only sagas with this id or correlation id
         #[arg(long)]
@@ -64,12 +59,30 @@ pub enum Command {
         limit: usize,
     },
     /// Show a saga, its steps and the timeline of every attempt
-    Show { name: String, id: String },
+    Show {
+        #[arg(value_parser = typed_name)]
+        name: String,
+        id: String,
+    },
     /// Draw a definition, or with an id a saga in its present state, as a Mermaid diagram
-    Graph { name: String, id: Option<String> },
+    Graph {
+        #[arg(value_parser = typed_name)]
+        name: String,
+        id: Option<String>,
+    },
     #[command(flatten)]
     Repair(repair::Command),
-    /// List the replies that named no saga's call, newest first
+    /// Move running sagas to the present file, if their steps so far still fit it
+    Upgrade {
+        #[arg(value_parser = typed_name)]
+        name: String,
+        /// Default: every saga of this name that has not ended
+        id: Option<String>,
+        /// Why, for the sagas' histories
+        #[arg(long, value_name = "TEXT")]
+        note: Option<String>,
+    },
+    /// List the replies and signals that no saga could use, newest first
     Strays {
         /// The most rows to show
         #[arg(long, default_value_t = 100, value_parser = super::limit_parser())]
@@ -94,53 +107,52 @@ pub async fn run(options: &Options, command: Command) -> Outcome {
             let new = NewSaga {
                 name: &name,
                 id: &id,
-                input: &input,
+                input: super::refuse_empty("input", &input)?,
                 correlation_id: correlation_id.as_deref(),
                 traceparent: None,
             };
             let definition =
-                definition(&basics, &name, async || Ok(store.published_definition(&name).await?)).await?;
+                present_definition(&basics, &name, async || Ok(store.published_definition(&name).await?))
+                    .await?;
             let saga = enqueue(&store, &definition.into(), new).await.map_err(|error| match error {
                 StartError::Invalid(message) => Failure::usage(message),
                 other => Failure::Failed(other.to_string()),
             })?;
-            follow(options, &store, &saga.key(), wait).await
+            follow(options, &store, &basics, &saga.key(), wait).await
         }
         Command::List { name, id, state, stuck, limit } => {
             list(options, &store, &SagaFilter { name, id, state, stuck, ..SagaFilter::default() }, limit)
                 .await
         }
-        Command::Show { name, id } => show(options, &store, &SagaKey { name, id }).await.map(drop),
+        Command::Show { name, id } => show(options, &store, &basics, &SagaKey { name, id }).await.map(drop),
         Command::Graph { name, id } => {
             show::graph(options, &store, &SagaKey { name, id: id.unwrap_or_default() }).await
         }
         Command::Repair(command) => repair::run(options, &store, command).await,
+        Command::Upgrade { name, id, note } => {
+            let definition =
+                present_definition(&basics, &name, async || Ok(store.published_definition(&name).await?))
+                    .await?;
+            repair::upgrade(options, &store, definition, (name, id), note.as_deref()).await
+        }
         Command::Strays { limit } => strays(options, &store, limit).await,
     }
 }
 
-/// From its file, or else from `published`, which has those that a process defines in Rust.
-async fn definition(
+async fn follow(
+    options: &Options,
+    store: &Store,
     basics: &Basics,
-    name: &str,
-    published: impl AsyncFnOnce() -> Outcome<Option<Definition>>,
-) -> Outcome<Definition> {
-    let mut files = Files::read(&basics.sagas)?.sagas(None);
-    if let Some(at) = files.iter().position(|(known, _)| known == name) {
-        return Ok(files.swap_remove(at).1?);
-    }
-    let unknown = || StartError::unknown_name(name, files.iter().map(|(known, _)| known.as_str()));
-    published().await?.ok_or_else(|| Failure::usage(unknown().to_string()))
-}
-
-async fn follow(options: &Options, store: &Store, key: &SagaKey, wait: Option<Duration>) -> Outcome {
+    key: &SagaKey,
+    wait: Option<Duration>,
+) -> Outcome {
     if store.live_nodes().await? == 0 {
         eprintln!("No node is running: the saga is stored, and begins when `estorno run` starts.");
     }
     if let Some(patience) = wait {
         tokio::time::timeout(patience, wait_in_store(store, key)).await.unwrap_or(Ok(None))?;
     }
-    let saga = show(options, store, key).await?;
+    let saga = show(options, store, basics, key).await?;
     if wait.is_none() || saga.progress.state == SagaState::Completed { Ok(()) } else { Err(Failure::Found) }
 }
 
@@ -170,13 +182,18 @@ async fn strays(options: &Options, store: &Store, limit: usize) -> Outcome {
     let strays = store.strays(None, limit).await?;
     options.report(&strays, || {
         let rows = strays.iter().map(|stray| {
-            let to = stray.reply_to.as_deref().unwrap_or("(no causation id)").to_owned();
+            let to = match &stray.signal {
+                Some(StraySignal { name, saga, reason }) => {
+                    format!("the signal `{name}` to {} {}: {reason}", saga.name, saga.id)
+                }
+                None => format!("a reply to {}", stray.reply_to.as_deref().unwrap_or("(no causation id)")),
+            };
             [age(Some(stray.received_at)), stray.event_id.clone().unwrap_or_default(), to, stray.body.clone()]
         });
         if strays.is_empty() {
-            "No reply has gone astray.".to_owned()
+            "No reply or signal has gone astray.".to_owned()
         } else {
-            table(["AGE", "EVENT", "REPLY TO", "BODY"], rows)
+            table(["AGE", "EVENT", "WHAT", "BODY"], rows)
         }
     })?;
     super::note_limit(strays.len(), limit);

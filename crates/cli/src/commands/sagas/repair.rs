@@ -1,12 +1,18 @@
-//! `estorno sagas signal`, `retry`, `abort` and `resolve`.
+//! `estorno sagas signal`, `retry`, `abort`, `resolve` and `upgrade`.
 
-use estorno_core::saga::{Content, Resolution, SagaState};
+use std::collections::BTreeMap;
+
+use estorno_core::{
+    saga::{Content, Definition, Resolution, SagaState},
+    text::{normalized, one_line},
+};
 use estorno_engine::orchestrator::{Receipt, Repair, Verdict};
-use estorno_store::{SagaFilter, SagaKey, SagaSummary, Store};
+use estorno_store::{Listed, SagaFilter, SagaKey, SagaSummary, Store};
 
 use crate::{
     Options,
-    commands::limit_parser,
+    commands::typed_name,
+    commands::{limit_parser, refuse_empty},
     failure::{Failure, Outcome},
     output::{count, table, word},
 };
@@ -31,9 +37,12 @@ pub enum Command {
     /// Undo a saga that has not reached its pivot, once its calls in flight have ended
     Abort(Chosen),
     /// Tell a saga what became of a step, when it cannot find out
+    ///
+    /// Estorno takes your word for it. It makes no call for the outcome that you give, and checks nothing with the
+    /// participant. The saga then goes on from there, and the command prints what it does next.
     Resolve {
         /// The step, or one item of it, such as reserve[2]. Leave it out for a failed `output`
-        #[arg(long)]
+        #[arg(long, value_parser = typed_name)]
         step: Option<String>,
         /// done, refused or compensated
         #[arg(long = "as", value_name = "WHAT", value_parser = parse_resolution)]
@@ -41,6 +50,9 @@ pub enum Command {
         /// The output of a step that is done
         #[arg(long, value_name = "JSON")]
         output: Option<String>,
+        /// Pass a step as done though Estorno never called it, because you did its work by hand
+        #[arg(long)]
+        untried: bool,
         #[command(flatten)]
         chosen: Chosen,
     },
@@ -61,7 +73,7 @@ pub struct Common {
     #[arg(long, value_name = "TEXT")]
     note: Option<String>,
     /// Every saga of this name that has not ended
-    #[arg(long, help_heading = "Filter")]
+    #[arg(long, help_heading = "Filter", value_parser = typed_name)]
     name: Option<String>,
     /// Only running or compensating ones
     #[arg(long, value_parser = super::parse_state, help_heading = "Filter")]
@@ -81,19 +93,21 @@ fn parse_resolution(text: &str) -> Result<Resolution, &'static str> {
 pub async fn run(options: &Options, store: &Store, command: Command) -> Outcome {
     let (content, Chosen { saga, common }) = match command {
         Command::Signal { mut words, data, common } => (
-            Content::signal(&words.pop().unwrap_or_default(), data.as_bytes()),
+            Content::signal(&words.pop().unwrap_or_default(), refuse_empty("signal", data.as_bytes())?),
             Chosen { saga: words, common },
         ),
         Command::Retry(chosen) => (Ok(Content::Retry), chosen),
         Command::Abort(chosen) => (Ok(Content::Abort), chosen),
-        Command::Resolve { step, resolution, output, chosen } => {
-            (Content::resolve(step, resolution, output.as_deref().map(str::as_bytes)), chosen)
+        Command::Resolve { step, resolution, output, untried, chosen } => {
+            let output =
+                output.as_ref().map(|output| refuse_empty("output", output.as_bytes())).transpose()?;
+            (Content::resolve(step, resolution, output, untried), chosen)
         }
     };
     let Common { note, name, state, stuck, limit } = common;
     let repair = content.and_then(|content| Repair::new(content, note.as_deref())).map_err(Failure::usage)?;
     let sagas = match (&saga[..], name.is_some() || state.is_some() || stuck) {
-        ([name, id], false) => vec![SagaKey { name: name.clone(), id: id.clone() }],
+        ([name, id], false) => vec![SagaKey { name: normalized(name), id: id.clone() }],
         ([], true) => {
             let found = store
                 .sagas(&SagaFilter { name, state, stuck, open: true, ..SagaFilter::default() }, limit)
@@ -109,8 +123,33 @@ pub async fn run(options: &Options, store: &Store, command: Command) -> Outcome 
             ));
         }
     };
-    let receipts = repair.send(store, &sagas, None).await?;
-    options.report(&receipts, || describe(&receipts))?;
+    report(options, &repair.send(store, &sagas, None).await?)
+}
+
+pub async fn upgrade(
+    options: &Options,
+    store: &Store,
+    definition: Definition,
+    (name, id): (String, Option<String>),
+    note: Option<&str>,
+) -> Outcome {
+    let repair = Repair::new(Content::upgrade(definition.into()), note).map_err(Failure::usage)?;
+    if let Some(id) = id {
+        return report(options, &repair.send(store, &[SagaKey { name, id }], None).await?);
+    }
+    let (mut filter, mut receipts) =
+        (SagaFilter { name: Some(name), open: true, ..SagaFilter::default() }, Vec::new());
+    loop {
+        let page = store.sagas(&filter, Repair::USUAL_SAGAS).await?;
+        let Some(last) = page.last() else { return report(options, &receipts) };
+        filter.after = Some(last.bookmark());
+        receipts
+            .extend(repair.send(store, &Vec::from_iter(page.into_iter().map(SagaSummary::key)), None).await?);
+    }
+}
+
+fn report(options: &Options, receipts: &[Receipt]) -> Outcome {
+    options.report(&receipts, || describe(receipts))?;
     let is_taken = |receipt: &Receipt| matches!(receipt.result, Verdict::Applied | Verdict::Pending);
     if receipts.iter().all(is_taken) { Ok(()) } else { Err(Failure::Found) }
 }
@@ -123,6 +162,15 @@ fn describe(receipts: &[Receipt]) -> String {
         })
         .collect();
     let summary = format!("Applied to {}.", count(receipts.len() - rows.len(), "saga"));
+    let applied = receipts.iter().filter(|receipt| receipt.result == Verdict::Applied);
+    let mut effects = BTreeMap::<_, usize>::new();
+    applied
+        .filter_map(|receipt| receipt.detail.as_deref())
+        .for_each(|effect| *effects.entry(effect).or_default() += 1);
+    let summary = effects.into_iter().fold(summary, |summary, (effect, sagas)| match receipts.len() {
+        1 => format!("{summary} {}", one_line(effect)),
+        _ => format!("{summary}\n{}: {}", count(sagas, "saga"), one_line(effect)),
+    });
     match rows.len() {
         _ if receipts.is_empty() => "No saga matches.".to_owned(),
         0 => summary,

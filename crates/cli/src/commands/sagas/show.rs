@@ -1,7 +1,8 @@
 //! `estorno sagas show` and `graph`.
 
 use estorno_core::{
-    saga::{Entry, Phase},
+    config::Basics,
+    saga::{Entry, Phase, UpcomingCall},
     text::one_line,
 };
 use estorno_engine::{
@@ -14,13 +15,16 @@ use serde::Serialize;
 use crate::{
     Options,
     failure::{Failure, Outcome},
-    output::{fields, table, word},
+    operator::sagas::{Outlook, present_definition},
+    output::{fields, quote, table, word},
 };
 
 #[derive(Serialize)]
 struct Report<'a> {
     #[serde(flatten)]
     saga: SagaView<'a>,
+    #[serde(flatten)]
+    outlook: Outlook,
     history: Vec<Entry>,
 }
 
@@ -30,10 +34,14 @@ async fn find(store: &Store, key: &SagaKey) -> Outcome<StoredSaga> {
     store.saga(key).await?.ok_or_else(|| Failure::Failed(missing()))
 }
 
-pub async fn show(options: &Options, store: &Store, key: &SagaKey) -> Outcome<StoredSaga> {
+pub async fn show(options: &Options, store: &Store, basics: &Basics, key: &SagaKey) -> Outcome<StoredSaga> {
     let saga = find(store, key).await?;
-    let report = Report { saga: SagaView::from(&saga), history: store.history(&saga).await? };
-    options.report(&report, || describe(&report))?;
+    let report = Report {
+        saga: SagaView::from(&saga),
+        outlook: Outlook::of(&saga, store, basics).await?,
+        history: store.history(&saga).await?,
+    };
+    options.report(&report, || describe(&report, &options.program()))?;
     Ok(saga)
 }
 
@@ -47,14 +55,14 @@ pub async fn graph_of_file(options: &Options, name: &str) -> Outcome {
     let basics = files::load_basics(&options.config, &files::environment())?;
     let published =
         async || Ok(crate::commands::connect(options).await?.0.published_definition(name).await?);
-    print_diagram(options, super::definition(&basics, name, published).await?.diagram(None))
+    print_diagram(options, present_definition(&basics, name, published).await?.diagram(None))
 }
 
 fn print_diagram(options: &Options, diagram: String) -> Outcome {
     options.report(&serde_json::json!({"mermaid": diagram}), || diagram)
 }
 
-fn describe(Report { saga, history }: &Report) -> String {
+fn describe(Report { saga, outlook, history }: &Report, program: &str) -> String {
     let queued = if saga.queued { ", waiting for room at a participant" } else { "" };
     let facts = fields([
         ("saga", Some(format!("{} {}", saga.name, saga.id))),
@@ -69,7 +77,27 @@ fn describe(Report { saga, history }: &Report) -> String {
     let steps = saga.steps.iter().flat_map(|step| std::iter::once(step).chain(&step.items)).map(step_row);
     let steps = table(["STEP", "STATE", "ATTEMPTS", "NEXT", "ERROR OR OUTPUT"], steps);
     let timeline = table(["TIME", "STEP", "WHAT", "TOOK", "DETAIL"], history.iter().map(entry_row));
-    format!("{facts}\n\n{steps}\n\n{}", if history.is_empty() { "" } else { &timeline })
+    let upgrade = outlook.has_newer_file.then(|| {
+        format!(
+            "It runs on an earlier version of its file. To move it: {program} sagas upgrade {} {}",
+            quote(saga.name),
+            quote(saga.id)
+        )
+    });
+    let parts = [facts, steps].into_iter().chain(outlook.next_calls.iter().map(describe_call)).chain(upgrade);
+    Vec::from_iter(parts.chain((!history.is_empty()).then_some(timeline))).join("\n\n")
+}
+
+fn describe_call(call: &UpcomingCall) -> String {
+    let headers = call.headers.iter().map(|(name, value)| ("header", Some(format!("{name}: {value}"))));
+    let head = [("next call", Some(call_title(call))), ("to", call.target.clone())];
+    fields(
+        head.into_iter().chain(headers).chain([("body", call.body.clone()), ("fails", call.error.clone())]),
+    )
+}
+
+pub fn call_title(call: &UpcomingCall) -> String {
+    format!("the {} of {}", if call.phase == Phase::Action { "action" } else { "compensation" }, call.step)
 }
 
 fn step_row(step: &StepView) -> [String; 5] {
@@ -80,7 +108,11 @@ fn step_row(step: &StepView) -> [String; 5] {
     };
     let next = step.retry_at.map(|time| format!("retry at {time:.0}"));
     let next = next.or(step.waits_until.map(|time| format!("waits until {time:.0}")));
-    let last = step.error.or(step.output.map(|output| output.get())).filter(|_| step.items.is_empty());
+    let last = step
+        .timeout_held
+        .or(step.error)
+        .or(step.output.map(|output| output.get()))
+        .filter(|_| step.items.is_empty());
     [step.name.to_owned(), state, attempts, next.unwrap_or_default(), last.unwrap_or_default().to_owned()]
 }
 

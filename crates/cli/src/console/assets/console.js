@@ -163,7 +163,8 @@ function bodyOf(fixed, form) {
   if (json) JSON.parse(json);
   if (typed?.dataset.json === "body") return json ?? "";
   const fields = [...new FormData(form)].filter(([, value]) => String(value).trim() !== "");
-  const members = fields.map(([name, value]) => `${JSON.stringify(name)}:${name === typed?.name ? value : JSON.stringify(value)}`);
+  const isJson = (/** @type {string} */ name) => form.querySelector(`[name="${name}"]:is(textarea, [type="checkbox"])`) !== null;
+  const members = fields.map(([name, value]) => `${JSON.stringify(name)}:${isJson(name) ? value : JSON.stringify(value)}`);
   return `{${[fixed.slice(1, -1), ...members].filter(Boolean).join(",")}}`;
 }
 
@@ -182,7 +183,7 @@ async function post({ post: url = "", done = "" }, body) {
   const receipts = result.items ?? [];
   const missed = receipts.filter((receipt) => receipt.result !== "applied");
   if (missed.length > 0) say(`Not applied yet to ${missed.length} of ${receipts.length}: ${missed[0].detail}`, "bad");
-  else say(answer.status === 202 ? "Stored. The timeline will show what came of it." : done, "good");
+  else say(answer.status === 202 ? "Stored. The timeline will show what came of it." : (result.detail ?? done), "good");
   load(false);
 }
 

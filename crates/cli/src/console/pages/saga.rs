@@ -5,7 +5,7 @@ use std::{collections::HashSet, sync::Arc};
 use axum::extract::State;
 use estorno_core::{
     retry::until,
-    saga::{Definition, Entry, Happening, Progress, SagaState, StepProgress, StepState},
+    saga::{Definition, Entry, Happening, Progress, SagaState, StepProgress, StepState, UpcomingCall},
 };
 use estorno_engine::orchestrator::{PostError, SagaView, StepView};
 use estorno_store::{SagaKey, StoredSaga};
@@ -15,7 +15,7 @@ use serde::Deserialize;
 use super::sagas::RETRY_RISK;
 use crate::{
     api::extract::Asked,
-    commands::sagas::entry_row,
+    commands::sagas::{call_title, entry_row},
     console::{
         action::{Action, note_field},
         diagram::{Line, Shape, draw},
@@ -24,7 +24,7 @@ use crate::{
             ago, badge, block, empty, facts, instant, link, prose, table, time_of_day, tone, trace_link,
         },
     },
-    operator::Operator,
+    operator::{Operator, sagas::Outlook},
     output::{count, duration, word},
 };
 
@@ -41,7 +41,7 @@ pub async fn show(State(operator): State<Arc<Operator>>, Asked(Which { name, id 
     let store = operator.store();
     let stored = store.saga(&SagaKey { name, id }).await?.ok_or(PostError::NoSaga)?;
     let (definition, history) = (store.definition(&stored.definition).await?, store.history(&stored).await?);
-    let saga = SagaView::from(&stored);
+    let (saga, outlook) = (SagaView::from(&stored), Outlook::of(&stored, store, &operator.basics).await?);
     let stuck = stored.progress.all().filter(|(_, step)| step.is_stuck()).map(|(_, step)| step.name.as_str());
     let stuck: HashSet<_> = stuck.collect();
     let body = html! {
@@ -59,6 +59,12 @@ pub async fn show(State(operator): State<Arc<Operator>>, Asked(Which { name, id 
             }
         }
         @if let Some(cause) = saga.cause { .notice.warn { p { b { "Why it is undone: " } (prose(cause)) } } }
+        @for reason in saga.steps.iter().filter_map(|step| step.timeout_held).filter(|_| !saga.stuck) {
+            .notice.busy { p { b { "Still waiting: " } (prose(reason)) } }
+        }
+        @if outlook.has_newer_file {
+            .notice.warn { p { "It runs on an earlier version of its file." } (upgrade(&stored)) }
+        }
         @if saga.queued { .notice.busy { p { "It is waiting for room at a participant." } } }
         @if saga.steps.is_empty() { (empty("No node has begun it yet", "It needs a running node that has its file.")) } @else {
             .card { (diagram(&definition, &stored.progress)) }
@@ -74,6 +80,10 @@ pub async fn show(State(operator): State<Arc<Operator>>, Asked(Which { name, id 
             (table(["Step", "State", "Attempts", "Error or output"], html! {
                 @for step in saga.steps.iter().flat_map(|step| std::iter::once(step).chain(&step.items)) { (step_row(step, stuck.contains(step.name))) }
             }))
+        }
+        @if !outlook.next_calls.is_empty() {
+            h2 { "Next " (if outlook.next_calls.len() == 1 { "call" } else { "calls" }) }
+            @for call in &outlook.next_calls { (next_call(call)) }
         }
         @if !history.is_empty() { h2 { "Timeline" } (timeline(&history)) }
         h2 { "Input" }
@@ -126,12 +136,32 @@ fn step_row(step: &StepView, is_stuck: bool) -> Markup {
     }
 }
 
+fn next_call(call: &UpcomingCall) -> Markup {
+    let headers = html! { @for (name, value) in &call.headers { div { code { (name) ": " (value) } } } };
+    facts([
+        ("Call", Some(html! { (call_title(call)) })),
+        ("To", call.target.as_ref().map(|target| html! { code { (target) } })),
+        ("Headers", Some(headers).filter(|_| !call.headers.is_empty())),
+        ("Body", call.body.as_ref().map(|body| html! { code { (body) } })),
+        ("It cannot be made", call.error.as_deref().map(prose)),
+    ])
+}
+
+fn upgrade(StoredSaga { run, .. }: &StoredSaga) -> Action {
+    Action::new("Upgrade", &["sagas", &run.name, &run.id, "upgrade"], "Upgraded.").ask("Move this saga to the present file?", html! {
+        p { "Its next calls follow the new file. Steps that are done are not run again. It is refused if those no longer fit." }
+        (note_field(false))
+    })
+}
+
 pub fn entry_tone(entry: &Entry) -> &'static str {
     match entry.what {
         Happening::Done => "good",
         Happening::Refused | Happening::Failed | Happening::Stuck => "bad",
         Happening::Unknown | Happening::NotSent | Happening::Undoing => "warn",
-        Happening::Signal | Happening::Retry | Happening::Abort | Happening::Resolve => "busy",
+        Happening::Signal | Happening::Retry | Happening::Abort | Happening::Resolve | Happening::Upgrade => {
+            "busy"
+        }
         _ => "idle",
     }
 }
@@ -195,13 +225,14 @@ fn resolution(progress: &Progress) -> Markup {
     };
     let mut steps = Vec::from_iter(progress.all().map(|(_, step)| step).filter(is_open));
     steps.sort_by_key(|step| (!step.is_stuck(), step.state == StepState::Done));
+    let has_untried = steps.iter().any(|step| step.state == StepState::Failed && step.action.count == 0);
     let answers = [
         ("done", "Done: its action took effect"),
         ("refused", "Refused: it had no effect, and never will"),
         ("compensated", "Compensated: its effect has been undone"),
     ];
     html! {
-        p { "Estorno takes your word for it and makes no more such calls, so look at the participant first." }
+        p { "Estorno takes your word for it: it checks nothing, and does not make the call that you say has ended. So look at the participant first." }
         label {
             "Step"
             select name="step" {
@@ -211,6 +242,9 @@ fn resolution(progress: &Progress) -> Markup {
         }
         fieldset { legend { "It is" } @for (value, meaning) in answers { label.check { input type="radio" name="as" value=(value) required; (meaning) } } }
         label { "Its output in JSON, if it is done (optional)" textarea name="output" data-json="field" rows="2" {} }
+        @if has_untried {
+            label.check { input type="checkbox" name="untried" value="true"; "Estorno never called this step. I did its work by hand, so skip it for good" }
+        }
         (note_field(true))
     }
 }

@@ -9,7 +9,7 @@ use axum::{
     Router,
     body::Body,
     extract::DefaultBodyLimit,
-    response::{IntoResponse, Response},
+    response::{AppendHeaders, IntoResponse, Response},
 };
 use bytes::Bytes;
 use estorno_core::saga::{Outcome, Request};
@@ -49,6 +49,8 @@ pub enum Reply {
     Status(u16),
     Body(u16, String),
     Header(u16, &'static str, String),
+    /// 200, with these headers.
+    Bytes(Vec<(&'static str, &'static str)>, Vec<u8>),
     /// Drops the connection.
     Lost,
     Never,
@@ -65,6 +67,7 @@ impl Reply {
             Self::Status(status) => code(status).into_response(),
             Self::Body(status, body) => (code(status), body).into_response(),
             Self::Header(status, name, value) => (code(status), [(name, value)]).into_response(),
+            Self::Bytes(headers, body) => (AppendHeaders(headers), Body::from(body)).into_response(),
             Self::Lost => {
                 Body::from_stream(futures_util::stream::iter([Err::<Bytes, _>("lost")])).into_response()
             }

@@ -1,4 +1,5 @@
 mod checker;
+mod mending;
 mod plan;
 mod property;
 mod rules;
@@ -27,10 +28,18 @@ fn answer(status: u16, body: &str) -> Outcome {
     Outcome::Answered(Response { status, body: body.to_owned().into(), ..Response::default() })
 }
 
+/// As an owner whose routes are never behind.
+fn next(saga: &mut Saga, now: Timestamp, may_call: impl FnMut(&Call) -> bool) -> Next {
+    saga.expired_waits(now).iter().for_each(|expired| saga.confirm_expired(expired));
+    saga.next(now, may_call)
+}
+
 fn mail(content: Content, sent_at: Timestamp) -> Mail {
-    Mail { id: "m".into(), sent_at, note: None, content }
+    Mail::new("m".into(), content, sent_at)
 }
 
 fn reply(key: &str, status: u16, body: &str) -> Content {
-    Content::Reply(Reply::parse(key, Some(&status.to_string()), None, body.as_bytes()).unwrap().1)
+    Content::Reply(
+        Reply::parse(key, Some(&status.to_string()), None, (body.as_bytes(), Default::default())).unwrap().1,
+    )
 }

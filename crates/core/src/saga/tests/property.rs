@@ -41,7 +41,7 @@ impl Game<'_> {
                 self.trouble = 0.0;
             }
             let (mut is_blocked, trouble) = (false, self.trouble);
-            let next = self.saga.next(self.now, |_| {
+            let next = next(&mut self.saga, self.now, |_| {
                 let is_full = self.rng.random_bool(trouble);
                 is_blocked |= is_full;
                 !is_full
@@ -179,7 +179,8 @@ impl Game<'_> {
             (truth.has_effect, truth.is_barred) = (false, true);
         }
         self.deliver(
-            Content::resolve(Some(self.saga.progress[place].name.clone()), resolution, output).unwrap(),
+            Content::resolve(Some(self.saga.progress[place].name.clone()), resolution, output, false)
+                .unwrap(),
         );
     }
 
@@ -192,7 +193,7 @@ impl Game<'_> {
                 .into_iter()
                 .chain([Content::Abort, Content::Retry])
                 .for_each(|late| self.deliver(late));
-            let next = self.saga.next(self.now, |_| true);
+            let next = next(&mut self.saga, self.now, |_| true);
             let is_still = next.calls.is_empty() && next.commands.is_empty() && next.wake_at.is_none();
             if !(is_still && self.in_flight.is_empty() && self.saga.progress.state == state) {
                 return Err("it moved after its end".into());

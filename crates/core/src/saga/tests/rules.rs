@@ -287,7 +287,7 @@ fn each_mistake_in_a_file_is_named_at_its_line() {
 impl Played {
     fn send(&mut self, content: Content) -> Result<(), Unfit> {
         let mail = mail(content, Timestamp::UNIX_EPOCH);
-        self.saga.check(&mail)?;
+        self.saga.clone().check(&mail)?;
         self.saga.deliver(mail, &Environment::default(), Timestamp::UNIX_EPOCH);
         Ok(())
     }
@@ -298,7 +298,9 @@ impl Played {
         resolution: Resolution,
         output: Option<&str>,
     ) -> Result<(), Unfit> {
-        self.send(Content::resolve(step.map(str::to_owned), resolution, output.map(str::as_bytes)).unwrap())
+        self.send(
+            Content::resolve(step.map(str::to_owned), resolution, output.map(str::as_bytes), false).unwrap(),
+        )
     }
 
     fn next_command(&mut self) -> Option<Outgoing> {

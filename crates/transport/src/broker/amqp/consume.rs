@@ -1,7 +1,11 @@
 //! Reading queues. The consumer is exclusive, so that the next owner starts only once the broker has put back
 //! what the last one held.
 
-use std::{convert::Infallible, time::Duration};
+use std::{
+    convert::Infallible,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
 
 use estorno_core::{config::Broker, limits, received::Received};
 use futures_util::{StreamExt, future::try_join_all};
@@ -30,6 +34,22 @@ pub struct Consumer {
     connection: lapin::Connection,
     /// A channel for each, since delivery tags are in order only within one consumer.
     queues: Vec<(ShortString, Channel, lapin::Consumer)>,
+    /// For each queue.
+    tags: Vec<LastTags>,
+}
+
+/// Delivery tags count a channel's messages from 1.
+#[derive(Default)]
+struct LastTags {
+    read: AtomicU64,
+    acknowledged: AtomicU64,
+}
+
+/// A queue has no positions, so its end is a count.
+pub struct QueueEnd {
+    was_drained: bool,
+    /// No message that the queue had can get a higher tag.
+    highest_tag: u64,
 }
 
 fn describe(error: lapin::Error) -> String {
@@ -45,6 +65,7 @@ impl Subscriber for Consumer {
     type Address = AMQPUri;
     /// The queue's index, and the delivery tag.
     type Receipt = (usize, u64);
+    type End = Vec<QueueEnd>;
 
     fn parse(broker: &Broker, timeout: Duration) -> Result<AMQPUri, String> {
         let mut address = Publisher::parse(broker, timeout)?;
@@ -71,7 +92,7 @@ impl Subscriber for Consumer {
                 channel.basic_consume(name.clone(), "estorno".into(), options, Default::default()).await;
             queues.push((name, channel, consumer.map_err(describe)?));
         }
-        Ok(Self { connection, queues })
+        Ok(Self { connection, tags: queues.iter().map(|_| LastTags::default()).collect(), queues })
     }
 
     async fn read(&self, sink: &Sink<Self::Receipt>) -> Result<Infallible, String> {
@@ -80,6 +101,7 @@ impl Subscriber for Consumer {
             let mut deliveries = consumer.clone();
             while let Some(delivery) = deliveries.next().await.transpose().map_err(describe)? {
                 let receipt = (index, delivery.delivery_tag);
+                self.tags[index].read.store(delivery.delivery_tag, Relaxed);
                 sink.put(received(name, delivery), receipt).await;
             }
             Err::<Infallible, _>(format!("the broker ended the subscription to `{name}`"))
@@ -89,6 +111,7 @@ impl Subscriber for Consumer {
 
     async fn acknowledge(&self, receipts: Vec<Self::Receipt>) -> Result<(), String> {
         for (index, last) in std::collections::BTreeMap::from_iter(receipts) {
+            self.tags[index].acknowledged.store(last, Relaxed);
             self.queues[index]
                 .1
                 .basic_ack(last, BasicAckOptions { multiple: true })
@@ -104,6 +127,23 @@ impl Subscriber for Consumer {
             total += u64::from(inspect(channel, name).await?.message_count());
         }
         Ok(total)
+    }
+
+    async fn end(&self) -> Result<Self::End, String> {
+        let mut ends = Vec::new();
+        for ((name, channel, _), tags) in self.queues.iter().zip(&self.tags) {
+            let ready = u64::from(inspect(channel, name).await?.message_count());
+            let highest_tag = tags.acknowledged.load(Relaxed) + limits::UNACKNOWLEDGED as u64 + ready;
+            ends.push(QueueEnd { was_drained: ready == 0, highest_tag });
+        }
+        Ok(ends)
+    }
+
+    async fn has_passed(&self, ends: &Self::End, _: bool) -> Result<bool, String> {
+        Ok(ends.iter().zip(&self.tags).all(|(end, tags)| {
+            let acknowledged = tags.acknowledged.load(Relaxed);
+            acknowledged >= end.highest_tag || (end.was_drained && acknowledged == tags.read.load(Relaxed))
+        }))
     }
 
     async fn close(self) {

@@ -43,6 +43,7 @@ impl Subscriber for Consumer {
     type Address = (ClientConfig, Duration);
     /// Topic, partition and offset.
     type Receipt = ((String, i32), i64);
+    type End = TopicPartitionList;
 
     fn parse(broker: &Broker, timeout: Duration) -> Result<Self::Address, String> {
         let own = [
@@ -97,6 +98,27 @@ impl Subscriber for Consumer {
         blocking(move || observer.lag()).await
     }
 
+    async fn end(&self) -> Result<TopicPartitionList, String> {
+        let observer = self.observer.clone();
+        blocking(move || observer.with_offsets_at(&observer.partitions()?, Offset::End)).await
+    }
+
+    /// A transaction's marker is never given, so no commit passes one that ends a partition. The position does.
+    async fn has_passed(&self, end: &TopicPartitionList, is_idle: bool) -> Result<bool, String> {
+        let positions =
+            if is_idle { self.member.position().map_err(describe)? } else { TopicPartitionList::new() };
+        let (observer, end) = (self.observer.clone(), end.clone());
+        blocking(move || {
+            let unacknowledged = observer.first_unacknowledged(&end)?;
+            Ok(end.elements().iter().zip(unacknowledged).all(|(end, first)| {
+                let position = positions.find_partition(end.topic(), end.partition());
+                let position = position.and_then(|position| position.offset().to_raw());
+                first.max(position).unwrap_or(0) >= end.offset().to_raw().unwrap_or(0)
+            }))
+        })
+        .await
+    }
+
     async fn close(self) {
         self.member.destroy().await;
     }
@@ -124,14 +146,10 @@ impl Observer {
     fn lag(&self) -> Result<u64, String> {
         self.last_error();
         let partitions = self.partitions()?;
-        let (firsts, ends) =
-            (self.offsets_at(&partitions, Offset::Beginning)?, self.offsets_at(&partitions, Offset::End)?);
-        let next = self
-            .committed(&partitions)?
+        let ends = self.offsets_at(&partitions, Offset::End)?;
+        Ok(self
+            .first_unacknowledged(&partitions)?
             .into_iter()
-            .zip(firsts)
-            .map(|(committed, first)| committed.max(first));
-        Ok(next
             .zip(ends)
             .map(|(next, end)| (end.unwrap_or(0) - next.unwrap_or(0)).max(0).unsigned_abs())
             .sum())
@@ -169,9 +187,27 @@ impl Observer {
 
     /// `time` is in milliseconds, or is either end.
     fn offsets_at(&self, partitions: &TopicPartitionList, time: Offset) -> Result<Vec<Option<i64>>, String> {
+        self.with_offsets_at(partitions, time).map(offsets)
+    }
+
+    fn with_offsets_at(
+        &self,
+        partitions: &TopicPartitionList,
+        time: Offset,
+    ) -> Result<TopicPartitionList, String> {
         let mut asked = partitions.clone();
         asked.set_all_offsets(time).map_err(describe)?;
-        self.client.offsets_for_times(asked, self.timeout).map(offsets).map_err(describe)
+        self.client.offsets_for_times(asked, self.timeout).map_err(describe)
+    }
+
+    fn first_unacknowledged(&self, partitions: &TopicPartitionList) -> Result<Vec<Option<i64>>, String> {
+        let firsts = self.offsets_at(partitions, Offset::Beginning)?;
+        Ok(self
+            .committed(partitions)?
+            .into_iter()
+            .zip(firsts)
+            .map(|(committed, first)| committed.max(first))
+            .collect())
     }
 }
 

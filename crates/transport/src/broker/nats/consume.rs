@@ -70,6 +70,8 @@ fn describe(error: impl ToString) -> String {
 impl Subscriber for Consumer {
     type Address = Address;
     type Receipt = Receipt;
+    /// The last sequence of each subject's stream.
+    type End = Vec<u64>;
 
     fn parse(broker: &Broker, timeout: Duration) -> Result<Address, String> {
         Publisher::parse(broker, timeout)
@@ -108,6 +110,25 @@ impl Subscriber for Consumer {
             total += info.num_pending + info.num_ack_pending as u64;
         }
         Ok(total)
+    }
+
+    async fn end(&self) -> Result<Vec<u64>, String> {
+        let mut ends = Vec::new();
+        for Durable { consumer, .. } in &self.subjects {
+            let stream = self.connection.jetstream.get_stream(&consumer.cached_info().stream_name).await;
+            ends.push(stream.map_err(describe)?.cached_info().state.last_sequence);
+        }
+        Ok(ends)
+    }
+
+    async fn has_passed(&self, ends: &Vec<u64>, _: bool) -> Result<bool, String> {
+        for (Durable { consumer, .. }, &end) in self.subjects.iter().zip(ends) {
+            let info = consumer.get_info().await.map_err(describe)?;
+            if info.ack_floor.stream_sequence < end && (info.num_pending > 0 || info.num_ack_pending > 0) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     async fn close(self) {

@@ -53,6 +53,8 @@ impl Subscriber for Consumer {
     type Address = Client;
     /// The stream's index, and the entry.
     type Receipt = (usize, EntryId);
+    /// The last entry of each stream, if it has any.
+    type End = Vec<Option<EntryId>>;
 
     fn parse(broker: &Broker, timeout: Duration) -> Result<Client, String> {
         Publisher::parse(broker, timeout)
@@ -60,7 +62,7 @@ impl Subscriber for Consumer {
 
     async fn subscribe(
         client: &Client,
-        Interest { topics, group, start }: &Interest,
+        Interest { topics, group, start, .. }: &Interest,
     ) -> Result<Self, String> {
         let connect =
             || async { Publisher::connect(client).await.map_err(|cause| format!("cannot connect: {cause}")) };
@@ -120,17 +122,36 @@ impl Subscriber for Consumer {
     async fn backlog(&self, _: u64) -> Result<u64, String> {
         let mut total = 0;
         for stream in &self.streams {
-            let groups: Vec<BTreeMap<String, Option<String>>> =
-                ask(&self.other, cmd("XINFO").arg("GROUPS").arg(stream)).await?;
-            let own = groups
-                .iter()
-                .filter(|group| group.get("name").is_some_and(|name| name.as_ref() == Some(&self.group)));
-            let counts = own.flat_map(|group| {
-                ["pending", "lag"].map(|name| group.get(name)?.as_ref()?.parse::<u64>().ok())
-            });
-            total += counts.flatten().sum::<u64>();
+            let group = self.group_info(stream).await?;
+            let counts = ["pending", "lag"].map(|name| group.get(name)?.as_ref()?.parse::<u64>().ok());
+            total += counts.into_iter().flatten().sum::<u64>();
         }
         Ok(total)
+    }
+
+    async fn end(&self) -> Result<Self::End, String> {
+        let mut ends = Vec::new();
+        for stream in &self.streams {
+            let last = ask(&self.other, cmd("XREVRANGE").arg(stream).arg(&["+", "-", "COUNT", "1"])).await?;
+            ends.push(entries(last).pop().map(|(id, _)| id));
+        }
+        Ok(ends)
+    }
+
+    /// An entry goes from unread to pending, so asking in that order misses none.
+    async fn has_passed(&self, ends: &Self::End, _: bool) -> Result<bool, String> {
+        for (index, end) in ends.iter().enumerate().filter_map(|(index, end)| Some((index, (*end)?))) {
+            let given = self.group_info(&self.streams[index]).await?.remove("last-delivered-id").flatten();
+            if given.as_deref().and_then(parse_id) < Some(end) {
+                return Ok(false);
+            }
+            let pending =
+                ask(&self.other, self.on_group("XPENDING", index).arg("-").arg(text(end)).arg(1)).await?;
+            if list(pending).len() > 0 {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     async fn close(self) {}
@@ -139,6 +160,16 @@ impl Subscriber for Consumer {
 impl Consumer {
     fn on_group(&self, command: &str, index: usize) -> Cmd {
         cmd(command).arg(&self.streams[index]).arg(&self.group).clone()
+    }
+
+    /// Empty if the stream has no such group.
+    async fn group_info(&self, stream: &str) -> Result<BTreeMap<String, Option<String>>, String> {
+        let groups: Vec<BTreeMap<String, Option<String>>> =
+            ask(&self.other, cmd("XINFO").arg("GROUPS").arg(stream)).await?;
+        let is_own = |group: &BTreeMap<_, Option<String>>| {
+            group.get("name").is_some_and(|name| name.as_ref() == Some(&self.group))
+        };
+        Ok(groups.into_iter().find(is_own).unwrap_or_default())
     }
 
     async fn read_group(&self, options: &[(&str, usize)], after: Vec<String>) -> Result<Value, String> {
@@ -201,6 +232,11 @@ fn text((millis, count): EntryId) -> String {
     format!("{millis}-{count}")
 }
 
+fn parse_id(text: &str) -> Option<EntryId> {
+    let (millis, count) = text.split_once('-')?;
+    millis.parse().ok().zip(count.parse().ok())
+}
+
 fn list(value: Value) -> std::vec::IntoIter<Value> {
     match value {
         Value::Map(pairs) => pairs.into_iter().map(|(name, value)| Value::Array(vec![name, value])).collect(),
@@ -218,8 +254,7 @@ fn entries(value: Value) -> Vec<(EntryId, Vec<Vec<u8>>)> {
     let entry = |entry| {
         let mut parts = list(entry);
         let id = String::from_redis_value(parts.next()?).ok()?;
-        let (millis, count) = id.split_once('-')?;
-        Some(((millis.parse().ok()?, count.parse().ok()?), parts.flat_map(list).map(bytes).collect()))
+        Some((parse_id(&id)?, parts.flat_map(list).map(bytes).collect()))
     };
     list(value).filter_map(entry).collect()
 }

@@ -1,7 +1,11 @@
-//! CEL expressions over JSON.
+//! CEL expressions over JSON, with exact numbers.
+
+mod arithmetic;
+mod names;
+mod syntax;
+mod values;
 
 use std::{
-    collections::HashMap,
     fmt,
     hash::{BuildHasher, RandomState},
     sync::{Arc, LazyLock},
@@ -9,18 +13,27 @@ use std::{
 
 use cel::{
     ExecutionError, IdedExpr, Value,
-    common::ast::{EntryExpr, Expr},
-    objects::Key,
+    common::{
+        ast::{EntryExpr, Expr},
+        types::CelDuration,
+        value::CowVal,
+    },
     parser::PrattParser,
 };
-use serde_json::Value as Json;
 
+pub(crate) use self::names::Known;
+use self::syntax::StandIns;
 use crate::{
     environment::{Piece, Unresolved},
+    json::Json,
     limits, text,
 };
 
-static CEL: LazyLock<Arc<cel::Env>> = LazyLock::new(|| Arc::new(cel::Env::stdlib()));
+static CEL: LazyLock<Arc<cel::Env>> = LazyLock::new(|| {
+    let mut env = cel::Env::stdlib();
+    arithmetic::declare(&mut env);
+    Arc::new(env)
+});
 
 /// Stands for `${NAME}` while an expression runs. Digits survive JSON and form encoding, and input cannot
 /// guess them.
@@ -31,37 +44,21 @@ static PLACEHOLDER: LazyLock<String> = LazyLock::new(|| {
 const PLACEHOLDER_INDEX_DIGITS: usize = 4;
 
 /// The values that expressions can name.
-pub struct Scope(cel::Context<'static, 'static>);
+pub struct Scope {
+    context: cel::Context<'static, 'static>,
+    /// Steps that have no whole output, each with the reason.
+    pub(crate) lacking: Vec<(String, String)>,
+}
 
 impl Scope {
     pub fn new<'a>(values: impl IntoIterator<Item = (&'a str, Json)>) -> Self {
-        let mut context = cel::Context::with_env(CEL.clone());
-        for (name, value) in values {
-            context.add_variable_from_value(name, to_cel(value));
-        }
-        Self(context)
+        let mut scope = Self { context: cel::Context::with_env(CEL.clone()), lacking: Vec::new() };
+        values.into_iter().for_each(|(name, value)| scope.set(name, value));
+        scope
     }
 
     pub fn set(&mut self, name: &str, value: Json) {
-        self.0.add_variable_from_value(name, to_cel(value));
-    }
-}
-
-/// Done here rather than through serde, which would make positive integers `uint`, and `uint + int` fails.
-fn to_cel(json: Json) -> Value {
-    match json {
-        Json::Null => Value::Null,
-        Json::Bool(value) => Value::Bool(value),
-        Json::Number(number) => (number.as_i64().map(Value::Int))
-            .or_else(|| number.as_u64().map(Value::UInt))
-            .unwrap_or_else(|| Value::Float(number.as_f64().unwrap_or(f64::NAN))),
-        Json::String(value) => Value::String(value.into()),
-        Json::Array(items) => Value::List(Arc::new(items.into_iter().map(to_cel).collect())),
-        Json::Object(fields) => {
-            let map: HashMap<_, _> =
-                fields.into_iter().map(|(k, v)| (Key::String(k.into()), to_cel(v))).collect();
-            Value::Map(cel::objects::Map { map: Arc::new(map) })
-        }
+        self.context.add_variable_as_val(name, values::from_json(value));
     }
 }
 
@@ -81,8 +78,16 @@ impl From<String> for Failed {
 
 pub struct Expression {
     source: String,
+    /// As it was written, for checks.
     tree: IdedExpr,
+    program: IdedExpr,
     variables: Vec<String>,
+}
+
+impl PartialEq for Expression {
+    fn eq(&self, other: &Self) -> bool {
+        self.source == other.source
+    }
 }
 
 impl fmt::Debug for Expression {
@@ -107,26 +112,30 @@ impl Expression {
         if source.len() > limits::EXPRESSION_BYTES {
             return Err(format!("the expression is over the limit of {} bytes", limits::EXPRESSION_BYTES));
         }
-        let mut variables = Vec::new();
-        let program = Unresolved::parse(source)?.fill(|name| {
+        let (mut variables, mut stand_ins) = (Vec::new(), StandIns::default());
+        let text = Unresolved::parse(&stand_ins.swap_in(source))?.fill(|name| {
             variables.push(name.to_owned());
             Ok(format!("{}{:0PLACEHOLDER_INDEX_DIGITS$}", *PLACEHOLDER, variables.len() - 1))
         })?;
         // The default parser needs more stack at this depth than a thread has.
-        let tree = PrattParser::new().max_recursion_depth(limits::EXPRESSION_DEPTH).parse(&program).map_err(
-            |errors| {
+        let mut tree = PrattParser::new()
+            .max_recursion_depth(limits::EXPRESSION_DEPTH)
+            .parse(&text)
+            .map_err(|errors| {
                 let cause = errors.errors.first().map(|error| error.msg.as_str()).unwrap_or_default();
                 let hint = if variables.is_empty() { "" } else { "; `${NAME}` goes inside quotes" };
                 format!("invalid expression: {}{hint}", text::one_line(&cause.replace(&*PLACEHOLDER, "")))
-            },
-        )?;
+            })?;
         if !is_within_depth(&tree, limits::EXPRESSION_DEPTH) {
             return Err(format!(
                 "the expression is over the limit of {} levels of nesting",
                 limits::EXPRESSION_DEPTH
             ));
         }
-        Ok(Self { source: source.trim().to_owned(), tree, variables })
+        stand_ins.swap_back(&mut tree).ok_or("invalid expression: `${NAME}` goes inside quotes")?;
+        let mut program = tree.clone();
+        syntax::make_exact(&mut program);
+        Ok(Self { source: source.trim().to_owned(), tree, program, variables })
     }
 
     pub fn variables(&self) -> impl Iterator<Item = &str> {
@@ -137,35 +146,56 @@ impl Expression {
         &self.source
     }
 
-    pub fn tree(&self) -> &IdedExpr {
-        &self.tree
+    fn evaluate<'a>(&'a self, scope: &'a Scope) -> Result<CowVal<'a, 'static>, Failed> {
+        Value::resolve_val(&self.program, &scope.context).map_err(|error| match error {
+            ExecutionError::NoSuchKey(ref key) => {
+                Failed { missing_key: Some(key.to_string()), ..self.failed_in(scope, &error.to_string()) }
+            }
+            ExecutionError::FunctionError { function, message } if function == arithmetic::PREFIX => {
+                self.failed_in(scope, &message)
+            }
+            other => self.failed_in(scope, &other.to_string()),
+        })
     }
 
     pub fn json(&self, scope: &Scope) -> Result<Json, Failed> {
-        let value = scope.0.resolve(&self.tree).map_err(|error| Failed {
-            missing_key: match &error {
-                ExecutionError::NoSuchKey(key) => Some(key.to_string()),
-                _ => None,
-            },
-            ..self.failed(&error.to_string())
-        })?;
-        value.json().map_err(|_| self.failed("its value cannot be written as JSON"))
+        values::to_json(&*self.evaluate(scope)?).map_err(|cause| self.failed_in(scope, &cause))
     }
 
-    pub(crate) fn is_undeclared(&self) -> bool {
-        matches!(Scope::new([]).0.resolve(&self.tree), Err(ExecutionError::UndeclaredReference(_)))
+    fn is_undeclared(&self) -> bool {
+        matches!(Scope::new([]).context.resolve(&self.program), Err(ExecutionError::UndeclaredReference(_)))
     }
 
     pub fn boolean(&self, scope: &Scope) -> Result<bool, Failed> {
-        self.json(scope)?.as_bool().ok_or_else(|| self.failed("its value is not true or false"))
+        match self.json(scope)? {
+            Json::Bool(value) => Ok(value),
+            _ => Err(self.failed_in(scope, "its value is not true or false")),
+        }
     }
 
     pub fn text(&self, scope: &Scope) -> Result<String, Failed> {
         match self.json(scope)? {
-            Json::Null => Err(self.failed("it has no value")),
+            Json::Null => Err(self.failed_in(scope, "it has no value")),
             value => {
-                scalar_text(&value).ok_or_else(|| self.failed("its value is not a string, number or boolean"))
+                value.scalar_text().ok_or_else(|| self.failed("its value is not a string, number or boolean"))
             }
+        }
+    }
+
+    /// As [`Self::text`], but one of CEL's durations gets its unit.
+    pub(crate) fn time_text(&self, scope: &Scope) -> Result<String, Failed> {
+        match self.evaluate(scope)?.downcast_ref::<CelDuration>() {
+            Some(duration) => Ok(format!("{}ms", duration.inner().num_milliseconds().max(0))),
+            None => self.text(scope),
+        }
+    }
+
+    /// Starts with the likely cause, if the expression reads a step that has no whole output.
+    pub(crate) fn failed_in(&self, scope: &Scope, cause: &str) -> Failed {
+        let Failed { message, .. } = self.failed(cause);
+        match scope.lacking.iter().find(|(step, _)| self.may_read_step(step)) {
+            Some((_, reason)) => format!("{reason}, and {message}").into(),
+            None => message.into(),
         }
     }
 
@@ -190,7 +220,7 @@ impl Expression {
     }
 }
 
-pub(crate) fn children(tree: &IdedExpr) -> Vec<&IdedExpr> {
+fn children(tree: &IdedExpr) -> Vec<&IdedExpr> {
     let entries = match &tree.expr {
         Expr::Select(select) => return vec![&select.operand],
         Expr::Call(call) => return call.target.as_deref().into_iter().chain(&call.args).collect(),
@@ -212,52 +242,5 @@ fn is_within_depth(tree: &IdedExpr, depth: u16) -> bool {
     depth > 0 && children(tree).into_iter().all(|child| is_within_depth(child, depth - 1))
 }
 
-pub(crate) fn scalar_text(value: &Json) -> Option<String> {
-    match value {
-        Json::String(text) => Some(text.clone()),
-        Json::Bool(_) | Json::Number(_) => Some(value.to_string()),
-        Json::Null | Json::Array(_) | Json::Object(_) => None,
-    }
-}
-
 #[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    fn scope() -> Scope {
-        Scope::new([("input", json!({"cents": 250, "note": "${KEY}"}))])
-    }
-
-    #[test]
-    fn json_integers_are_int() {
-        let expression = Expression::parse("input.cents + 1").unwrap();
-        assert_eq!(expression.json(&scope()).unwrap(), json!(251));
-    }
-
-    #[test]
-    fn only_the_expressions_own_text_names_variables() {
-        let expression = Expression::parse_with_variables("['k=${KEY}', input.note]").unwrap();
-        let text = expression.unresolved(&expression.json(&scope()).unwrap().to_string());
-        assert_eq!(text.fill(|_| Ok("hidden".into())).unwrap(), r#"["k=hidden","${KEY}"]"#);
-    }
-
-    #[test]
-    fn a_failure_names_the_expression_and_the_key() {
-        for source in ["input.euros", "input['euros']"] {
-            let failed = Expression::parse(source).unwrap().json(&scope()).unwrap_err();
-            assert_eq!(failed.missing_key.as_deref(), Some("euros"));
-            assert!(failed.message.contains(source));
-        }
-    }
-
-    #[test]
-    fn deep_nesting_is_refused() {
-        let source = format!("{}1{}", "[".repeat(1000), "]".repeat(1000));
-        assert!(Expression::parse(&source).is_err());
-        let sum = |terms| Expression::parse(&vec!["1"; terms].join("+"));
-        assert!(sum(2000).is_err());
-        assert_eq!(sum(32).unwrap().json(&scope()).unwrap(), json!(32));
-    }
-}
+mod tests;

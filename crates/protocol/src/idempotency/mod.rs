@@ -2,18 +2,22 @@
 //!
 //! Scopes, fingerprints and the JSON of headers are stored, so their forms must not change.
 
+mod caller;
+mod identity;
+
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use bytes::Bytes;
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode, Uri, header, response};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode, header, response};
 use sha2::{Digest, Sha256};
 
+pub use self::identity::Identity;
 use crate::Problem;
 
 const KEY_CHARS: usize = 255;
 pub const DEFAULT_REQUEST_BYTES: usize = 1 << 20;
 pub const STORED_BYTES: usize = 1 << 20;
 /// Statuses which say that the request did not run.
-pub const DEFAULT_RELEASE_ON: [u16; 6] = [401, 403, 408, 425, 429, 503];
+pub const DEFAULT_RELEASE_ON: [u16; 5] = [401, 403, 408, 425, 429];
 
 #[derive(Debug, Clone)]
 pub struct Rules {
@@ -44,13 +48,6 @@ impl Rules {
             (Some(_), Some(_)) => Err(Problem::bad_request("there is more than one Idempotency-Key")),
         }
     }
-
-    /// Stands for the caller. A request without the scope's header falls back on `Authorization`.
-    pub fn scope(&self, headers: &HeaderMap) -> String {
-        let name = self.scope_header.as_ref().filter(|name| headers.contains_key(*name));
-        let name = name.unwrap_or(&header::AUTHORIZATION);
-        hash([name.as_ref()].into_iter().chain(headers.get_all(name).iter().map(HeaderValue::as_bytes)))
-    }
 }
 
 /// A structured field's string, or the same text with no quotes.
@@ -80,15 +77,6 @@ fn unescape(quoted: &[u8]) -> Option<String> {
         }));
     }
     Some(text)
-}
-
-pub fn fingerprint(method: &Method, uri: &Uri, body: &[u8]) -> String {
-    hash([
-        method.as_str().as_bytes(),
-        uri.path().as_bytes(),
-        uri.query().unwrap_or_default().as_bytes(),
-        body,
-    ])
 }
 
 fn hash<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> String {
@@ -129,13 +117,19 @@ impl Stored {
         Self { status: head.status.as_u16(), headers: Some(serde_json::json!(pairs).to_string()), body }
     }
 
+    fn header_pairs(&self) -> Vec<(String, String)> {
+        self.headers.as_ref().and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
+    }
+
+    fn sets_a_cookie(&self) -> bool {
+        self.header_pairs().iter().any(|(name, _)| name == header::SET_COOKIE.as_str())
+    }
+
     fn replay(self) -> Response<Bytes> {
-        let mut response = Response::new(self.body);
+        let (pairs, mut response) = (self.header_pairs(), Response::new(self.body));
         *response.status_mut() =
             StatusCode::from_u16(self.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
-        let pairs: Option<Vec<(String, String)>> =
-            self.headers.and_then(|json| serde_json::from_str(&json).ok());
-        for (name, value) in pairs.unwrap_or_default() {
+        for (name, value) in pairs {
             let value: Vec<_> = value.chars().map(|character| character as u8).collect();
             if let (Ok(name), Ok(value)) = (HeaderName::try_from(name), HeaderValue::try_from(value)) {
                 response.headers_mut().append(name, value);
@@ -154,6 +148,8 @@ pub enum Earlier {
     Unknown,
     /// It was another request.
     Different,
+    /// It had other credentials, which may be this caller's earlier ones.
+    MaybeAnotherCaller,
 }
 
 impl Earlier {
@@ -169,6 +165,12 @@ impl Earlier {
             Self::Unknown => conflict(
                 "the outcome of the first request with this Idempotency-Key is unknown, so it is not run again \
                  until an operator releases the key",
+            ),
+            // Not 422, which a saga would take for proof that nothing ran.
+            Self::MaybeAnotherCaller => conflict(
+                "this Idempotency-Key was used with other credentials, cookies or headers, so this may be a retry or \
+                 another caller, and it was not run. Repeat the first request's headers, or use a new key for a new \
+                 request. To follow a caller whose credentials change, the server must set `scope_header`",
             ),
             Self::Different => Problem::new(
                 StatusCode::UNPROCESSABLE_ENTITY,
@@ -196,14 +198,6 @@ mod tests {
         {
             assert!(parse_key(malformed.as_bytes()).is_err(), "{malformed}");
         }
-    }
-
-    #[test]
-    fn the_stored_fingerprint_is_the_sha_256_of_framed_parts() {
-        assert_eq!(
-            fingerprint(&Method::POST, &Uri::from_static("/a?b"), b"c"),
-            "1tw3nhffKi-qPVvJqFVBtT5BFMdm5zVYwmOkzOmr2XA"
-        );
     }
 
     #[test]

@@ -5,7 +5,7 @@ use cel::{
     common::ast::{Expr, LiteralValue},
 };
 
-use crate::expression::{Expression, children};
+use super::{Expression, children};
 
 /// A name that an expression may use.
 #[derive(Clone, Copy)]
@@ -26,12 +26,39 @@ impl Expression {
         if self.source().split("{{").skip(1).any(is_template) {
             return Err("this is an expression already, so it takes no `{{ }}`: write `input.id`, not `'{{ input.id }}'`".into());
         }
-        walk(self.tree(), &mut known.to_vec())
+        walk(&self.tree, &mut known.to_vec())
+    }
+
+    pub(super) fn may_read_step(&self, step: &str) -> bool {
+        may_read_step(&self.tree, step)
+    }
+}
+
+fn may_read_step(tree: &IdedExpr, step: &str) -> bool {
+    let is_steps = |owner: &IdedExpr| matches!(&owner.expr, Expr::Ident(name) if name == "steps");
+    match field_of(tree) {
+        Some((owner, field)) if is_steps(owner) => field == step,
+        _ => is_steps(tree) || children(tree).into_iter().any(|child| may_read_step(child, step)),
+    }
+}
+
+/// The two parts of `owner.field` or `owner['field']`.
+fn field_of(tree: &IdedExpr) -> Option<(&IdedExpr, &str)> {
+    match &tree.expr {
+        Expr::Select(select) => Some((&select.operand, &select.field)),
+        Expr::Call(call) if call.func_name == "_[_]" => match call.args.as_slice() {
+            [owner, IdedExpr { expr: Expr::Literal(LiteralValue::String(field)), .. }] => {
+                Some((owner, field.inner()))
+            }
+            _ => None,
+        },
+        _ => None,
     }
 }
 
 fn walk<'a>(tree: &'a IdedExpr, known: &mut Vec<Known<'a>>) -> Result<(), String> {
     let mut rest = children(tree);
+    field_of(tree).map_or(Ok(()), |(owner, field)| check_field(owner, field, known))?;
     match &tree.expr {
         Expr::Ident(name)
             if known.iter().all(|known| known.name != name) && !TYPES.contains(&name.as_str()) =>
@@ -41,13 +68,7 @@ fn walk<'a>(tree: &'a IdedExpr, known: &mut Vec<Known<'a>>) -> Result<(), String
                 "an expression names `{name}`, but here it can use only: {names}. Text, a map's keys included, needs quotes"
             ));
         }
-        Expr::Select(select) => check_field(&select.operand, &select.field, known)?,
         Expr::Call(call) => match (call.target.as_deref(), call.args.as_slice()) {
-            (None, [map, IdedExpr { expr: Expr::Literal(LiteralValue::String(field)), .. }])
-                if call.func_name == "_[_]" =>
-            {
-                check_field(map, field.inner(), known)?;
-            }
             // Operators have names such as `_+_`.
             _ if !call.func_name.starts_with(char::is_alphabetic) => {}
             (Some(IdedExpr { expr: Expr::Ident(name), .. }), arguments) if name == "optional" => {

@@ -1,0 +1,56 @@
+//! What a saga that has not ended will do.
+
+use std::sync::Arc;
+
+use estorno_core::{
+    config::Basics,
+    saga::{Definition, Saga, UpcomingCall},
+};
+use estorno_engine::{files::Files, orchestrator::StartError};
+use estorno_store::{Store, StoredSaga};
+use jiff::Timestamp;
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use crate::failure::{Failure, Outcome};
+
+#[derive(Default, Serialize, ToSchema)]
+pub struct Outlook {
+    /// At most ten, with secrets hidden.
+    pub next_calls: Vec<UpcomingCall>,
+    /// Its file has changed since it began, and `upgrade` would move it to the new one.
+    pub has_newer_file: bool,
+}
+
+impl Outlook {
+    pub async fn of(stored: &StoredSaga, store: &Store, basics: &Basics) -> Outcome<Self> {
+        if stored.progress.state.has_ended() || stored.definition.is_empty() {
+            return Ok(Self::default());
+        }
+        let definition = Arc::new(store.definition(&stored.definition).await?);
+        let saga = Saga { run: stored.run.clone(), definition, progress: stored.progress.clone() };
+        // `status` reports a file that is invalid.
+        let present = present_definition(basics, &stored.run.name, async || {
+            Ok(store.published_definition(&stored.run.name).await?)
+        })
+        .await;
+        Ok(Self {
+            next_calls: saga.upcoming_calls(Timestamp::now()),
+            has_newer_file: present.is_ok_and(|present| present.hash != stored.definition),
+        })
+    }
+}
+
+/// From its file, or else from `published`, which has those that a process defines in Rust.
+pub async fn present_definition(
+    basics: &Basics,
+    name: &str,
+    published: impl AsyncFnOnce() -> Outcome<Option<Definition>>,
+) -> Outcome<Definition> {
+    let mut files = Files::read(&basics.sagas)?.sagas(None);
+    if let Some(at) = files.iter().position(|(known, _)| known == name) {
+        return Ok(files.swap_remove(at).1?);
+    }
+    let unknown = || StartError::unknown_name(name, files.iter().map(|(known, _)| known.as_str()));
+    published().await?.ok_or_else(|| Failure::usage(unknown().to_string()))
+}

@@ -1,0 +1,242 @@
+-- Format 2. It is one statement, so it applies whole or not at all. It reads and rewrites no table, and never
+-- locks the outbox.
+DO $migration$
+DECLARE
+    usual_lock_timeout text := current_setting('lock_timeout');
+    give_up_at timestamptz := clock_timestamp() + interval '1 minute';
+BEGIN
+
+-- While a lock is awaited, every later statement on that table waits too. So wait briefly, let go, and try again.
+PERFORM set_config('lock_timeout', '100ms', true);
+LOOP
+    BEGIN
+        LOCK TABLE estorno.nodes, estorno.leases, estorno.routes, estorno.capture, estorno.strays, estorno.steps;
+        LOCK TABLE estorno.inbox, estorno.idempotency IN SHARE ROW EXCLUSIVE MODE;
+        EXIT;
+    EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
+        IF clock_timestamp() > give_up_at THEN
+            RAISE lock_not_available USING MESSAGE = 'nothing was upgraded, because other transactions kept '
+                || 'Estorno''s tables in use for a minute. Run this again once a backup or a long transaction has ended';
+        END IF;
+        PERFORM pg_sleep(0.2 + random() * 0.3);
+    END;
+END LOOP;
+
+-- A node of format 1 loses its leases now, and cannot join again. So it commits nothing until it notices and stops.
+DELETE FROM estorno.leases;
+DELETE FROM estorno.nodes;
+ALTER TABLE estorno.nodes ADD COLUMN format bigint NOT NULL;
+
+CREATE FUNCTION estorno.refuse_older_proxy() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE 'the tables are at version 2, newer than this proxy: upgrade Estorno';
+END $$;
+-- Its proxy needs no lease, and would not find the keys that a newer one has stored.
+CREATE TRIGGER claim_names_its_caller BEFORE INSERT ON estorno.idempotency
+    FOR EACH ROW WHEN (NEW.claim IS NOT NULL AND strpos(NEW.fingerprint, '.') = 0)
+    EXECUTE FUNCTION estorno.refuse_older_proxy();
+
+-- The inbox.
+
+-- Picks out the statement that guards a handler, as opposed to a backfill or a restore.
+CREATE FUNCTION estorno.is_inbox_guard(processed_at timestamptz) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    IF processed_at = now() AND current_query() ~* 'inbox.*on\s+conflict' THEN
+        -- The application may have made all constraints immediate.
+        SET CONSTRAINTS estorno.inbox_is_in_a_transaction DEFERRED;
+        RETURN true;
+    END IF;
+    RETURN false;
+END $$;
+
+-- It runs at commit. If the client asked for that commit, the current statement says so. If not, the insert may
+-- still share its one statement with the effect, which then holds a lock on another table.
+CREATE FUNCTION estorno.check_inbox_transaction() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    IF current_query() ~* '(^|;|\*/|\n)\s*(commit|end|prepare\s+transaction|set\s+constraints)\M'
+        OR current_setting('estorno.effect_seen_in', true) = pg_current_xact_id()::text
+    THEN
+        RETURN NULL;
+    END IF;
+    IF NOT EXISTS (
+        SELECT FROM pg_locks l JOIN pg_class c ON c.oid = l.relation
+        WHERE l.pid = pg_backend_pid() AND l.mode = 'RowExclusiveLock' AND c.relkind IN ('r', 'p', 'f') AND c.oid <> TG_RELID
+    ) THEN
+        RAISE no_active_sql_transaction USING MESSAGE = 'the insert into estorno.inbox would commit without its effect: '
+            || 'turn autocommit off, and put the insert and the effect between one BEGIN and COMMIT';
+    END IF;
+    PERFORM set_config('estorno.effect_seen_in', pg_current_xact_id()::text, true);
+    RETURN NULL;
+END $$;
+CREATE CONSTRAINT TRIGGER inbox_is_in_a_transaction AFTER INSERT ON estorno.inbox DEFERRABLE INITIALLY DEFERRED
+    FOR EACH ROW WHEN (estorno.is_inbox_guard(NEW.processed_at)) EXECUTE FUNCTION estorno.check_inbox_transaction();
+
+-- The step guard.
+
+-- The phase that was told to run, until step_finish. In format 1, a row with neither status means a begun action.
+ALTER TABLE estorno.steps ADD COLUMN begun text;
+
+CREATE FUNCTION estorno.check_step_finished() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    IF EXISTS (SELECT FROM estorno.steps WHERE step_id = NEW.step_id AND begun IS NOT NULL) THEN
+        RAISE object_not_in_prerequisite_state USING MESSAGE = 'step_begin said run, and its transaction ended without '
+            || 'step_finish: turn autocommit off, and call step_finish before COMMIT or else roll back';
+    END IF;
+    RETURN NULL;
+END $$;
+CREATE CONSTRAINT TRIGGER step_is_finished AFTER INSERT OR UPDATE OF begun ON estorno.steps DEFERRABLE INITIALLY DEFERRED
+    FOR EACH ROW WHEN (NEW.begun IS NOT NULL) EXECUTE FUNCTION estorno.check_step_finished();
+
+CREATE OR REPLACE FUNCTION estorno.step_begin(step_id text, phase text, OUT verdict text, OUT status integer, OUT body text)
+LANGUAGE plpgsql AS $$
+DECLARE
+    step estorno.steps;
+BEGIN
+    IF coalesce(step_id, '') = '' OR phase IS NULL OR phase NOT IN ('action', 'compensate') THEN
+        RAISE invalid_parameter_value
+            USING MESSAGE = 'step_begin takes the Saga-Step-Id header and the phase, action or compensate';
+    END IF;
+    SET CONSTRAINTS estorno.step_is_finished DEFERRED;
+    INSERT INTO estorno.steps (step_id, begun) VALUES (step_begin.step_id, nullif(phase, 'compensate')) ON CONFLICT DO NOTHING;
+    IF NOT FOUND THEN
+        -- An update and not only a lock, so that a stricter isolation level sees the conflict.
+        UPDATE estorno.steps s SET action_status = s.action_status WHERE s.step_id = step_begin.step_id RETURNING s.* INTO step;
+        IF step.begun IS NOT NULL OR coalesce(step.action_status, step.compensate_status) IS NULL THEN
+            RAISE object_not_in_prerequisite_state USING MESSAGE = format(
+                'an earlier step_begin of this step''s %s had no step_finish, so its effect is unknown: find out, and '
+                || 'call step_finish for it. Both calls belong in one transaction, with autocommit off',
+                coalesce(step.begun, 'action'));
+        END IF;
+    END IF;
+    IF phase = 'action' AND step.compensate_status IS NOT NULL THEN
+        SELECT 'skip', 422, '{"error":"this step was already compensated"}' INTO verdict, status, body;
+    ELSIF phase = 'action' AND step.action_status IS NOT NULL THEN
+        SELECT 'replay', step.action_status, step.action_body INTO verdict, status, body;
+    ELSIF phase = 'action' THEN
+        verdict := 'run';
+    ELSIF coalesce(step.action_status, 0) NOT BETWEEN 200 AND 299 THEN
+        UPDATE estorno.steps s SET compensate_status = 200 WHERE s.step_id = step_begin.step_id;
+        SELECT 'skip', 200, '{}' INTO verdict, status, body;
+    ELSIF step.compensate_status IS NOT NULL THEN
+        SELECT 'replay', step.compensate_status, step.compensate_body INTO verdict, status, body;
+    ELSE
+        UPDATE estorno.steps s SET begun = phase WHERE s.step_id = step_begin.step_id;
+        verdict := 'run';
+    END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION estorno.step_finish(step_id text, phase text, status integer, body text) RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
+    -- A stored answer is replayed for ever, so one that asks for a retry would never let the step end.
+    IF (status BETWEEN 200 AND 299 OR (phase = 'action' AND status BETWEEN 400 AND 499)) IS NOT TRUE THEN
+        RAISE invalid_parameter_value
+            USING MESSAGE = 'step_finish stores a 2xx, or a 4xx that refuses an action; roll back for anything else';
+    END IF;
+    IF phase = 'action' THEN
+        UPDATE estorno.steps s SET action_status = status, action_body = body, begun = NULL
+        WHERE s.step_id = step_finish.step_id AND s.action_status IS NULL AND s.compensate_status IS NULL;
+    ELSIF phase = 'compensate' THEN
+        UPDATE estorno.steps s SET compensate_status = status, compensate_body = body, begun = NULL
+        WHERE s.step_id = step_finish.step_id AND s.begun = phase;
+    END IF;
+    IF NOT FOUND THEN
+        RAISE object_not_in_prerequisite_state
+            USING MESSAGE = 'step_finish must follow a step_begin that said run, in the same transaction';
+    END IF;
+    RETURN true;
+END $$;
+
+-- Idempotency keys. Only the proxy, whose rows have a claim, commits a key before its request has ended.
+
+CREATE FUNCTION estorno.check_key_finished() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    -- coalesce keeps the plan on the primary key: the index of open keys fills with dead entries.
+    IF EXISTS (SELECT FROM estorno.idempotency WHERE key = NEW.key AND scope = NEW.scope AND coalesce(status, 0) = 0) THEN
+        RAISE object_not_in_prerequisite_state USING MESSAGE = 'idempotency_begin said run, and its transaction ended without '
+            || 'idempotency_finish: turn autocommit off, and call idempotency_finish before COMMIT or else roll back';
+    END IF;
+    RETURN NULL;
+END $$;
+CREATE CONSTRAINT TRIGGER key_is_finished AFTER INSERT ON estorno.idempotency DEFERRABLE INITIALLY DEFERRED
+    FOR EACH ROW WHEN (NEW.status IS NULL AND NEW.claim IS NULL AND NEW.created_at = now())
+    EXECUTE FUNCTION estorno.check_key_finished();
+
+CREATE OR REPLACE FUNCTION estorno.idempotency_begin(
+    scope text, key text, fingerprint text, OUT verdict text, OUT status integer, OUT body text
+) LANGUAGE plpgsql AS $$
+DECLARE
+    earlier estorno.idempotency;
+BEGIN
+    IF (length(key) BETWEEN 1 AND 255 AND length(scope) <= 255) IS NOT TRUE THEN
+        RAISE invalid_parameter_value
+            USING MESSAGE = 'idempotency_begin takes a scope of up to 255 characters, and a key of 1 to 255';
+    END IF;
+    LOOP
+        SELECT * INTO earlier FROM estorno.idempotency i
+        WHERE i.key = idempotency_begin.key AND i.scope = idempotency_begin.scope;
+        EXIT WHEN FOUND;
+        -- The first request's row is not visible yet, and inserting would wait for it.
+        IF NOT pg_try_advisory_xact_lock(hashtextextended(key, hashtextextended(scope, 0))) THEN
+            verdict := 'busy';
+            RETURN;
+        END IF;
+        SET CONSTRAINTS estorno.key_is_finished DEFERRED;
+        INSERT INTO estorno.idempotency (key, scope, fingerprint) VALUES (key, scope, fingerprint)
+            ON CONFLICT DO NOTHING;
+        IF FOUND THEN
+            verdict := 'run';
+            RETURN;
+        END IF;
+    END LOOP;
+    IF earlier.status IS NULL AND earlier.claim IS NULL THEN
+        RAISE object_not_in_prerequisite_state USING MESSAGE = 'an earlier idempotency_begin of this key had no '
+            || 'idempotency_finish, so its effect is unknown: see `estorno idempotency show`. Both calls belong in one '
+            || 'transaction, with autocommit off';
+    ELSIF earlier.fingerprint IS DISTINCT FROM fingerprint THEN
+        verdict := 'mismatch';
+    ELSIF earlier.status IS NULL THEN
+        verdict := 'busy';
+    ELSE
+        SELECT 'replay', earlier.status, earlier.body INTO verdict, status, body;
+    END IF;
+END $$;
+
+-- Signals.
+
+-- It runs with its owner's rights, so that an application needs none on the tables of sagas.
+CREATE FUNCTION estorno.saga_signal(name text, id text, signal text, body text DEFAULT '{}') RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+#variable_conflict use_variable
+BEGIN
+    body := coalesce(body, '{}');
+    IF (octet_length(signal) BETWEEN 1 AND 64 AND octet_length(body) <= 1048576 AND body::json IS NOT NULL) IS NOT TRUE THEN
+        RAISE invalid_parameter_value
+            USING MESSAGE = 'saga_signal takes a saga''s name and id, a signal''s name, and JSON of up to 1 MiB';
+    END IF;
+    INSERT INTO estorno.mail (name, id, body)
+    SELECT s.name, s.id, format(
+        '{"id":"%s","sent_at":"%s","content":{"signal":{"name":%s,"body":%s}}}', gen_random_uuid(),
+        to_char(clock_timestamp() AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"Z"'), to_json(signal), body)
+    FROM estorno.sagas s WHERE s.name = name AND s.id = id;
+    IF NOT FOUND THEN
+        RAISE foreign_key_violation USING MESSAGE = 'there is no saga with this name and id: start it before saga_signal';
+    END IF;
+    RETURN true;
+END $$;
+REVOKE ALL ON FUNCTION estorno.saga_signal FROM PUBLIC;
+
+ALTER TABLE estorno.routes
+    -- On a route that sends signals: the saga, the signal and the expression for the saga's id, as JSON.
+    ADD COLUMN signal text,
+    -- On such a route from a broker: it has taken all that was sent before this.
+    ADD COLUMN caught_up_at timestamptz;
+-- Every source's rows from before caught_up_at were in the outbox by copied_at. Kept up only while a route sends signals.
+ALTER TABLE estorno.capture ADD COLUMN caught_up_at timestamptz, ADD COLUMN copied_at timestamptz;
+-- For a signal that its saga could not use.
+ALTER TABLE estorno.strays ADD COLUMN saga_name text, ADD COLUMN saga_id text, ADD COLUMN signal text, ADD COLUMN reason text;
+
+INSERT INTO estorno.migrations (version) VALUES (2);
+PERFORM set_config('lock_timeout', usual_lock_timeout, true);
+
+END $migration$;
