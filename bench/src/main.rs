@@ -10,15 +10,17 @@ mod process;
 mod relay;
 mod sagas;
 mod site;
+mod upgrade;
 mod writer;
 
 use futures_util::future::LocalBoxFuture;
 
 type Part = (&'static str, fn() -> LocalBoxFuture<'static, ()>);
 
-const PARTS: [Part; 17] = [
+const PARTS: [Part; 19] = [
     ("sagas", || Box::pin(sagas::against_peers())),
     ("sagas-alone", || Box::pin(sagas::alone())),
+    ("sagas-released", || Box::pin(sagas::against_the_release())),
     ("saga-history", || Box::pin(sagas::history())),
     ("saga-nodes", || Box::pin(sagas::nodes())),
     ("drain", || Box::pin(relay::drain())),
@@ -29,6 +31,7 @@ const PARTS: [Part; 17] = [
     ("open-transaction", || Box::pin(relay::open_transaction())),
     ("idle", || Box::pin(idle::cost())),
     ("guards", || Box::pin(guards::cost())),
+    ("upgrade", || Box::pin(upgrade::pause())),
     ("steady", || Box::pin(relay::steady())),
     ("capture", || Box::pin(process::script("capture"))),
     ("outage", || Box::pin(process::script("outage"))),

@@ -15,6 +15,12 @@ pub enum Store {
     SQLite,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Build {
+    Present,
+    Released,
+}
+
 fn server() -> String {
     std::env::var("ESTORNO_TEST_POSTGRES").expect("bench/run names a Postgres")
 }
@@ -24,6 +30,7 @@ pub struct Site {
     pub url: String,
     pub name: String,
     store: Store,
+    pub build: Build,
     folder: TempDir,
 }
 
@@ -37,7 +44,7 @@ impl Site {
                 format!("{}/{name}", server().rsplit_once('/').unwrap().0)
             }
         };
-        Self { url, name, store, folder }
+        Self { url, name, store, build: Build::Present, folder }
     }
 
     pub fn new(store: Store, config: &str) -> Self {
@@ -49,15 +56,26 @@ impl Site {
         let (url, sagas) = (&self.url, in_project("bench/sagas"));
         let config = format!("database = '{url}'\nlisten = '${{LISTEN}}'\nsagas = {sagas:?}\n{config}");
         fs::write(self.folder.path().join("estorno.toml"), config).unwrap();
-        let migrated = Command::new("sh").args(["-c", &self.command("migrate", 0)]).output().unwrap();
-        assert!(migrated.status.success(), "{migrated:?}");
+        self.migrate();
         self
     }
 
+    pub fn of_build(store: Store, build: Build) -> Self {
+        let mut site = Self::empty(store);
+        site.build = build;
+        site.with_estorno("")
+    }
+
+    pub fn migrate(&self) {
+        let migrated = Command::new("sh").args(["-c", &self.command("migrate", 0)]).output().unwrap();
+        assert!(migrated.status.success(), "{migrated:?}");
+    }
+
     fn command(&self, command: &str, node: usize) -> String {
+        let binary = if self.build == Build::Present { "ESTORNO" } else { "ESTORNO_RELEASED" };
         let (port, config) = (FIRST_PORT + node, self.folder.path().join("estorno.toml"));
         format!(
-            "LISTEN=127.0.0.1:{port} SHOP={} exec \"$ESTORNO\" {command} -c {config:?}",
+            "LISTEN=127.0.0.1:{port} SHOP={} exec \"${binary}\" {command} -c {config:?}",
             crate::sagas::SHOP
         )
     }
@@ -75,7 +93,7 @@ impl Site {
         AnyConnection::connect(&self.url).await.unwrap()
     }
 
-    fn in_dialect(&self, sql: &str) -> AssertSqlSafe<String> {
+    pub fn in_dialect(&self, sql: &str) -> AssertSqlSafe<String> {
         AssertSqlSafe(
             sql.replace("estorno.", if self.store == Store::SQLite { "estorno_" } else { "estorno." }),
         )

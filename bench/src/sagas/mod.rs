@@ -13,7 +13,7 @@ use crate::{
     figures::{Latency, in_turns},
     http::send,
     process::Process,
-    site::{Site, Store},
+    site::{Build, Site, Store},
 };
 
 pub const SHOP: &str = "http://127.0.0.1:8080";
@@ -66,6 +66,21 @@ pub async fn against_peers() {
 
 pub async fn alone() {
     compare(&[one_node(Store::Postgres)], &[one_node(Store::SQLite)], System::name).await;
+}
+
+/// Each build has its own database, and they take turns.
+pub async fn against_the_release() {
+    let _shop = Shop::start().await;
+    println!("| Store | In flight | Released, sagas/s | Present, sagas/s | Ratio |");
+    for (store, in_flight) in STORES.into_iter().flat_map(|store| [(store, IN_FLIGHT), (store, 1)]) {
+        let sites = [Build::Released, Build::Present].map(|build| Site::of_build(store, build));
+        let [released, present] = in_turns(7, async |case| {
+            let _node = sites[case].start(0).await;
+            measure(one_node(store), in_flight, 4).await.0
+        })
+        .await;
+        println!("| {store:?} | {in_flight} | {released:.0} | {present:.0} | {:.2} |", present / released);
+    }
 }
 
 pub async fn nodes() {
