@@ -79,7 +79,7 @@ pub(crate) fn rivals(columns: &str, [key, rival_scope, format_1_scopes]: [&str; 
     format!(
         "SELECT {columns} FROM estorno.idempotency i WHERE i.key = {key} AND i.scope = {rival_scope}
          UNION ALL SELECT {columns} FROM estorno.idempotency i WHERE {format_1_scopes} IS NOT NULL AND i.key = {key}
-             AND i.scope LIKE {format_1_scopes} AND i.fingerprint NOT LIKE '%.%'"
+             AND i.scope LIKE {format_1_scopes} AND i.fingerprint NOT LIKE '%._%'"
     )
 }
 

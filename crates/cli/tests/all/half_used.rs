@@ -62,6 +62,8 @@ async fn the_inbox_refuses_autocommit_and_takes_every_kind_of_transaction() {
     assert_has(app.try_rows(&insert("'month-end commit'")).await.unwrap_err(), "turn autocommit off");
     let bound = client.execute(&insert("$1"), &[&"1"]).await.unwrap_err();
     assert_has(bound.as_db_error().unwrap().message(), "turn autocommit off");
+    app.run(&format!("PREPARE claim (text) AS {}", insert("$1"))).await;
+    assert_has(app.try_rows("EXECUTE claim('1')").await.unwrap_err(), "turn autocommit off");
 
     app.run(&format!("BEGIN; {}; COMMIT", insert("'one message'"))).await;
     app.run(&format!(

@@ -29,6 +29,8 @@ pub(super) const PREFIX: &str = "@";
 pub(super) const LITERAL: &str = "@literal";
 /// Makes an index of a number.
 pub(super) const INDEX: &str = "@index";
+/// A division that keeps its remainder, even of two whole numbers.
+pub(super) const FRACTION: &str = "@fraction";
 
 type Arguments<'b, 'v> = Vec<CowVal<'b, 'v>>;
 type Computed<'b, 'v> = Result<CowVal<'b, 'v>, ExecutionError>;
@@ -60,8 +62,13 @@ pub(super) fn replacement(function: &str, arguments: usize) -> Option<String> {
 }
 
 pub(super) fn declare(env: &mut Env) {
-    let added: [(&str, usize, Function); 4] =
-        [(LITERAL, 1, literal), (INDEX, 1, index), ("round", 1, round), ("round", 2, round)];
+    let added: [(&str, usize, Function); 5] = [
+        (LITERAL, 1, literal),
+        (INDEX, 1, index),
+        (FRACTION, 2, fraction),
+        ("round", 1, round),
+        ("round", 2, round),
+    ];
     let replacements =
         REPLACEMENTS.map(|(name, count, function)| (format!("{PREFIX}{name}"), count, function));
     let added = added.map(|(name, count, function)| (name.to_owned(), count, function));
@@ -150,6 +157,11 @@ fn calculate<'b, 'v>(operator: Operator, pair: Arguments<'b, 'v>) -> Computed<'b
             _ => Err(mismatch(operator.verb(), &pair)),
         },
     }
+}
+
+fn fraction<'b, 'v>(pair: Arguments<'b, 'v>) -> Computed<'b, 'v> {
+    let (left, right) = numbers(&*pair[0], &*pair[1]).ok_or_else(|| mismatch("divide", &pair))?;
+    number(left.value().and_then(|left| Operator::Divide.exactly(&Number::Decimal(left), &right)))
 }
 
 /// `None` unless one is a [`Number`] and the other any number. CEL compares its own integers exactly.

@@ -91,6 +91,9 @@ impl StandIns {
 
 /// Sends each operator that can meet a number to [`arithmetic`].
 pub(super) fn make_exact(tree: &mut IdedExpr) {
+    if matches!(&tree.expr, Expr::Call(call) if call.func_name == "round") {
+        keep_remainders(tree);
+    }
     children_mut(tree).into_iter().for_each(make_exact);
     let Expr::Call(call @ CallExpr { target: None, .. }) = &mut tree.expr else { return };
     match &mut call.args[..] {
@@ -105,6 +108,18 @@ pub(super) fn make_exact(tree: &mut IdedExpr) {
             }
         }
     }
+}
+
+/// What is rounded must not depend on whether an amount was written as `19` or as `19.00`.
+fn keep_remainders(tree: &mut IdedExpr) {
+    match &mut tree.expr {
+        Expr::Call(call) if call.func_name == operators::DIVIDE => {
+            call.func_name = arithmetic::FRACTION.to_owned()
+        }
+        Expr::Call(call) if call.func_name == operators::INDEX => return,
+        _ => {}
+    }
+    children_mut(tree).into_iter().for_each(keep_remainders);
 }
 
 fn pass_through(function: &str, tree: &mut IdedExpr) {

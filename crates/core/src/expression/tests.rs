@@ -32,6 +32,7 @@ fn arithmetic_is_exact_and_mixes_whole_and_decimal_numbers() {
         ("[-input, -19.90, - -input, .5, 1E+2]", "19.90", "[-19.90,-19.90,19.90,0.5,1E+2]"),
         ("-9223372036854775808 == input", "-9223372036854775808", "true"),
         ("[round(input / 3, 2), round(input), round(-input, 0), round(1, 2)]", "2.5", "[0.83,3,-3,1.00]"),
+        ("[round(input * 15 / 100, 2), round([4, 5][input / 10]), input / 10]", "19", "[2.85,5,1]"),
         ("[round(input, 2), round(-0.001, 2)]", "1.005", "[1.01,0.00]"),
         ("[int(input), int(-input), uint(input), string(input)]", "19.90", r#"[19,-19,19,"19.90"]"#),
         ("[double(input), double(input) / 2, int(input), double('+05.50')]", r#""7""#, "[7,3.5,7,5.5]"),

@@ -94,6 +94,13 @@ impl Saga {
         format!("{}-{}", self.step_id(place), phase.as_str())
     }
 
+    pub(super) fn idempotency_key(&self, place: Place, phase: Phase) -> String {
+        match self.progress[place].made(phase).renewed_at {
+            0 => self.call_key(place, phase),
+            count => format!("{}-{count}", self.call_key(place, phase)),
+        }
+    }
+
     /// The items of a step share `scope`, which is made only if an expression needs it.
     pub(super) fn prepare(
         &self,
@@ -178,7 +185,7 @@ impl Saga {
             Body::Json(_) => (Some("application/json"), computed(escape_json)?),
             Body::Form(_) => (Some("application/x-www-form-urlencoded"), computed(escape_form)?),
         };
-        let key = self.call_key(call.place, call.phase);
+        let key = self.idempotency_key(call.place, call.phase);
         let own =
             [("idempotency-key", key.clone()), ("correlation-id", encode_header(&self.run.correlation_id))];
         let own = own.into_iter().chain(content_type.map(|value| ("content-type", value.to_owned())));

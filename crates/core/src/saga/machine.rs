@@ -11,6 +11,7 @@ use super::{
     answer::Outcome,
     call::Call,
     definition::{Definition, Work},
+    endpoint::Target,
     history::{Entry, Happening},
     outgoing::Outgoing,
     progress::{Phase, Place, Progress, Run, SagaState, StepProgress, StepState, parse_given},
@@ -285,6 +286,14 @@ impl Saga {
             return false;
         }
         let (definition, step) = (&self.definition.steps[call.place.step], &mut self.progress[call.place]);
+        if definition.refusal_is_final && call.phase == Phase::Action {
+            let has_computed_url = matches!(
+                definition.endpoint(call.phase).map(|endpoint| &endpoint.target),
+                Some(Target::Http { url, .. }) if url.expressions().next().is_some()
+            );
+            step.has_changed_in_doubt |= has_computed_url && step.doubt && !step.action.are_exact;
+            step.action.are_exact = has_computed_url;
+        }
         let attempts = step.attempts(call.phase);
         attempts.count = attempts.count.saturating_add(1);
         attempts.first_at = definition.within.and(attempts.first_at.or(Some(turn.now)));

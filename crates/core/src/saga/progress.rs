@@ -260,6 +260,15 @@ pub struct Attempts {
     /// A computed body is kept while it may be sent again, since CEL walks a map in no fixed order.
     #[serde(skip_serializing_if = "is_default")]
     pub body: Option<Unresolved>,
+    /// How many are known to have had no effect: they were not sent, or got a 4xx that says so.
+    #[serde(skip_serializing_if = "is_default")]
+    pub turned_down: u32,
+    /// The `count` at which an upgrade gave the call a new `Idempotency-Key`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub renewed_at: u32,
+    /// Format 1 did not make them, and so did not round the numbers in their URL. Kept only for `refusal_is_final`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub are_exact: bool,
 }
 
 impl Progress {

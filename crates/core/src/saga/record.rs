@@ -21,6 +21,7 @@ impl Saga {
     pub fn record(&mut self, place: Place, outcome: &Outcome, environment: &Environment, now: Timestamp) {
         let phase = self.progress[place].calling.expect("only a call in flight ends");
         let verdict = self.judge(place, phase, outcome);
+        self.progress[place].attempts(phase).turned_down += u32::from(had_no_effect(outcome, &verdict));
         let callback = self
             .endpoint(place, phase)
             .callback()
@@ -181,5 +182,16 @@ impl Saga {
         let seed = stable_hash(self.run.nonce.as_bytes());
         let delay = self.definition.steps[place.step].retry.delay(step.made(phase).count, seed, retry_after);
         step.retry_at = Some(after(now, delay));
+    }
+}
+
+fn had_no_effect(outcome: &Outcome, verdict: &Verdict) -> bool {
+    match (outcome, verdict) {
+        (_, Verdict::Done { .. }) => false,
+        // A 409 is also what a repeat gets while the first attempt runs.
+        (Outcome::Answered(answer), _) => {
+            answer.status.is_client_error() && !matches!(answer.status.as_u16(), 408 | 409)
+        }
+        (other, _) => matches!(other, Outcome::NotSent(_)),
     }
 }

@@ -100,11 +100,11 @@ impl Saga {
         gaps.map(|gap| after(now, gap.unwrap_or(Duration::from_millis(1)))).min()
     }
 
-    /// The step waits for its signal, or would if a node had run the saga.
+    /// A step that has not been reached listens too, since the saga may be behind only because no node ran it.
     fn is_listening(&self, index: usize) -> bool {
         self.definition.steps[index].signal().is_some()
             && self.progress.state == SagaState::Running
-            && self.is_ready(index)
+            && !self.progress.steps[index].is_finished()
     }
 
     fn end_of_time(&self, index: usize) -> Option<Timestamp> {
@@ -147,13 +147,15 @@ impl Saga {
             Ok(Happening::Repeated)
         } else if step.signal.is_some() || step.state == StepState::Done {
             Err(Unfit::Late(format!("the step `{}` has had another answer", step.name)))
-        } else if self.is_late(index, sent_at)
-            || step.is_finished()
-            || self.progress.state != SagaState::Running
-        {
+        } else if self.is_late(index, sent_at) {
+            let (name, sent_at) = (&step.name, mail.sent_at);
+            Err(Unfit::Late(format!(
+                "the step `{name}` is no longer waiting: it was sent late, at {sent_at:.3}"
+            )))
+        } else if !self.is_listening(index) {
             Err(Unfit::Late(format!("the step `{}` is no longer waiting", step.name)))
         } else {
-            self.make_up_for_delay(index, sent_at, now);
+            self.make_up_for_delay(index, mail, now);
             let kept =
                 KeptSignal { body: body.to_owned(), is_refusal, sent_at, event_id: mail.event_id.clone() };
             self.progress.steps[index].signal = Some(kept);
@@ -161,12 +163,12 @@ impl Saga {
         }
     }
 
-    /// The time that an awaited signal spent on its way does not count against the saga's deadline. Otherwise a
+    /// The time that a signal spent on its way does not count against the saga's deadline. Otherwise a
     /// payment that was made in time would be undone because the nodes were down.
-    fn make_up_for_delay(&mut self, index: usize, sent_at: Option<Timestamp>, now: Timestamp) {
-        if self.deadline().is_none() || !self.is_listening(index) {
-            return;
-        }
+    fn make_up_for_delay(&mut self, index: usize, mail: &Mail, now: Timestamp) {
+        let Some(deadline) = self.deadline() else { return };
+        // An undated one that comes after the deadline may have been sent at any time during the wait.
+        let sent_at = Some(mail.sent_at).filter(|sent_at| !mail.is_undated || *sent_at < deadline);
         let known = [sent_at, self.progress.steps[index].called_at, self.progress.deadline_moved_at];
         let awaited_since = known.into_iter().flatten().fold(self.run.started_at, Timestamp::max);
         self.progress.deadline_moved_by += until(now, awaited_since);

@@ -82,7 +82,7 @@ impl Saga {
                     .headers
                     .iter()
                     .map(|(name, value)| (name.clone(), hide(name, &shown(value)).to_owned()));
-                let key = ("Idempotency-Key".to_owned(), self.call_key(place, call.phase));
+                let key = ("Idempotency-Key".to_owned(), self.idempotency_key(place, call.phase));
                 UpcomingCall {
                     phase: call.phase,
                     target: Some(self.shown_target(&call)),
@@ -104,10 +104,11 @@ impl Saga {
 
     fn shown_body(&self, call: &Call) -> Option<String> {
         let computed = || call.body.as_ref().map(shown);
+        let hidden_json = |body: String| Some(hide_in_json(Json::parse(body.as_bytes()).ok()?).to_string());
         match self.endpoint(call.place, call.phase).body {
             Body::None => None,
-            Body::Input => Some(self.default_body(call.place)),
-            Body::Json(_) => Some(hide_in_json(Json::parse(computed()?.as_bytes()).ok()?).to_string()),
+            Body::Input => hidden_json(self.default_body(call.place)),
+            Body::Json(_) => hidden_json(computed()?),
             Body::Form(_) => Some(hide_in_pairs(&computed()?)),
         }
     }

@@ -102,6 +102,11 @@ impl Saga {
             || (is_undoing && old.compensate.as_ref().map(reach) != step.compensate.as_ref().map(reach))
         {
             Err("it is another kind of step".to_owned())
+        } else if old.for_each != step.for_each
+            && !progress.is_finished()
+            && self.progress.state == SagaState::Running
+        {
+            Err("its `for_each` has changed, though some of its items have been called".to_owned())
         } else if old.compensate.is_some()
             && step.compensate.is_none()
             && any_call(|call| call.may_have_effect() || call.calling.is_some())
@@ -115,8 +120,10 @@ impl Saga {
 
 /// A step whose expression failed before its first call has left no trace.
 fn has_begun(step: &StepProgress) -> bool {
-    let is_untried =
-        step.state == StepState::Failed && step.halted && step.action.count == 0 && step.items.is_empty();
+    if !step.items.is_empty() {
+        return step.items.iter().any(has_begun);
+    }
+    let is_untried = step.state == StepState::Failed && step.halted && step.action.count == 0;
     step.state != StepState::Pending && !is_untried
 }
 
@@ -151,8 +158,14 @@ fn adapt_calls(progress: &mut StepProgress, old: &Step, new: &Step) {
             progress.attempts(phase).body = None;
         }
         let may_land = progress.doubt || progress.calling == Some(Phase::Action);
-        if phase == Phase::Action && may_land && (&old.target, &old.body) != (&new.target, &new.body) {
-            progress.has_changed_in_doubt = true;
+        if (&old.target, &old.body) == (&new.target, &new.body) {
+            continue;
+        }
+        progress.has_changed_in_doubt |= phase == Phase::Action && may_land;
+        // A participant that has stored its refusal under the old key would refuse another request with that key.
+        let attempts = progress.attempts(phase);
+        if attempts.turned_down == attempts.count && !new.is_command() && new.callback().is_none() {
+            attempts.renewed_at = attempts.count;
         }
     }
 }

@@ -24,7 +24,7 @@ macro_rules! in_the_way {
             " UNION ALL ",
             earlier!($table, "scope = $3"),
             " UNION ALL ",
-            earlier!($table, "$4 IS NOT NULL AND scope LIKE $4 AND fingerprint NOT LIKE '%.%'"),
+            earlier!($table, "$4 IS NOT NULL AND scope LIKE $4 AND fingerprint NOT LIKE '%._%'"),
             " UNION ALL SELECT '', NULL, NULL, NULL, NULL LIMIT 1"
         )
     };

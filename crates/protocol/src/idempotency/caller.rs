@@ -14,17 +14,27 @@ const INCIDENTAL_HEADERS: &str = "b3 baggage cache-control cdn-loop cf-connectin
     via webhook-id x-amz-cf-id x-azure-ref x-forwarded-for x-forwarded-port x-forwarded-proto x-forwarded-scheme \
     x-forwarded-server x-forwarded-ssl x-real-ip x-request-start x-requested-with";
 /// These make a name incidental only if it has none of [`CREDENTIAL_PARTS`].
-const INCIDENTAL_STARTS: &str =
-    "accept amz-sdk- cloudfront- content- if- saga- sec- x-b3- x-datadog- x-envoy- x-stainless-";
-const INCIDENTAL_PARTS: &str =
-    "attempt correlation deadline request-id requestid retry timeout timestamp trace";
-/// Of analytics and load balancers.
-const INCIDENTAL_COOKIE_STARTS: &str = "__cf_bm __utm _fbp _ga_ _gat_ _gcl_ _hj awsalb";
+const INCIDENTAL_STARTS: &str = "accept amz-sdk- cloudfront- content-digest content-encoding content-language content-length \
+    content-md5 content-type if- saga- sec-ch- sec-fetch- sec-gpc sentry-trace x-b3- x-datadog- x-envoy-decorator \
+    x-envoy-external x-envoy-internal x-envoy-original-path x-stainless-";
+const INCIDENTAL_PARTS: &str = "attempt correlation deadline request-id requestid retry timeout timestamp trace-context trace-id traceid traceparent tracestate";
+/// Of analytics, fraud checks and load balancers.
+const INCIDENTAL_COOKIE_STARTS: &str = "__cf_bm __stripe_ __utm _fbp _ga_ _gat_ _gcl_ _hj _uet awsalb";
 const INCIDENTAL_COOKIES: &str = "_ga _gat _gid";
 
 const CREDENTIAL_PARTS: &str = "account auth cert credential customer email identity jwt key login pass principal secret sess sid tenant token user";
+/// The ends of the names that surely tell callers apart, from the most lasting down. Only the first kind that a
+/// request has is used for that, since one beside it may change by itself.
+const CREDENTIAL_ENDS: [&str; 4] = [
+    "authorization",
+    "api-key api_key apikey sessid session session-id session_id sessionid",
+    "auth cert credential jwt key password secret sid token",
+    "account account-id customer customer-id email principal tenant tenant-id user user-id user_id username",
+];
 /// One caller may send another of these with each attempt.
 const PASSING_PARTS: &str = "captcha csrf idempotency nonce signature xsrf";
+/// The claims of a JWT that may name its caller.
+const SUBJECT_CLAIMS: [&str; 6] = ["sub", "user_id", "userId", "uid", "email", "client_id"];
 
 fn is_among(name: &str, words: &str, fits: fn(&str, &str) -> bool) -> bool {
     words.split_ascii_whitespace().any(|word| fits(name, word))
@@ -33,6 +43,11 @@ fn is_among(name: &str, words: &str, fits: fn(&str, &str) -> bool) -> bool {
 fn is_credential(name: &str) -> bool {
     let has_any = |words| is_among(name, words, |name, word| name.contains(word));
     has_any(CREDENTIAL_PARTS) && !has_any(PASSING_PARTS)
+}
+
+fn credential_rank(name: &str) -> Option<usize> {
+    let rank = CREDENTIAL_ENDS.iter().position(|ends| is_among(name, ends, |name, end| name.ends_with(end)));
+    rank.filter(|_| is_credential(name))
 }
 
 fn is_incidental_header(name: &str) -> bool {
@@ -47,8 +62,7 @@ fn is_incidental_cookie(name: &str) -> bool {
         || is_among(name, INCIDENTAL_COOKIE_STARTS, |name, start| name.starts_with(start))
 }
 
-/// Where a credential stands. Only the first kind that a request has tells callers apart, since a cookie beside a
-/// token may change by itself.
+/// Where a credential stands.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Carrier {
     Authorization,
@@ -85,9 +99,9 @@ impl<'a> Caller<'a> {
 
     /// Requests that differ in this are from two callers, unless one has refreshed a token that names no subject.
     pub fn credentials_hash(&self) -> String {
-        let credentials = || self.0.iter().filter(|(_, name, _)| is_credential(name));
-        let first_carrier = credentials().next().map(|(carrier, ..)| *carrier);
-        let chosen = credentials().filter(|(carrier, ..)| Some(*carrier) == first_carrier);
+        let kind = |(carrier, name, _): &(Carrier, String, &[u8])| Some((credential_rank(name)?, *carrier));
+        let first_kind = self.0.iter().filter_map(kind).min();
+        let chosen = self.0.iter().filter(|mark| first_kind.is_some() && kind(mark) == first_kind);
         let parts = chosen.flat_map(|(carrier, name, value)| {
             [carrier.label().into(), name.as_bytes().into(), subject(value).unwrap_or_else(|| value.to_vec())]
         });
@@ -134,8 +148,13 @@ fn site(host: &[u8]) -> Option<&[u8]> {
 
 /// The issuer and subject of a JWT, which a refresh keeps. Nothing verifies them, so they can only cause a refusal.
 fn subject(credential: &[u8]) -> Option<Vec<u8>> {
+    // A list of parameters, as in Digest or AWS's signatures, is made anew for each attempt.
+    if credential.contains(&b',') && credential.contains(&b' ') {
+        return Some(Vec::new());
+    }
     let mut parts = credential.rsplit(|&byte| byte == b'.');
     let claims = BASE64_URL_SAFE_NO_PAD.decode(parts.nth(1)?).ok()?;
     let claims: serde_json::Value = serde_json::from_slice(&claims).ok()?;
-    Some(format!("{} {}", claims["iss"], claims.get("sub")?).into())
+    let subject = SUBJECT_CLAIMS.into_iter().find_map(|name| claims.get(name));
+    Some(format!("{} {}", claims["iss"], subject.unwrap_or_default()).into())
 }

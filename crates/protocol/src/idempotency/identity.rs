@@ -18,7 +18,7 @@ pub struct Identity {
     pub fingerprint: String,
     /// The request may not run while this scope has its key.
     pub rival_scope: Option<String>,
-    /// Nor while a scope that is `LIKE` this has its key from format 1.
+    /// Nor while a scope that is `LIKE` this has its key from format 1, or from a request with `scope_header`.
     pub format_1_scopes: Option<String>,
     format_1: Format1,
 }
@@ -64,7 +64,7 @@ impl Rules {
                 fingerprint: format!("{request}."),
                 // The first attempt may be from before `scope_header` was set.
                 rival_scope: shared_scope,
-                format_1_scopes: None,
+                format_1_scopes: (name != header::AUTHORIZATION).then(|| scope_of(&header::AUTHORIZATION)),
                 format_1,
             };
         }
@@ -124,9 +124,12 @@ fn fingerprint<'a>(method: &'a Method, uri: &'a Uri, body: impl IntoIterator<Ite
 
 /// All of a multipart body but its boundary, which client libraries draw anew for each attempt.
 fn multipart_parts<'a>(headers: &HeaderMap, body: &'a [u8]) -> Option<Vec<&'a [u8]>> {
-    let kind: mime::Mime = headers.get(header::CONTENT_TYPE)?.to_str().ok()?.parse().ok()?;
-    let delimiter =
-        format!("--{}", kind.get_param(mime::BOUNDARY).filter(|_| kind.type_() == mime::MULTIPART)?);
+    // Clients leave out quotes that the grammar demands, so a strict parser would not do.
+    let kind = headers.get(header::CONTENT_TYPE)?.to_str().ok()?;
+    kind.get(.."multipart/".len()).filter(|start| start.eq_ignore_ascii_case("multipart/"))?;
+    let mut parameters = kind.split(';').filter_map(|parameter| parameter.trim().split_once('='));
+    let (_, boundary) = parameters.find(|(name, _)| name.eq_ignore_ascii_case("boundary"))?;
+    let delimiter = format!("--{}", boundary.trim_matches('"'));
     let (mut parts, mut start) = (Vec::new(), 0);
     for at in memchr::memmem::find_iter(body, &delimiter).filter(|&at| at == 0 || body[at - 1] == b'\n') {
         parts.push(&body[start..at]);
@@ -157,7 +160,8 @@ mod tests {
     fn told(second: &Identity, scope: &str, fingerprint: &str, headers: &str) -> &'static str {
         let is_found = scope == second.scope
             || second.rival_scope.as_deref() == Some(scope)
-            || (second.format_1_scopes.is_some() && !fingerprint.contains('.'));
+            || (second.format_1_scopes.as_ref().is_some_and(|like| like == scope || like.ends_with("___"))
+                && fingerprint.split_once('.').is_none_or(|(_, caller)| caller.is_empty()));
         let stored = Stored { status: 200, headers: Some(headers.into()), body: Default::default() };
         match second.judge(scope, fingerprint, Earlier::Finished(stored)) {
             _ if !is_found => "runs",
@@ -187,6 +191,25 @@ mod tests {
             ("x-trace-token: a", "x-trace-token: b", "runs", "refused"),
             (&jwt("ana", 1), &jwt("bruno", 1), "runs", "refused"),
             (&jwt("ana", 1), &jwt("ana", 2), "refused", "refused"),
+            (
+                r#"authorization: Digest username="a", nc=1"#,
+                r#"authorization: Digest username="a", nc=2"#,
+                "refused",
+                "refused",
+            ),
+            (
+                "authorization: Bearer e30.eyJleHAiOjF9.a",
+                "authorization: Bearer e30.eyJleHAiOjJ9.b",
+                "refused",
+                "refused",
+            ),
+            ("cookie: session=a; access_token=1", "cookie: session=a; access_token=2", "refused", "refused"),
+            ("cookie: session=a", "cookie: session=a\nx-user-timezone: UTC", "refused", "refused"),
+            ("x-api-key: k\nx-auth-timestamp: 1", "x-api-key: k\nx-auth-timestamp: 2", "refused", "refused"),
+            ("cookie: connect.sid=a", "cookie: connect.sid=a; __stripe_sid=2", "replay", "replay"),
+            ("sec-client-id: a", "sec-client-id: b", "refused", "refused"),
+            ("x-traceable-org: a", "x-traceable-org: b", "refused", "refused"),
+            ("x-scope: ana", "", "runs", "refused"),
             ("x-acme: ana", "x-acme: bruno", "refused", "refused"),
             ("cookie: u=ana", "cookie: u=bruno", "refused", "refused"),
             ("host: a.example", "host: b.example", "refused", "refused"),
@@ -212,9 +235,13 @@ mod tests {
             let body = format!(
                 "--{boundary}\r\nContent-Disposition: form-data; name=f\r\n\r\n{file}\r\n--{boundary}--\r\n"
             );
-            identify("1", &format!("content-type: Multipart/Form-Data; Boundary=\"{boundary}\""), &body)
+            identify(
+                "1",
+                &format!("content-type: Multipart/Form-Data; type=a/b; Boundary={boundary} ; a=b"),
+                &body,
+            )
         };
-        assert_eq!(after(upload("a", "1--a"), upload("b=C d", "1--a")), "replay");
+        assert_eq!(after(upload("a", "1--a"), upload("==b=C d", "1--a")), "replay");
         assert_eq!(after(upload("a", "1--a"), upload("b", "1--b")), "different");
     }
 
@@ -229,6 +256,7 @@ mod tests {
             ("authorization: t1", UUID, "authorization: t2", "c", "[]", "refused"),
             ("cookie: session=ana", "1", "cookie: session=bruno", "c", "[]", "refused"),
             ("cookie: session=ana", "1", "", "c", r#"[["set-cookie", "s"]]"#, "refused"),
+            ("authorization: t1", UUID, "x-scope: ana\nauthorization: t1", "c", "[]", "refused"),
             ("x-scope: ana", UUID, "x-scope: ana\ncookie: a=b", "c", "[]", "replay"),
         ] {
             let Format1 { scope, fingerprint, .. } = identify(key, first, "c").format_1;

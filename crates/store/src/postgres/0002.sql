@@ -3,12 +3,13 @@
 DO $migration$
 DECLARE
     usual_lock_timeout text := current_setting('lock_timeout');
+    patience_ms integer := 100;
     give_up_at timestamptz := clock_timestamp() + interval '1 minute';
 BEGIN
 
 -- While a lock is awaited, every later statement on that table waits too. So wait briefly, let go, and try again.
-PERFORM set_config('lock_timeout', '100ms', true);
 LOOP
+    PERFORM set_config('lock_timeout', patience_ms::text, true);
     BEGIN
         LOCK TABLE estorno.nodes, estorno.leases, estorno.routes, estorno.capture, estorno.strays, estorno.steps;
         LOCK TABLE estorno.inbox, estorno.idempotency IN SHARE ROW EXCLUSIVE MODE;
@@ -18,6 +19,7 @@ LOOP
             RAISE lock_not_available USING MESSAGE = 'nothing was upgraded, because other transactions kept '
                 || 'Estorno''s tables in use for a minute. Run this again once a backup or a long transaction has ended';
         END IF;
+        patience_ms := least(patience_ms + 100, 1000);
         PERFORM pg_sleep(0.2 + random() * 0.3);
     END;
 END LOOP;
@@ -41,13 +43,15 @@ CREATE TRIGGER claim_names_its_caller BEFORE INSERT ON estorno.idempotency
 -- Picks out the statement that guards a handler, as opposed to a backfill or a restore.
 CREATE FUNCTION estorno.is_inbox_guard(processed_at timestamptz) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
-    IF processed_at = now() AND current_query() ~* 'inbox.*on\s+conflict' THEN
+    IF processed_at = now() AND (current_query() ~* 'on\s+conflict' OR current_query() !~* '(into|copy)\s+\S*inbox') THEN
         -- The application may have made all constraints immediate.
         SET CONSTRAINTS estorno.inbox_is_in_a_transaction DEFERRED;
         RETURN true;
     END IF;
     RETURN false;
 END $$;
+-- A trigger's condition runs with the application's rights, and a database may withhold this one by default.
+GRANT EXECUTE ON FUNCTION estorno.is_inbox_guard TO PUBLIC;
 
 -- It runs at commit. If the client asked for that commit, the current statement says so. If not, the insert may
 -- still share its one statement with the effect, which then holds a lock on another table.

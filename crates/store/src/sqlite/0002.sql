@@ -1,5 +1,6 @@
 -- Format 2. It rewrites no table. The savepoint makes it one transaction, inside another or not.
 SAVEPOINT estorno_format_2;
+INSERT INTO estorno_migrations (version) VALUES (2);
 
 -- A node of format 1 loses its leases now, and cannot join again. So it commits nothing until it notices and stops.
 DELETE FROM estorno_leases;
@@ -95,6 +96,7 @@ ALTER TABLE estorno_strays ADD COLUMN saga_id TEXT;
 ALTER TABLE estorno_strays ADD COLUMN signal TEXT;
 ALTER TABLE estorno_strays ADD COLUMN reason TEXT;
 
-INSERT INTO estorno_migrations (version) VALUES (2);
+-- The sqlite3 shell goes on after an error. If the first statements found the file locked, this undoes the others.
+INSERT OR ROLLBACK INTO estorno_nodes (id) SELECT NULL WHERE NOT EXISTS (SELECT 1 FROM estorno_migrations WHERE version = 2);
 
 RELEASE estorno_format_2;

@@ -119,3 +119,54 @@ fn the_refusal_of_a_changed_action_does_not_clear_the_doubt_of_the_old_one() {
     assert_eq!(saga.next(at(1), |_| true).calls.len(), 1);
     assert_eq!(answer_step(&mut saga, 0, 422, 1).calls[0].phase, Phase::Compensate);
 }
+
+#[test]
+fn a_signal_that_was_sent_in_time_counts_though_the_deadline_passed_before_its_step() {
+    let mut saga = started(&format!("deadline = '7s'\n[[step]]\nname = 'rest'\nsleep = '2s'\n{PAY}"));
+    saga.next(at(100), |_| true);
+    assert_eq!(saga.expired_waits(at(100)).len(), 1);
+    pay(&mut saga, 3, 100);
+    next(&mut saga, at(100), |_| true);
+    assert_eq!(saga.progress.state, SagaState::Completed);
+}
+
+#[test]
+fn a_changed_call_gets_a_new_key_only_if_no_attempt_can_have_landed() {
+    for (status, key) in [(404, "-action-1"), (500, "-action"), (409, "-action")] {
+        let text = format!(
+            "{}[[step]]\nname = 'b'\naction = '${{S}}/b'",
+            "[[step]]\nname = 'a'\naction = '${S}/a'\npivot = true\n"
+        );
+        let mut saga = started(&text);
+        answer_step(&mut saga, 0, 200, 0);
+        answer_step(&mut saga, 1, status, 0);
+        upgrade(&mut saga, &text.replace("${S}/b", "${S}/other")).unwrap();
+        assert!(saga.idempotency_key(1.into(), Phase::Action).ends_with(key), "{status}");
+    }
+}
+
+#[test]
+fn a_refusal_does_not_clear_the_doubt_of_a_url_that_format_1_computed() {
+    for (is_from_format_1, calls) in [(false, 0), (true, 1)] {
+        let mut saga = started(&call("a", "refusal_is_final = true").replace("/a'", "/a?n={{ 19.90 }}'"));
+        answer_step(&mut saga, 0, 500, 0);
+        saga.progress.steps[0].action.are_exact = !is_from_format_1;
+        assert_eq!(saga.next(at(60), |_| true).calls.len(), 1);
+        assert_eq!(answer_step(&mut saga, 0, 422, 60).calls.len(), calls);
+    }
+}
+
+#[test]
+fn an_upgrade_makes_a_list_again_unless_an_item_has_been_called() {
+    let text = |list: &str| {
+        format!(
+            "[[step]]\nname = 'a'\naction = '${{S}}/a'\npivot = true
+             [[step]]\nname = 'b'\nfor_each = '{list}'\naction = '${{S}}/{{{{ item[0] }}}}'"
+        )
+    };
+    let mut saga = started(&text("[1]"));
+    assert!(answer_step(&mut saga, 0, 200, 0).calls.is_empty());
+    upgrade(&mut saga, &text("[[1], [2]]")).unwrap();
+    assert_eq!(saga.next(at(1), |_| true).calls.len(), 2);
+    assert!(upgrade(&mut saga, &text("[[3]]")).unwrap_err().contains("`for_each` has changed"));
+}
