@@ -13,6 +13,12 @@ CREATE TABLE ledger (
 -- Every event that the bank took, repeats too.
 CREATE TABLE arrivals (seq bigserial, event text NOT NULL, key text NOT NULL, number integer NOT NULL);
 
+-- The bank's own outbox tables. Estorno marks the rows of the first, and deletes those of the second. The bank deletes
+-- those of the third at once, so that only the WAL has them.
+CREATE TABLE marked (id text PRIMARY KEY, place bigserial, payer text, body text, sent boolean NOT NULL DEFAULT false);
+CREATE TABLE deleted (LIKE marked INCLUDING ALL);
+CREATE TABLE fleeting (LIKE marked INCLUDING ALL);
+
 -- A commit by a node that did not have the lease. Each node connects under its own name.
 CREATE TABLE trespasses (node text, lease text);
 CREATE TABLE members (id text PRIMARY KEY, node text NOT NULL DEFAULT current_setting('application_name'));

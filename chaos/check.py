@@ -1,6 +1,6 @@
 """Holds the promises against both databases and the customers' journal. Usage: check.py FOLDER URL_A URL_B
 
-It shares no code with Estorno or the run. Of Estorno's own state it reads only each saga's verdict.
+It shares no code with Estorno or the run. Of Estorno's own state it reads only each saga's verdict, and the gaps.
 """
 
 import json
@@ -31,6 +31,9 @@ class Evidence:
         for _, transfer, effect in sorted(of_both(b"SELECT at, transfer, effect FROM ledger")):
             self.effects[transfer].append(effect)
         self.events = dict(rows(url_a, b"SELECT id, topic FROM estorno.outbox"))
+        self.unsent = rows(url_a, b"SELECT id FROM marked WHERE NOT sent UNION ALL SELECT id FROM deleted")
+        self.tables = [name for (name,) in rows(url_a, b"SELECT split_part(name, '.', 2) FROM estorno.sources")]
+        self.gaps = rows(url_a, b"SELECT name, gap FROM estorno.routes UNION SELECT name, gap FROM estorno.sources")
         self.sagas = dict(rows(url_a, b"SELECT id, state FROM estorno.sagas"))
         self.trespasses = rows(url_a, b"SELECT * FROM trespasses")
         self.arrivals = rows(url_b, b"SELECT event, key, number FROM arrivals ORDER BY seq")
@@ -52,6 +55,11 @@ def an_event_arrives_if_and_only_if_it_committed(seen: Evidence) -> Iterator[str
     yield from (f"{event} never arrived" for event in committed - arrived)
     yield from (f"{event} was rolled back" for event, _ in seen.told("rolled back") if event in arrived)
     yield from (f"{event} was never written" for event, _, _ in seen.arrivals if event not in seen.events)
+
+
+def every_row_is_marked_and_no_gap_is_reported(seen: Evidence) -> Iterator[str]:
+    yield from (f"{row} is still unsent" for (row,) in seen.unsent)
+    yield from (f"{name}: {gap}" for name, gap in seen.gaps if gap)
 
 
 def events_of_a_key_first_arrive_in_order(seen: Evidence) -> Iterator[str]:
@@ -105,7 +113,7 @@ def tally(seen: Evidence) -> dict[str, int]:
     return {
         "sagas completed": sagas["completed"],
         "sagas compensated": sagas["compensated"],
-        **{f"events {way}": topics[way] for way in ["by-http", "by-nats", "by-redis"]},
+        **{f"events {way}": topics[way] for way in ["by-http", "by-nats", "by-redis", *seen.tables]},
         "repeated events": len(seen.arrivals) - len({event for event, _, _ in seen.arrivals}),
         "keys paid": len(dict(seen.told("paid"))),
         "keys replayed": len(seen.told("paid")) - len(dict(seen.told("paid"))),
@@ -120,6 +128,7 @@ def the_run_tried_everything(seen: Evidence) -> Iterator[str]:
 PROMISES = [
     money_is_conserved,
     an_event_arrives_if_and_only_if_it_committed,
+    every_row_is_marked_and_no_gap_is_reported,
     events_of_a_key_first_arrive_in_order,
     nothing_takes_effect_twice,
     a_key_has_one_answer_and_its_effect,

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import psycopg
+from psycopg.sql import SQL, Identifier
 
 from .system import System
 
@@ -82,19 +83,25 @@ class Load:
                 self.local.database = psycopg.connect(self.system.urls[0], autocommit=True, connect_timeout=5)
             rolls_back = random.random() < 0.1
             with self.local.database.transaction(force_rollback=rolls_back):
-                emit(self.local.database, name, transfer)
+                emit(self.local.database, name, transfer, self.system.tables)
                 # So that later events commit first.
                 self.stop.wait(random.choices([0, 0.05, 1.5], [80, 19, 1])[0])
             self.note("rolled back" if rolls_back else "committed", name)
 
 
-def emit(database: psycopg.Connection[Any], name: str, transfer: Transfer) -> None:
+def emit(database: psycopg.Connection[Any], name: str, transfer: Transfer, tables: list[str]) -> None:
     """Starts a saga, or takes money for the other bank. One payer's events all go the same way."""
     payer, cents, topic = transfer["payer"], transfer["cents"], "sagas"
     if random.random() < 0.75:
-        topic = ["by-http", "by-nats", "by-redis"][payer % 3]
+        ways = ["by-http", "by-nats", "by-redis", *tables]
+        topic = ways[payer % len(ways)]
         take = "UPDATE accounts SET cents = cents - %s, events = events + 1 WHERE id = %s RETURNING events"
         [(transfer["number"],)] = database.execute(take, [cents, payer])
         database.execute("INSERT INTO ledger VALUES (%s, 'send', %s, %s)", [name, payer, -cents])
-    insert = "INSERT INTO estorno.outbox (id, topic, key, payload) VALUES (%s, %s, %s, %s)"
-    database.execute(insert, [name, topic, str(payer), json.dumps(transfer)])
+    row = [name, str(payer), json.dumps(transfer)]
+    if topic in tables:
+        database.execute(SQL("INSERT INTO {} (id, payer, body) VALUES (%s, %s, %s)").format(Identifier(topic)), row)
+    else:
+        database.execute("INSERT INTO estorno.outbox (id, key, payload, topic) VALUES (%s, %s, %s, %s)", [*row, topic])
+    if topic == "fleeting":
+        database.execute("DELETE FROM fleeting WHERE id = %s", [name])

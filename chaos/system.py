@@ -1,6 +1,7 @@
 """Two banks with a Postgres each, two brokers, and three nodes beside the first bank's database."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -39,6 +40,10 @@ class System:
             {name: Link(port) for name, port in self.ports.items() if name != "DATABASE_B"} for _ in range(3)
         ]
         self.doors = [(reserve_port(), reserve_port()) for _ in range(3)]
+        self.tables = ["marked", "deleted", "fleeting"] if capture == "wal" else ["marked", "deleted"]
+        files = ["estorno.toml", "fleeting.toml"] if capture == "wal" else ["estorno.toml"]
+        (folder / "estorno.toml").write_text("".join((HERE / file).read_text() for file in files))
+        (folder / "sagas").symlink_to(HERE.resolve() / "sagas")
         self.nodes = [self.keep(self.node(number, estorno, capture)) for number in range(3)]
 
     def keep(self, server: Server) -> Server:
@@ -98,13 +103,16 @@ class System:
         name, (api, proxy) = f"node-{number}", self.doors[number]
         variables = {server: f"127.0.0.1:{link.port}" for server, link in self.links[number].items()}
         variables |= {"NODE": name, "API": str(api), "PROXY": str(proxy), "CAPTURE": capture}
-        return Server(
-            name, [str(estorno), "run", "-c", str(HERE / "estorno.toml")], self.folder, variables=variables
-        )
+        if number == 0:
+            # The slot must exist before the bank deletes its first row.
+            environment = os.environ | variables
+            subprocess.run([estorno, "migrate"], cwd=self.folder, env=environment, check=True, capture_output=True)
+        return Server(name, [str(estorno), "run"], self.folder, variables=variables)
 
     def is_settled(self) -> bool:
         """Whether it is worth checking yet. The checker trusts none of this."""
-        left = """SELECT (SELECT count(*) FROM estorno.outbox WHERE topic <> 'sagas'),
+        left = """SELECT (SELECT count(*) FROM ledger WHERE effect = 'send'),
+            EXISTS (SELECT FROM marked WHERE NOT sent) OR EXISTS (TABLE deleted) OR
             EXISTS (SELECT FROM estorno.sagas WHERE ended_at IS NULL)
             OR EXISTS (SELECT id FROM estorno.outbox WHERE topic = 'sagas' EXCEPT SELECT id FROM estorno.sagas)"""
         try:

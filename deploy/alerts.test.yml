@@ -6,6 +6,7 @@ tests:
     input_series:
       - {series: 'estorno_database_up{job="shop", instance="a"}', values: '0x70'}
       - {series: 'estorno_route_down{job="shop", route="a"}', values: '1x70'}
+      - {series: 'estorno_route_gap{job="shop", route="a"}', values: '1x70'}
       - {series: 'estorno_route_oldest_undelivered_age_seconds{job="shop", route="b"}', values: '400x70'}
       - {series: 'estorno_route_paused{job="shop", route="c"}', values: '1x70'}
       - {series: 'estorno_route_orphaned{job="shop", route="d"}', values: '1x70'}
@@ -28,6 +29,7 @@ tests:
           - {labels: '{alertname="EstornoAbsent"}', value: 1}
           - {labels: '{alertname="EstornoDatabaseDown"}', value: 1}
           - {labels: '{alertname="EstornoRouteDown"}', value: 1}
+          - {labels: '{alertname="EstornoRouteGap"}', value: 1}
           - {labels: '{alertname="EstornoRouteLate"}', value: 1}
           - {labels: '{alertname="EstornoRoutePaused"}', value: 1}
           - {labels: '{alertname="EstornoRouteOrphaned"}', value: 1}

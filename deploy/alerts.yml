@@ -23,6 +23,12 @@ groups:
         annotations:
           summary: "The destination of the route {{ $labels.route }} is down."
           runbook: "docs/runbooks.md#estornoroutedown"
+      - alert: EstornoRouteGap
+        expr: max by (job, route) (estorno_route_gap) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "The route {{ $labels.route }} may have missed messages of its broker."
+          runbook: "docs/runbooks.md#estornoroutegap"
       - alert: EstornoRouteLate
         expr: >-
           max by (job, route) (estorno_route_oldest_undelivered_age_seconds) > 300

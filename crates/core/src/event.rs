@@ -174,6 +174,12 @@ impl Event {
         self.seq < 0
     }
 
+    /// No other producer has such an id.
+    pub fn has_a_uuid(&self) -> bool {
+        self.id.split('-').map(str::len).eq([8, 4, 4, 4, 12])
+            && self.id.bytes().all(|byte| byte == b'-' || byte.is_ascii_hexdigit())
+    }
+
     pub fn header(&self, name: &str) -> Option<&str> {
         self.headers.iter().find(|(own, _)| own.eq_ignore_ascii_case(name)).map(|(_, value)| value.as_str())
     }

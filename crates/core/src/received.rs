@@ -9,10 +9,12 @@ use jiff::Timestamp;
 use crate::{
     event::{Event, check_attribute},
     expression::Expression,
+    json::Json,
     limits,
     text::one_line,
 };
 
+const STRUCTURED: &str = "application/cloudevents+json";
 const EVENT_KEY: &str = "`event_key`";
 const NO_ID: &str = "it has no id that a redelivery would keep: no CloudEvents id and no `message_id`. Give the route \
                      an `event_id`, such as \"event.headers['x-id']\", restart, and retry it";
@@ -53,8 +55,9 @@ impl Received {
         size_of::<Event>() + headers + self.payload.as_ref().map_or(0, Bytes::len)
     }
 
-    /// Its id may be empty, and nothing is checked, until [`Identity::apply`].
-    pub fn into_event(self, seq: i64, now: Timestamp) -> Event {
+    /// Its id may be empty, and nothing is checked, until [`Identity::apply`]. A structured CloudEvent from before
+    /// `upgraded_at` keeps the id that format 1 may have sent.
+    pub fn into_event(self, seq: i64, now: Timestamp, upgraded_at: Option<Timestamp>) -> Event {
         let (mut attributes, mut headers) = (BTreeMap::new(), BTreeMap::new());
         for (name, value) in self.headers {
             let lower = name.to_lowercase();
@@ -68,6 +71,18 @@ impl Received {
                 ) => attributes.insert(bare.to_owned(), plain_text(value)),
                 _ => headers.insert(name, plain_text(value)),
             };
+        }
+        let is_structured =
+            attributes.get("datacontenttype").is_some_and(|kind| kind.to_lowercase().starts_with(STRUCTURED));
+        let is_old = self.time.zip(upgraded_at).is_some_and(|(time, upgraded_at)| time < upgraded_at);
+        let envelope =
+            self.payload.as_ref().filter(|_| is_structured && !is_old).map(|payload| Json::parse(payload));
+        if let Some(Ok(Json::Object(fields))) = envelope {
+            for name in ["id", "source", "type", "time", "partitionkey", "correlationid", "causationid"] {
+                let value =
+                    fields.get(name).and_then(Json::scalar_text).filter(|_| !attributes.contains_key(name));
+                attributes.extend(value.map(|value| (name.to_owned(), plain_text(value.into()))));
+            }
         }
         let mut take = |name| attributes.remove(name).filter(|value| !value.is_empty());
         let is_json = |payload: &Bytes| serde_json::from_slice::<serde::de::IgnoredAny>(payload).is_ok();
@@ -118,6 +133,11 @@ impl Identity {
                 Event { key, defect: Some(one_line(&cause)), ..event }
             }
         }
+    }
+
+    /// Whether its id is one that its producer chose, and that another may choose too.
+    pub fn may_share_its_id(&self, event: &Event) -> bool {
+        self.id.is_none() && event.source.is_some() && event.defect.is_none() && !event.has_a_uuid()
     }
 
     /// Whether `event_key` failed on it. That is read from the defect, since a held event keeps no more.
@@ -183,7 +203,7 @@ mod tests {
             payload: Some(r#"{"order": 7}"#.into()),
             time: None,
         };
-        received.into_event(-1, Timestamp::UNIX_EPOCH)
+        received.into_event(-1, Timestamp::UNIX_EPOCH, None)
     }
 
     #[test]

@@ -316,7 +316,9 @@ impl Store {
     pub async fn replay_events(&self, filter: &EventFilter) -> Result<usize> {
         let mut insert = sql!("");
         let conditions = self.conditions(filter, "o.id", &mut insert).await?;
-        let (passed, matches) = (self.0.passed(), self.0.topic_matches("r.patterns"));
+        let passed = self.0.passed();
+        // A route gets what is from before its start only if it is named.
+        let matches = if filter.route.is_some() { self.0.topic_matches("r.patterns") } else { self.owed() };
         let rows = format!(
             "FROM estorno.routes r, estorno.outbox o WHERE {passed} AND {matches} AND {conditions} AND NOT {IS_REPLAYING}
              AND NOT EXISTS (SELECT 1 FROM estorno.held h WHERE h.route = r.id AND h.seq = o.seq AND h.state <> 'discarded')"

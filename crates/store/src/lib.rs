@@ -19,6 +19,7 @@ mod lineage;
 mod mail;
 mod outbox;
 mod postgres;
+mod producers;
 mod retention;
 mod routes;
 mod saga_list;

@@ -24,6 +24,12 @@ impl Store {
             self.purge_table("strays", "seq", "received_at < estorno.clock($1)", retention.outbox).await?;
         let inbox = "processed_at < estorno.clock($1)";
         deleted += self.purge_table("inbox", "consumer, message_id", inbox, retention.inbox).await?;
+        let (producers, kept) = ("seen_at < estorno.clock($1)", retention.inbox.max(retention.sagas));
+        self.purge_table("producers", "destination, event_id", producers, kept).await?;
+        if self.0.sources_caught_up().await?.is_some() {
+            let spent = "copied_at < estorno.clock($1) AND NOT EXISTS (SELECT FROM estorno.outbox o WHERE o.txid = t.txid)";
+            self.purge_table("batches", "txid", spent, retention.outbox).await?;
+        }
         let ended = "started_at < estorno.clock($1) AND ended_at < estorno.clock($1)";
         for name in self.saga_names().await? {
             let is_expired = format!("state IN ('completed', 'compensated') AND name = $2 AND {ended}");

@@ -24,6 +24,8 @@ pub struct RouteStatus {
     pub paused: bool,
     /// Why the whole route is not moving.
     pub error: Option<String>,
+    /// Why it may have missed messages of its broker, until an operator accepts that.
+    pub gap: Option<String>,
     /// Events that it has yet to reach, counted up to 100,000; or a broker's last count.
     pub pending: u64,
     pub waiting: u64,
@@ -96,6 +98,11 @@ impl Store {
                 Some(Start::Now) if route.from.is_some() => Some(Timestamp::now()),
                 _ => None,
             };
+            // Another service may have the same name, and a route of the same name.
+            let group = route
+                .from
+                .as_ref()
+                .map(|from| format!("{}-{:08x}", from.default_group, rand::random::<u32>()));
             // One statement for each: a snapshot may be stored only by a transaction that began after it.
             let insert = sql!(
                 "INSERT INTO estorno.routes (name, topics, patterns, start_at, broker_group, {columns})
@@ -104,7 +111,7 @@ impl Store {
                 topics_json(route),
                 Param::texts(self.patterns(route)),
                 start_at,
-                route.from.as_ref().map(|from| from.default_group.as_str())
+                group.as_deref()
             );
             backend.write(insert).await?;
         }
@@ -176,7 +183,7 @@ impl Store {
                      LEFT JOIN estorno.copies c ON c.route = h.route AND c.position = h.position
                  WHERE r.name = $1 AND h.state <> 'discarded'
              )
-             SELECT r.topics, r.paused, r.error,
+             SELECT r.topics, r.paused, r.error, r.gap,
                  r.backlog + pending.events + (SELECT count(*) FROM estorno.replays WHERE route = r.id),
                  aside.waiting, aside.held, aside.parked, r.delivered, aside.oldest,
                  CASE WHEN pending.events < {cap} THEN pending.oldest
@@ -190,6 +197,7 @@ impl Store {
             topics: row.take_json()?,
             paused: row.take()?,
             error: row.take()?,
+            gap: row.take()?,
             pending: row.take()?,
             waiting: row.take()?,
             held: row.take()?,
@@ -237,6 +245,30 @@ impl Store {
         let update =
             sql!("UPDATE estorno.routes SET name = $2, revision = revision + 1 WHERE name = $1", old, new);
         self.0.write(update).await.map(drop)
+    }
+
+    pub async fn accept_route_gap(&self, name: &str) -> Result<()> {
+        self.check_route_exists(name).await?;
+        let accept = sql!(
+            "UPDATE estorno.routes SET gap = NULL WHERE name = $1 AND gap IS NOT NULL RETURNING 1",
+            name
+        );
+        self.0
+            .write(accept)
+            .await?
+            .pop()
+            .map(drop)
+            .ok_or_else(|| Error::Refused(format!("the route `{name}` has no gap")))
+    }
+
+    /// The undelivered messages that the route has taken from its broker, and of which it has the only copy.
+    pub async fn count_only_copies(&self, name: &str) -> Result<u64> {
+        let count = sql!(
+            "SELECT count(*) FROM estorno.held h JOIN estorno.routes r ON r.id = h.route
+             WHERE r.name = $1 AND h.seq < 0 AND h.state <> 'discarded'",
+            name
+        );
+        self.0.read(count).await?.one()?.take()
     }
 
     /// Drops a route's cursor and held rows. Its events stay in the outbox until retention takes them.

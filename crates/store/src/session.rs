@@ -1,6 +1,6 @@
 //! A route's owner's view of the database, from taking the route over until the first error.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use estorno_core::{
     config::Route,
@@ -19,7 +19,7 @@ use crate::{
     copies::{COPIED_EVENT, COPY_SIZE, WITH_COPY, take_copy},
     outbox::{KIND, Snapshots, Window, event_columns, row_size, take_event},
     routes::topics_json,
-    sql::{Param, Row, Rows, sql},
+    sql::{Param, Row, Rows, sql, to_json},
 };
 
 /// The widest stretch of the outbox that one page scans.
@@ -43,6 +43,10 @@ pub struct RouteSession {
     pub start_at: Option<Timestamp>,
     /// The default group of a route from a broker.
     pub broker_group: Option<String>,
+    /// What such a route knows of its place in the broker.
+    pub places: BTreeMap<String, String>,
+    /// When such a route left format 1.
+    pub upgraded_at: Option<Timestamp>,
     window: Window,
     /// Events that were set aside before the cursor reached them.
     already_held: HashSet<i64>,
@@ -74,14 +78,15 @@ impl Store {
         // A write, so that it waits for any commit of an earlier session whose outcome is unknown.
         let claim = sql!(
             "UPDATE estorno.routes SET version = version + 1 WHERE name = $1 AND {fence}
-             RETURNING id, version, revision, paused, error, start_at, broker_group, topics, {cursor}",
+             RETURNING id, version, revision, paused, error, start_at, broker_group, coalesce(places, '{{}}'), upgraded_at,
+                 topics, {cursor}",
             name,
             token.0
         );
         let mut row = backend.write(claim).await?.one()?;
         let owner = Owner { route: row.take()?, token, version: row.take()? };
         let (revision, paused, error, start_at) = (row.take()?, row.take()?, row.take()?, row.take()?);
-        let broker_group = row.take()?;
+        let (broker_group, places, upgraded_at) = (row.take()?, row.take_json()?, row.take()?);
         let topics: String = row.take()?;
         if let Some(route) = route.filter(|route| topics != topics_json(route)) {
             self.change_topics(owner, route).await?;
@@ -100,6 +105,8 @@ impl Store {
             kind: None,
             start_at,
             broker_group,
+            places,
+            upgraded_at,
             window,
             already_held: backend.read(held_ahead).await?.decode(Row::take)?.into_iter().collect(),
             replayed_up_to: Some(i64::MIN),
@@ -358,6 +365,21 @@ impl RouteSession {
             messages as usize
         );
         self.store.0.write(note).await.map(drop)
+    }
+
+    /// A gap that an operator has yet to accept keeps its first cause.
+    pub async fn note_places(&mut self, places: BTreeMap<String, String>, gap: Option<&str>) -> Result<()> {
+        let (Owner { route, version, .. }, flushed) = (self.owner, self.store.0.flushed());
+        let note = sql!(
+            "UPDATE estorno.routes SET places = $3, gap = coalesce(gap, $4) WHERE id = $1 AND version = $2 RETURNING {flushed}",
+            route,
+            version,
+            to_json(&places),
+            gap
+        );
+        self.store.0.write(note).await?.one()?;
+        self.places = places;
+        Ok(())
     }
 
     /// Records that a route from a broker has delivered or set aside all that was sent before `time`.

@@ -19,20 +19,33 @@ use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::{
     client::legacy::{
         Client,
-        connect::{HttpConnector, capture_connection},
+        connect::{Connect, HttpConnector, capture_connection},
     },
     rt::{TokioExecutor, TokioTimer},
 };
 use percent_encoding::percent_decode_str;
 
+use crate::egress::{Egress, is_plain, proxy_for};
+
 /// Below the keep-alive time of common servers. A request on a connection that the server is closing would
 /// be in doubt for no reason.
 const IDLE_CONNECTION: Duration = Duration::from_millis(1500);
 
-pub(crate) type Pool<B> = Client<HttpsConnector<HttpConnector>, B>;
+pub(crate) type Pool<B, C = HttpConnector> = Client<HttpsConnector<C>, B>;
+
+pub(crate) fn tcp(connect_timeout: Option<Duration>) -> HttpConnector {
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    tcp.set_connect_timeout(connect_timeout);
+    tcp
+}
 
 /// Trusts the system's certificates, or those in `SSL_CERT_FILE`.
-pub(crate) fn pool<B: hyper::body::Body<Data: Send> + Send>(connect_timeout: Option<Duration>) -> Pool<B> {
+pub(crate) fn pool<B: hyper::body::Body<Data: Send> + Send, C>(connector: C) -> Pool<B, C>
+where
+    HttpsConnector<C>: Connect + Clone,
+{
     let mut roots = rustls::RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
     #[allow(deprecated, reason = "ring builds with a C compiler alone")]
@@ -40,12 +53,11 @@ pub(crate) fn pool<B: hyper::body::Body<Data: Send> + Send>(connect_timeout: Opt
     let tls = rustls::ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
     let tls =
         tls.expect("ring supports the default versions").with_root_certificates(roots).with_no_client_auth();
-    let mut tcp = HttpConnector::new();
-    tcp.enforce_http(false);
-    tcp.set_nodelay(true);
-    tcp.set_connect_timeout(connect_timeout);
-    let connector =
-        HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http().enable_http1().wrap_connector(tcp);
+    let connector = HttpsConnectorBuilder::new()
+        .with_tls_config(tls)
+        .https_or_http()
+        .enable_http1()
+        .wrap_connector(connector);
     let mut builder = Client::builder(TokioExecutor::new());
     builder
         .http1_preserve_header_case(true)
@@ -55,11 +67,11 @@ pub(crate) fn pool<B: hyper::body::Body<Data: Send> + Send>(connect_timeout: Opt
 }
 
 #[derive(Clone)]
-pub struct HttpClient(Pool<Full<Bytes>>);
+pub struct HttpClient(Pool<Full<Bytes>, Egress>);
 
 impl Default for HttpClient {
     fn default() -> Self {
-        Self(pool(None))
+        Self(pool(Egress(tcp(None))))
     }
 }
 
@@ -141,6 +153,8 @@ fn build(request: Request) -> Result<http::Request<Full<Bytes>>, String> {
     let mut built = http::Request::new(Full::new(request.body));
     *built.method_mut() = request.method;
     *built.uri_mut() = url.as_str().parse().map_err(|error| format!("the URL is invalid: {error}"))?;
+    let proxy = Some(built.uri()).filter(|target| is_plain(target)).and_then(proxy_for);
+    headers.extend(proxy.and_then(|proxy| Some((header::PROXY_AUTHORIZATION, proxy.basic_auth()?.clone()))));
     *built.headers_mut() = headers;
     Ok(built)
 }

@@ -28,6 +28,18 @@ impl Envelope<'_> {
         of_route.map(|(_, value)| value.as_str()).or_else(|| self.event.header(name))
     }
 
+    /// The event's own headers. One that is a broker's spelling of a CloudEvents attribute gets `prefix` instead.
+    pub(crate) fn event_headers(&self, prefix: &str) -> impl Iterator<Item = (String, &str, bool)> {
+        self.event.headers.iter().map(move |(name, value)| {
+            let lower = name.to_lowercase();
+            let bare = ["ce_", "ce-", "cloudevents_"].into_iter().find_map(|known| lower.strip_prefix(known));
+            match bare.filter(|_| self.event.is_received()) {
+                Some(bare) => ([prefix, bare].concat(), value.as_str(), true),
+                None => (name.clone(), value.as_str(), false),
+            }
+        })
+    }
+
     /// The event's and the route's headers, and the attributes under `prefix`. `is_reserved` takes lower case.
     #[cfg(any(feature = "amqp", feature = "kafka", feature = "nats", feature = "redis"))]
     pub(crate) fn broker_headers(
@@ -45,13 +57,16 @@ impl Envelope<'_> {
                 || attributes.iter().any(|(attribute, _)| bare == Some(attribute))
         };
         // Nobody could mend a header that came from another broker, so it is left out instead.
-        let is_left_out = |(name, value): &&(String, String)| {
+        let is_left_out = |(name, value): &(String, String)| {
             // One that only repeats the id, as Debezium's does, loses nothing that way.
             (self.event.is_received() || (name == "id" && *value == self.event.id)) && is_taken(&name)
         };
-        let of_event = self.event.headers.iter().filter(|header| !is_left_out(header));
+        let of_event = self
+            .event_headers(prefix)
+            .map(|(name, value, _)| (name, value.to_owned()))
+            .filter(|header| !is_left_out(header));
         let of_route = self.headers.iter().map(|(name, value)| (name.to_string(), value.clone()));
-        let headers: std::collections::BTreeMap<_, _> = of_event.cloned().chain(of_route).collect();
+        let headers: std::collections::BTreeMap<_, _> = of_event.chain(of_route).collect();
         if let Some(name) = headers.keys().find(is_taken) {
             return Err(Failure::new(
                 Fault::Unsendable,

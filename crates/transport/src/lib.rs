@@ -4,6 +4,7 @@
 
 mod broker;
 mod client;
+mod egress;
 mod envelope;
 mod patience;
 mod server;
@@ -12,7 +13,7 @@ mod upstream;
 mod webhook;
 
 use async_trait::async_trait;
-pub use broker::{Interest, Subscribe, Subscription, publisher, subscriber};
+pub use broker::{Interest, Places, Subscribe, Subscription, publisher, subscriber};
 pub use client::HttpClient;
 pub use envelope::Envelope;
 use estorno_core::{checkup::Finding, relay::Failure};

@@ -13,7 +13,7 @@ use hyper::body::{Body, Frame, Incoming};
 use hyper_util::{client::legacy::connect::capture_connection, rt::TokioIo};
 
 use crate::{
-    client::{Pool, pool, root_cause},
+    client::{Pool, pool, root_cause, tcp},
     patience::Upload,
 };
 
@@ -41,7 +41,7 @@ impl Upstream {
     pub fn new(origin: &url::Url) -> Self {
         Self {
             origin: origin.as_str().parse().expect("an origin is a URI"),
-            pool: pool(Some(CONNECT_TIMEOUT)),
+            pool: pool(tcp(Some(CONNECT_TIMEOUT))),
         }
     }
 

@@ -31,8 +31,14 @@ impl Webhook {
         let event = envelope.event;
         let attributes = envelope.attributes();
         let mut headers = vec![("content-type".to_owned(), event.content_type.clone())];
-        for (name, value) in &event.headers {
-            let (Ok(header), Ok(_)) = (HeaderName::try_from(name), HeaderValue::from_bytes(value.as_bytes()))
+        for (name, value, is_attribute) in envelope.event_headers("ce-") {
+            let value = if is_attribute {
+                utf8_percent_encode(value, ATTRIBUTE).to_string()
+            } else {
+                value.to_owned()
+            };
+            let (Ok(header), Ok(_)) =
+                (HeaderName::try_from(&name), HeaderValue::from_bytes(value.as_bytes()))
             else {
                 // Nobody could mend a header that came from a broker.
                 if event.is_received() {
@@ -45,7 +51,7 @@ impl Webhook {
                 attributes.iter().any(|(attribute, _)| header.strip_prefix("ce-") == Some(attribute));
             let is_signature = matches!(header, "webhook-id" | "webhook-timestamp" | "webhook-signature");
             if !(is_attribute || is_signature || is_framing_header(header) || header == "idempotency-key") {
-                headers.push((name.clone(), value.clone()));
+                headers.push((name, value));
             } else if !event.is_received() {
                 return Err(format!("`headers` has `{name}`, which Estorno sets itself"));
             }

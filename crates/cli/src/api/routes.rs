@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::{Json, extract::State};
 use estorno_store::SourceStatus;
 use serde::Deserialize;
-use utoipa::ToSchema;
+use utoipa::{IntoParams, ToSchema};
 
 use super::{
     Answer,
@@ -19,10 +19,11 @@ use crate::operator::{
 };
 
 #[derive(Deserialize, ToSchema)]
-#[serde(rename_all = "snake_case")]
+#[serde(rename_all = "kebab-case")]
 pub enum Verb {
     Pause,
     Resume,
+    AcceptGap,
     Forget,
 }
 
@@ -30,6 +31,15 @@ pub enum Verb {
 #[serde(deny_unknown_fields)]
 pub struct NewName {
     name: String,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+pub struct Confirmation {
+    /// Lets `forget` delete undelivered messages of which there is no other copy.
+    #[serde(default)]
+    yes: bool,
 }
 
 /// Refuses a filter, which would otherwise seem to have worked.
@@ -44,20 +54,22 @@ pub async fn list(State(operator): State<Arc<Operator>>, _: Asked<NoFilter>) -> 
     Ok(Json(operator.routes().await?.into()))
 }
 
-/// Pause, resume or forget a route
+/// Pause, resume or forget a route, or accept its gap
 ///
 /// Forgetting one gives up what it still owes.
 #[utoipa::path(post, path = "/v1/routes/{name}/{change}", operation_id = "change_route", tag = "routes",
-    params(("name" = String, Path, example = "main"), ("change" = inline(Verb), Path)),
-    responses((status = 200, description = "Done.", body = RouteChanged), (status = 409, description = "It is still configured.")))]
+    params(("name" = String, Path, example = "main"), ("change" = inline(Verb), Path), Confirmation),
+    responses((status = 200, description = "Done.", body = RouteChanged), (status = 409, description = "It has no gap, is still configured, or has the only copy of messages.")))]
 pub async fn change(
     State(operator): State<Arc<Operator>>,
     Named((name, verb)): Named<(String, Verb)>,
+    Asked(Confirmation { yes }): Asked<Confirmation>,
 ) -> Answer<RouteChanged> {
     let change = match verb {
         Verb::Pause => RouteChange::Pause,
         Verb::Resume => RouteChange::Resume,
-        Verb::Forget => RouteChange::Forget,
+        Verb::AcceptGap => RouteChange::AcceptGap,
+        Verb::Forget => RouteChange::Forget { is_confirmed: yes },
     };
     Ok(Json(operator.change_route(name, change).await?))
 }
@@ -86,11 +98,12 @@ pub async fn sources(
 
 /// Accept a source's gap, or forget it
 #[utoipa::path(post, path = "/v1/sources/{table}/{change}", operation_id = "change_source", tag = "routes",
-    params(("table" = String, Path), ("change" = inline(SourceChange), Path)),
+    params(("table" = String, Path), ("change" = inline(SourceChange), Path), Confirmation),
     responses((status = 200, description = "Done.", body = SourceChanged), (status = 409, description = "It has no gap, or is still configured.")))]
 pub async fn change_source(
     State(operator): State<Arc<Operator>>,
     Named((table, change)): Named<(String, SourceChange)>,
+    Asked(Confirmation { yes }): Asked<Confirmation>,
 ) -> Answer<SourceChanged> {
-    Ok(Json(operator.change_source(table, change).await?))
+    Ok(Json(operator.change_source(table, change, yes).await?))
 }

@@ -23,6 +23,7 @@ const EXAMPLES: &[&str] = &[
     "routes pause billing",
     "routes resume billing",
     "routes rename billing invoicing",
+    "routes accept-gap billing",
     "routes forget billing",
     "sources list",
     "sources accept-gap public.outbox",

@@ -5,7 +5,7 @@ use crate::{
     commands::typed_name,
     failure::Outcome,
     operator::routes::{RouteChange, RouteReport},
-    output::{age, table},
+    output::{age, count, table},
 };
 
 #[derive(clap::Subcommand)]
@@ -29,10 +29,18 @@ pub enum Command {
         #[arg(value_parser = typed_name)]
         new: String,
     },
+    /// Stop reporting the messages that a route's broker lost
+    AcceptGap {
+        #[arg(value_parser = typed_name)]
+        name: String,
+    },
     /// Drop the progress of a route that has left the configuration, and give up what it still owes
     Forget {
         #[arg(value_parser = typed_name)]
         name: String,
+        /// Also delete the undelivered messages of a broker, of which the route has the only copy
+        #[arg(long)]
+        yes: bool,
     },
 }
 
@@ -47,10 +55,15 @@ pub async fn run(options: &Options, command: Command) -> Outcome {
         Command::Pause { name } => (name, RouteChange::Pause),
         Command::Resume { name } => (name, RouteChange::Resume),
         Command::Rename { old, new } => (old, RouteChange::Rename(new)),
-        Command::Forget { name } => (name, RouteChange::Forget),
+        Command::AcceptGap { name } => (name, RouteChange::AcceptGap),
+        Command::Forget { name, yes } => (name, RouteChange::Forget { is_confirmed: yes }),
     };
     let changed = operator.change_route(name, change).await?;
-    options.report(&changed, || format!("The route `{}` is {}.", changed.route, changed.result))
+    options.report(&changed, || {
+        let deleted = (changed.deleted > 0)
+            .then(|| format!(" That deleted {}.", count(changed.deleted, "undelivered message")));
+        format!("The route `{}` is {}.{}", changed.route, changed.result, deleted.unwrap_or_default())
+    })
 }
 
 pub(super) fn describe(routes: &[RouteReport]) -> String {

@@ -17,12 +17,17 @@ pub enum Command {
     /// Go on without the deleted rows that only a lost replication slot had
     AcceptGap { table: String },
     /// Drop the progress of a source that has left the configuration
-    Forget { table: String },
+    Forget {
+        table: String,
+        /// Also give up the deleted rows that only the replication slot has
+        #[arg(long)]
+        yes: bool,
+    },
 }
 
 pub async fn run(options: &Options, command: Command) -> Outcome {
     let operator = super::operator(options).await?;
-    let (table, change) = match command {
+    let (table, change, is_confirmed) = match command {
         Command::List => {
             let sources = operator.sources().await?;
             let none = || {
@@ -31,10 +36,10 @@ pub async fn run(options: &Options, command: Command) -> Outcome {
             };
             return options.report(&sources, || describe(&sources).unwrap_or_else(none));
         }
-        Command::AcceptGap { table } => (table, SourceChange::AcceptGap),
-        Command::Forget { table } => (table, SourceChange::Forget),
+        Command::AcceptGap { table } => (table, SourceChange::AcceptGap, false),
+        Command::Forget { table, yes } => (table, SourceChange::Forget, yes),
     };
-    let changed = operator.change_source(table, change).await?;
+    let changed = operator.change_source(table, change, is_confirmed).await?;
     options.report(&changed, || format!("The source `{}` is {}.", changed.source, changed.result))
 }
 

@@ -1,12 +1,16 @@
 //! The replication slot, and the application's own outbox tables.
 
 use estorno_core::{config::Database, text::size};
-use estorno_store::{CaptureStatus, SourceStatus};
+use estorno_engine::files;
+use estorno_store::{CaptureStatus, Capturer, Error, SourceStatus};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::Operator;
-use crate::failure::{Failure, Outcome};
+use crate::{
+    failure::{Failure, Outcome},
+    output::count,
+};
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = Capture)]
@@ -66,15 +70,37 @@ impl Operator {
         Ok(self.capture().await?.ok_or(Failure::usage("sources need Postgres"))?.sources)
     }
 
-    pub async fn change_source(&self, table: String, change: SourceChange) -> Outcome<SourceChanged> {
+    pub async fn change_source(
+        &self,
+        table: String,
+        change: SourceChange,
+        is_confirmed: bool,
+    ) -> Outcome<SourceChanged> {
         self.sources().await?;
         let result = match change {
             SourceChange::AcceptGap => self.store().accept_gap(&table).await.map(|()| "resumed")?,
             SourceChange::Forget => {
+                if !is_confirmed {
+                    self.check_nothing_is_unread(&table).await?;
+                }
                 self.store().forget_source(&table, &self.basics.capture).await.map(|()| "forgotten")?
             }
         };
         Ok(SourceChanged { source: table, result })
+    }
+
+    async fn check_nothing_is_unread(&self, table: &str) -> Outcome {
+        let capturer = Capturer::new(self.store(), &self.basics.capture, &files::environment());
+        let rows = match async { capturer?.count_unread(table).await }.await {
+            Ok(0) => return Ok(()),
+            Ok(rows) => count(rows, "deleted row"),
+            Err(missing @ Error::Missing(_)) => return Err(missing.into()),
+            Err(error) => format!("any deleted rows, which cannot be counted now ({error}),"),
+        };
+        Err(Failure::Failed(format!(
+            "the replication slot has the only copy of {rows} of `{table}`. Put the source back to send them, or add \
+             `--yes` (over HTTP, `?yes=true`) to give them up"
+        )))
     }
 }
 

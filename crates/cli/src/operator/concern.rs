@@ -17,6 +17,7 @@ pub enum Subject {
     Files,
     Capture,
     Route(String),
+    GapOf(String),
     OrphanRoute(String),
     EventsOf(String),
     Unrouted,
@@ -42,6 +43,9 @@ impl Concern {
             Subject::Unrouted => see("events list --state unrouted"),
             Subject::StuckSagas => see("sagas list --stuck"),
             Subject::Overdue(flow) => see(&format!("flows list --name {flow} --state overdue")),
+            Subject::GapOf(route) => Some(format!(
+                "have their producer send them again, and run `estorno routes accept-gap {route}`"
+            )),
             Subject::Keys => see("idempotency show"),
             Subject::OrphanFlow(flow) => Some(format!("put it back, or run `estorno flows forget {flow}`")),
             Subject::OrphanRoute(route) => Some(format!(

@@ -6,7 +6,10 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::Operator;
-use crate::failure::{Failure, Outcome};
+use crate::{
+    failure::{Failure, Outcome},
+    output::count,
+};
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = Route)]
@@ -14,7 +17,7 @@ pub struct RouteReport {
     #[serde(flatten)]
     pub status: RouteStatus,
     pub configured: bool,
-    /// `ok`, `failing`, `down`, `paused` or `orphaned`.
+    /// `ok`, `failing`, `gap`, `down`, `paused` or `orphaned`.
     pub state: &'static str,
 }
 
@@ -22,13 +25,19 @@ pub enum RouteChange {
     Pause,
     Resume,
     Rename(String),
-    Forget,
+    AcceptGap,
+    Forget {
+        /// Messages whose only copy the route has may be deleted.
+        is_confirmed: bool,
+    },
 }
 
 #[derive(Serialize, ToSchema)]
 pub struct RouteChanged {
     pub route: String,
     pub result: &'static str,
+    /// Undelivered messages of which it had the only copy.
+    pub deleted: u64,
 }
 
 impl Operator {
@@ -41,6 +50,7 @@ impl Operator {
                 _ if !configured => "orphaned",
                 RouteStatus { paused: true, .. } => "paused",
                 RouteStatus { error: Some(_), .. } => "down",
+                RouteStatus { gap: Some(_), .. } => "gap",
                 _ if status.held + status.parked > 0 => "failing",
                 _ => "ok",
             };
@@ -56,19 +66,30 @@ impl Operator {
     }
 
     pub async fn change_route(&self, name: String, change: RouteChange) -> Outcome<RouteChanged> {
-        let store = self.store();
+        let (store, mut deleted) = (self.store(), 0);
         let result = match change {
             RouteChange::Pause => store.set_route_paused(&name, true).await.map(|()| "paused")?,
             RouteChange::Resume => store.set_route_paused(&name, false).await.map(|()| "resumed")?,
             RouteChange::Rename(new) => store.rename_route(&name, &new).await.map(|()| "renamed")?,
-            RouteChange::Forget if self.basics.route_names.contains(&name) => {
+            RouteChange::AcceptGap => store.accept_route_gap(&name).await.map(|()| "cleared")?,
+            RouteChange::Forget { .. } if self.basics.route_names.contains(&name) => {
                 let why = "remove it first, or the next `estorno run` would send every retained event again";
                 return Err(Failure::Failed(format!(
                     "the route `{name}` is still in the configuration: {why}"
                 )));
             }
-            RouteChange::Forget => store.forget_route(&name).await.map(|()| "forgotten")?,
+            RouteChange::Forget { is_confirmed } => {
+                deleted = store.count_only_copies(&name).await?;
+                if deleted > 0 && !is_confirmed {
+                    return Err(Failure::Failed(format!(
+                        "the route `{name}` has the only copy of {}: see `estorno events list --route {name}`. Put the route \
+                         back to deliver them, or add `--yes` (over HTTP, `?yes=true`) to delete them",
+                        count(deleted, "undelivered message")
+                    )));
+                }
+                store.forget_route(&name).await.map(|()| "forgotten")?
+            }
         };
-        Ok(RouteChanged { route: name, result })
+        Ok(RouteChanged { route: name, result, deleted })
     }
 }

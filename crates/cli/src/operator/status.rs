@@ -176,6 +176,9 @@ fn route_problems(RouteReport { status, configured, .. }: &RouteReport) -> impl 
         subject(name.clone()).concern(format!("The route `{name}` {what}"))
     };
     let down = status.error.as_ref().map(|error| about(Subject::Route, format!("is down: {error}")));
+    let gap = status.gap.as_ref().map(|cause| {
+        about(Subject::GapOf, format!("has a gap, and may have missed messages, because {cause}"))
+    });
     let parked = (status.parked > 0)
         .then(|| about(Subject::EventsOf, format!("has {}", count(status.parked, "parked event"))));
     // Such an event may never be parked, as when nothing takes its topic.
@@ -187,5 +190,5 @@ fn route_problems(RouteReport { status, configured, .. }: &RouteReport) -> impl 
             "has left the configuration, and keeps events from being purged".to_owned(),
         )
     });
-    [down, parked, held, orphaned].into_iter().flatten()
+    [down, gap, parked, held, orphaned].into_iter().flatten()
 }

@@ -82,6 +82,12 @@ fn set_all(status: &Status) {
             &[label],
             route.error.is_some().into(),
         );
+        set(
+            "route_gap",
+            "Whether a route may have missed messages of its broker.",
+            &[label],
+            route.gap.is_some().into(),
+        );
         set("route_paused", "Whether an operator has paused a route.", &[label], route.paused.into());
         set(
             "route_orphaned",

@@ -12,7 +12,11 @@ use estorno_transport::HttpClient;
 use opentelemetry::trace::TracerProvider;
 use opentelemetry_http::HttpError;
 use opentelemetry_otlp::{SpanExporter, WithHttpConfig};
-use opentelemetry_sdk::{Resource, trace::SdkTracerProvider};
+use opentelemetry_sdk::{
+    Resource,
+    resource::{EnvResourceDetector, ResourceDetector},
+    trace::SdkTracerProvider,
+};
 use tokio::runtime::Handle;
 
 use crate::failure::{Failure, Outcome};
@@ -28,8 +32,9 @@ impl Tracing {
         let setting = |names: [&str; 2]| {
             names.into_iter().find_map(|name| environment.get(name).ok().filter(|value| !value.is_empty()))
         };
-        let is_off = environment.get("OTEL_SDK_DISABLED") == Ok("true")
-            || environment.get("OTEL_TRACES_EXPORTER") == Ok("none");
+        let is =
+            |name, wanted| environment.get(name).is_ok_and(|value| value.trim().eq_ignore_ascii_case(wanted));
+        let is_off = is("OTEL_SDK_DISABLED", "true") || is("OTEL_TRACES_EXPORTER", "none");
         let Some(endpoint) = setting(["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT"])
             .filter(|_| !is_off)
         else {
@@ -52,8 +57,11 @@ impl Tracing {
         // Its error would quote the endpoint, which may hold a secret.
         let exporter =
             SpanExporter::builder().with_http().with_http_client(collector).build().map_err(|_| wrong())?;
+        let of_attributes =
+            || Some(EnvResourceDetector::new().detect().get(&"service.name".into())?.to_string());
         let name =
-            environment.get("OTEL_SERVICE_NAME").map_or_else(|_| format!("estorno-{service}"), str::to_owned);
+            environment.get("OTEL_SERVICE_NAME").ok().filter(|name| !name.is_empty()).map(str::to_owned);
+        let name = name.or_else(of_attributes).unwrap_or_else(|| format!("estorno-{service}"));
         let resource = Resource::builder().with_service_name(name).build();
         let provider =
             SdkTracerProvider::builder().with_resource(resource).with_batch_exporter(exporter).build();

@@ -47,7 +47,7 @@ async fn tell_callers_apart(url: &str, app: &Session, namespace: &str, effects: 
         ))
         .await;
     }
-    let requests: [(&str, &[(&str, &str)], &str); 18] = [
+    let requests: [(&str, &[_], &str); 18] = [
         ("1", &ana, "runs"),
         ("1", &bruno, "runs"),
         ("1", &[], "runs"),

@@ -20,14 +20,14 @@ on_both_databases!(
 
 const BY_KEY: &str = "event_key = 'event.payload.k'";
 
-fn route(broker: &Broker, to: &str, settings: &str) -> String {
+pub fn route(broker: &Broker, to: &str, settings: &str) -> String {
     let (topic, kafka) = (&broker.topic, broker.settings());
     format!(
         "[[route]]\nname = 'main'\nfrom = '${{BROKER}}'\ntopics = ['{topic}']\nto = '{to}'\n{settings}\n{kafka}"
     )
 }
 
-async fn reading(broker: &Broker, to: &str, settings: &str) -> (Project, Session) {
+pub async fn reading(broker: &Broker, to: &str, settings: &str) -> (Project, Session) {
     reading_on(Database::new(Kind::Postgres).await, broker, to, settings).await
 }
 
@@ -37,11 +37,11 @@ async fn reading_on(database: Database, broker: &Broker, to: &str, settings: &st
     (project, app)
 }
 
-fn message(key: &str, number: usize) -> String {
+pub fn message(key: &str, number: usize) -> String {
     format!(r#"{{"k": "{key}", "n": {number}}}"#)
 }
 
-fn number(call: &Call) -> usize {
+pub fn number(call: &Call) -> usize {
     serde_json::from_slice::<Value>(&call.body).unwrap()["n"].as_u64().unwrap() as usize
 }
 
@@ -50,7 +50,7 @@ fn numbers(calls: &[Call], key: &str) -> Vec<usize> {
 }
 
 /// Waits for the broker's own count of what is unacknowledged.
-async fn wait_for_backlog(project: &Project, count: u64) {
+pub async fn wait_for_backlog(project: &Project, count: u64) {
     eventually(&format!("the broker has {count} left"), async || {
         project.json("routes list").await[0]["pending"] == count
     })

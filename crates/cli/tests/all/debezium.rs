@@ -95,7 +95,10 @@ async fn the_preset_writes_the_same_topic_key_partition_id_and_value_as_debezium
                    (ARRAY['{{"b":1.10,"a":"pão\n😀"}}', '[]', '"text"', NULL, '' || n])[n % 5 + 1]::jsonb
                FROM generate_series(1, {ROWS}) n;
                DELETE FROM outbox_{name};
-               COMMIT"#
+               COMMIT;
+               ALTER TABLE outbox_{name} ALTER aggregateid TYPE bigint USING 0;
+               INSERT INTO outbox_{name} SELECT gen_random_uuid(), '{name}', 1000 + n, 'Created', '{{}}' FROM generate_series(1, {ROWS}) n;
+               DELETE FROM outbox_{name}"#
         ))
         .await;
     }
@@ -106,7 +109,7 @@ async fn the_preset_writes_the_same_topic_key_partition_id_and_value_as_debezium
         let (topic, mut records) = (format!("outbox.event.{name}"), Vec::new());
         eventually("both have sent every row", async || {
             records = kafka.read(&topic).await;
-            records.len() >= 2 * ROWS
+            records.len() >= 4 * ROWS
         })
         .await;
         let (ours, theirs): (Vec<_>, Vec<_>) =

@@ -52,7 +52,7 @@ pub async fn apply_printed_ddl(project: &Project, app: &Session) {
     }
 }
 
-async fn with_tables(database: Database, tables: &str, sources: &str) -> (Project, Session, Endpoint) {
+pub async fn with_tables(database: Database, tables: &str, sources: &str) -> (Project, Session, Endpoint) {
     let endpoint = Endpoint::accepting();
     let (project, app) =
         Project::routing_to(database, &endpoint.url, &format!("retry.attempts = 1\n{sources}")).await;

@@ -1,6 +1,8 @@
 """Each broker's own Python client. Usage: client.py COMMAND URL NAME [FILE]
 
 create  makes the topic, queue or stream
+trim    removes every message, as retention would
+delete  deletes it
 read    prints all that it holds
 write   publishes each line of FILE, as a producer that knows nothing of CloudEvents
 hold    takes some messages as a member of the group FILE, acknowledges none, says so, and waits to be killed
@@ -38,8 +40,12 @@ class Amqp:
         self.channel, self.name = pika.BlockingConnection(pika.URLParameters(url)).channel(), name
 
     def create(self):
-        kind = "quorum" if self.name.endswith("-later") else "classic"
-        self.channel.queue_declare(self.name, durable=True, arguments={"x-queue-type": kind})
+        arguments = {
+            "later": {"x-queue-type": "quorum"},
+            "stream": {"x-queue-type": "stream"},
+            "capped": {"x-queue-type": "classic", "x-max-length": 5},
+        }.get(self.name.split("-")[-1], {"x-queue-type": "classic"})
+        self.channel.queue_declare(self.name, durable=True, arguments=arguments)
         self.channel.queue_bind(self.name, "amq.topic", f"to.{self.name}.*")
 
     def read(self):
@@ -59,6 +65,9 @@ class Amqp:
             message_id = None if b"no id" in body else os.urandom(8).hex()
             properties = pika.BasicProperties(message_id=message_id, headers={"x-own": 7}, delivery_mode=2)
             self.channel.basic_publish("", self.name, body, properties)
+
+    def delete(self):
+        self.channel.queue_delete(self.name)
 
     def hold(self, _group):
         self.channel.basic_qos(prefetch_count=HELD)
@@ -88,6 +97,12 @@ class Nats:
         for body in lines(file):
             self.wait(self.streams.publish(self.name, body, headers={"x-own": "7"}))
 
+    def trim(self):
+        self.wait(self.streams.purge_stream(self.name))
+
+    def delete(self):
+        self.wait(self.streams.delete_stream(self.name))
+
     def hold(self, _group):
         [consumer] = self.wait(self.streams.consumers_info(self.name))
         self.wait(self.wait(self.streams.pull_subscribe_bind(consumer.name, self.name)).fetch(HELD))
@@ -112,6 +127,12 @@ class Redis:
         for body in lines(file):
             fields = {"id": "42", "state": "pagé"} if body == b"fields" else {"data": body, "x-own": "7"}
             self.client.xadd(self.name, fields)
+
+    def trim(self):
+        self.client.xtrim(self.name, 0, approximate=False)
+
+    def delete(self):
+        self.client.delete(self.name)
 
     def hold(self, group):
         assert self.client.xreadgroup(group, "doomed", {self.name: ">"}, count=HELD)
@@ -163,6 +184,24 @@ class Kafka:
         ]
         for message in sent:
             message.get(timeout=60)
+
+    def trim(self):
+        partitions = [self.kafka.TopicPartition(self.name, number) for number in range(PARTITIONS)]
+        self.kafka.KafkaAdminClient(**self.settings).delete_records(dict.fromkeys(partitions, -1))
+
+    def delete(self):
+        self.kafka.KafkaAdminClient(**self.settings).delete_topics([self.name])
+
+    def send_structured(self):
+        """Sends one structured CloudEvent twice, in a transaction."""
+        producer = self.kafka.KafkaProducer(**self.settings, transactional_id="shop")
+        event = json.dumps({"specversion": "1.0", "id": "e1", "source": "shop", "type": "paid"}).encode()
+        headers = [("content-type", b"application/cloudevents+json"), ("ce_subject", b"a b")]
+        producer.init_transactions()
+        producer.begin_transaction()
+        for _ in range(2):
+            producer.send(self.name, event, headers=headers).get(timeout=60)
+        producer.commit_transaction()
 
     def hold(self, group):
         settings = {"enable_auto_commit": False, "auto_offset_reset": "earliest", "session_timeout_ms": 6000}

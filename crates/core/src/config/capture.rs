@@ -45,6 +45,7 @@ pub(super) struct SourceTable {
     topic_prefix: Option<Text>,
     payload_key: Option<Text>,
     published: Option<Text>,
+    time_zone: Option<Text>,
     delete_when_sent: Option<Spanned<bool>>,
     deleted_by_application: Option<bool>,
     retention: Option<Text>,
@@ -71,6 +72,8 @@ pub struct Mapping {
     pub topic: String,
     pub payload_key: Vec<String>,
     pub published: Option<String>,
+    /// Of a time column that has none.
+    pub time_zone: String,
     pub delete_when_sent: bool,
     pub deleted_by_application: bool,
     pub retention: Option<Duration>,
@@ -119,7 +122,9 @@ impl Capture {
             _ if index >= limits::SOURCES => {
                 Err(source.problem(reader, format!("there may be at most {} sources", limits::SOURCES)))
             }
-            _ => source.read(reader, reads_wal),
+            _ => {
+                source.read(reader, reads_wal).map(|mapping| mapping.in_schema(database.parameter("schema")))
+            }
         };
         Ok(Self {
             reads_wal,
@@ -131,6 +136,14 @@ impl Capture {
 }
 
 impl Mapping {
+    /// Prisma's URL names the schema of the application's tables.
+    fn in_schema(mut self, schema: Option<String>) -> Self {
+        if let Some(schema) = schema.filter(|_| !self.table.contains('.')) {
+            self.table = format!("\"{}\".{}", schema.replace('"', "\"\""), self.table);
+        }
+        self
+    }
+
     /// Estorno changes each row once it is sent, so the table itself tells what is left.
     pub fn marks_rows(&self) -> bool {
         self.published.is_some() || self.delete_when_sent
@@ -171,6 +184,7 @@ impl SourceTable {
             topic: topic.or(preset.map(|_| "outbox.event.".into())).unwrap_or_default(),
             payload_key: reader.optional(&self.payload_key, path)?.unwrap_or_default(),
             published: reader.optional(&self.published, not_empty)?,
+            time_zone: reader.optional(&self.time_zone, not_empty)?.unwrap_or("UTC".into()),
             delete_when_sent: self.delete_when_sent.as_ref().is_some_and(|delete| *delete.get_ref()),
             deleted_by_application: self.deleted_by_application.unwrap_or(preset.is_some()),
             retention: reader.duration(&self.retention)?,

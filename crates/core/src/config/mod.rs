@@ -2,6 +2,7 @@
 
 mod broker;
 mod capture;
+pub mod conninfo;
 mod database;
 mod orchestrator;
 mod others;

@@ -92,7 +92,7 @@ pub enum Destination {
 pub struct Intake {
     pub broker: Broker,
     pub group: Option<String>,
-    /// The database remembers the first one, so that a rename does not read the topics again.
+    /// The start of the default group. The database remembers the whole, so that a rename does not read the topics again.
     pub default_group: String,
     pub identity: Identity,
 }

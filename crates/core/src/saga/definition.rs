@@ -66,7 +66,7 @@ impl Timeout {
 #[derive(Debug)]
 pub(super) enum Work {
     Call(Box<Endpoint>),
-    Signal(Signal),
+    Signal(Box<Signal>),
     Sleep(Template),
 }
 

@@ -174,7 +174,7 @@ impl StepTable {
                     "undo" | "skip" => Ok(text == "skip"),
                     _ => Err("`on_timeout` is \"undo\" or \"skip\"".to_owned()),
                 })?;
-                Ok(Work::Signal(Signal {
+                Ok(Work::Signal(Box::new(Signal {
                     name: source.read(name, |name| parse_name("signal", name))?,
                     timeout: source.read_optional(&self.timeout, |text| match parse_duration(text) {
                         Ok(Duration::ZERO) => Err("this duration must be above zero".to_owned()),
@@ -182,7 +182,7 @@ impl StepTable {
                     })?,
                     skip_on_timeout: skip_on_timeout.unwrap_or(false),
                     refused_when: source.read_optional(&self.refused_when, |text| Expression::parse(text))?,
-                }))
+                })))
             }
             _ => Err(source
                 .problem_at(self.name.span(), "a step has exactly one of `action`, `signal` and `sleep`")),

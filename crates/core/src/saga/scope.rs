@@ -72,7 +72,7 @@ impl Saga {
 
     /// Adds the names of one call.
     pub(super) fn focus(&self, scope: &mut Scope, place: Place, phase: Phase) {
-        scope.set("call", Json::object([("key", Json::String(self.call_key(place, phase)))]));
+        scope.set("call", Json::object([("key", Json::String(self.idempotency_key(place, phase)))]));
         if let Some(item) = &self.progress[place].item {
             scope.set("item", Json::from_raw(item));
             scope.set("index", (place.item.unwrap_or_default() as i64).into());

@@ -4,20 +4,35 @@ use bytes::{Buf, Bytes, TryGetError};
 
 #[derive(Debug, PartialEq)]
 pub enum Message {
-    /// The low 32 bits of a committed transaction's id.
-    Begin(u32),
+    Begin {
+        /// The low 32 bits of a committed transaction's id.
+        id: u32,
+        /// The position of its commit.
+        commit: u64,
+    },
     /// The position just after it.
     Commit(u64),
     /// It comes before a table's first row, and again when its columns change.
     Relation {
         id: u32,
-        columns: Vec<String>,
+        columns: Vec<Column>,
+    },
+    /// It comes before a table that has a type which is not built in. For a domain, the name is its base type's.
+    Type {
+        id: u32,
+        name: String,
     },
     Insert {
         relation: u32,
         values: Vec<Option<Bytes>>,
     },
     Other,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Column {
+    pub name: String,
+    pub type_id: u32,
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -35,8 +50,8 @@ impl From<TryGetError> for Malformed {
 pub fn decode(mut bytes: Bytes) -> Result<Message, Malformed> {
     let message = match bytes.try_get_u8()? {
         b'B' => {
-            let (_position, _time) = (bytes.try_get_u64()?, bytes.try_get_u64()?);
-            Message::Begin(bytes.try_get_u32()?)
+            let (commit, _time) = (bytes.try_get_u64()?, bytes.try_get_u64()?);
+            Message::Begin { id: bytes.try_get_u32()?, commit }
         }
         b'C' => {
             let (_flags, _start) = (bytes.try_get_u8()?, bytes.try_get_u64()?);
@@ -44,6 +59,10 @@ pub fn decode(mut bytes: Bytes) -> Result<Message, Malformed> {
             Message::Commit(end)
         }
         b'R' => relation(&mut bytes)?,
+        b'Y' => {
+            let (id, _schema) = (bytes.try_get_u32()?, string(&mut bytes)?);
+            Message::Type { id, name: string(&mut bytes)? }
+        }
         b'I' => insert(&mut bytes)?,
         _ => return Ok(Message::Other),
     };
@@ -55,8 +74,8 @@ fn relation(bytes: &mut Bytes) -> Result<Message, Malformed> {
     let (_schema, _table, _replica_identity) = (string(bytes)?, string(bytes)?, bytes.try_get_u8()?);
     let columns = (0..bytes.try_get_u16()?).map(|_| {
         let (_flags, name) = (bytes.try_get_u8()?, string(bytes)?);
-        let (_type, _modifier) = (bytes.try_get_u32()?, bytes.try_get_i32()?);
-        Ok(name)
+        let (type_id, _modifier) = (bytes.try_get_u32()?, bytes.try_get_i32()?);
+        Ok(Column { name, type_id })
     });
     Ok(Message::Relation { id, columns: columns.collect::<Result<_, Malformed>>()? })
 }
@@ -98,7 +117,12 @@ mod tests {
         let (id, count, mut bytes) = (random.random::<u32>(), random.random_range(0..20), Vec::new());
         let (word, position) = (random.random::<[u8; 8]>(), random.random::<u64>());
         match random.random_range(0..6) {
-            0 => return (Message::Begin(id), [&b"B"[..], &word, &word, &id.to_be_bytes()].concat()),
+            0 => {
+                return (
+                    Message::Begin { id, commit: position },
+                    [&b"B"[..], &position.to_be_bytes(), &word, &id.to_be_bytes()].concat(),
+                );
+            }
             1 => {
                 return (
                     Message::Commit(position),
@@ -115,9 +139,9 @@ mod tests {
         if is_relation {
             let name =
                 |_| (0..random.random_range(1..9)).map(|_| random.random_range('\u{1}'..'€')).collect();
-            let columns: Vec<String> = (0..count).map(name).collect();
-            for name in &columns {
-                bytes.put_slice(&[&[1], name.as_bytes(), &[0], &random.random::<[u8; 8]>()].concat());
+            let columns = Vec::from_iter((0..count).map(name).map(|name| Column { name, type_id: id }));
+            for Column { name, .. } in &columns {
+                bytes.put_slice(&[&[1], name.as_bytes(), &[0], &id.to_be_bytes(), &word[..4]].concat());
             }
             return (Message::Relation { id, columns }, bytes);
         }

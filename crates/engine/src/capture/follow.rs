@@ -1,6 +1,6 @@
 //! Follows the slot until something goes wrong. It waits for the database, and never for a route.
 
-use std::{convert::Infallible, time::Duration};
+use std::time::Duration;
 
 use estorno_core::{text::size, wal::Gatherer};
 use estorno_store::{Barrier, Result, Stream};
@@ -22,12 +22,14 @@ const MOMENT: Duration = Duration::from_millis(1);
 /// The longest wait between looks at a commit that is not yet visible.
 const LONGEST_CUT_GAP: Duration = Duration::from_millis(100);
 
+/// Returns if it must begin again to free the WAL. `is_resumed` says that it did.
 pub(super) async fn follow(
     mut stream: Stream<'_, '_>,
     tail: &SharedTail,
     max_retained_wal: u64,
+    is_resumed: bool,
     throttle: &Throttle,
-) -> Result<Infallible> {
+) -> Result<()> {
     let (tail, mut gatherer) = (tail.writer(), Gatherer::default());
     let mut barrier: Option<Barrier> = None;
     let (mut next_check, mut next_cut, mut flush_at) = (Instant::now(), Instant::now(), None);
@@ -48,6 +50,9 @@ pub(super) async fn follow(
                 let held = size(slot.retained_wal);
                 throttle.warn(format_args!("the slot holds {held} of WAL, over `max_retained_wal`, and is kept for rows that the application deletes"));
             }
+            if !stream.free_wal().await? {
+                return Ok(());
+            }
             unreported = stream.capturer().time_to_report().await?;
             (next_check, must_store) =
                 (Instant::now() + CHECK_GAP, stream.has_progress() || unreported.is_some());
@@ -59,7 +64,7 @@ pub(super) async fn follow(
             flush_at = Some(Instant::now() + FLUSH_AFTER);
         }
         if let Some(reached) = barrier.take_if(|barrier| stream.position >= barrier.position) {
-            if gatherer.last().is_none() {
+            if gatherer.last().is_none() && !is_resumed {
                 stream.capturer().note(None).await?;
                 tracing::info!("reading the WAL");
                 stream.check().await?.warning().inspect(|warning| tracing::warn!("{warning}"));

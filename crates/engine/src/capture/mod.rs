@@ -91,11 +91,15 @@ async fn own(
     loop {
         let (prepared, started) = (prepare(capturer, config).await, Instant::now());
         chores.send_replace(Some(capturer.chores().into()));
-        let Err(error) = async {
+        let Err::<Infallible, _>(error) = async {
             prepared?;
             if config.reads_wal {
-                let stream = capturer.stream().await?;
-                return follow::follow(stream, &context.tail, config.max_retained_wal, throttle).await;
+                for round in 0_u64.. {
+                    let stream = capturer.stream().await?;
+                    follow::follow(stream, &context.tail, config.max_retained_wal, round > 0, throttle)
+                        .await?;
+                    prepare(capturer, config).await?;
+                }
             }
             loop {
                 poll(capturer).await?;

@@ -10,7 +10,7 @@ use estorno_core::{
     relay::{Checkpoint, Load, Loaded, Origin, Room},
 };
 use estorno_store::{Cursor, Error, Page, Result, RouteSession, Store};
-use estorno_transport::{Interest, Subscription, subscriber};
+use estorno_transport::{Interest, Places, Subscription, subscriber};
 use jiff::Timestamp;
 use tokio::{sync::Notify, time::Instant};
 
@@ -31,6 +31,10 @@ pub(super) struct BrokerFeed<'a> {
     lease: (&'a Leases, String, Token),
     session: RouteSession,
     subscription: Subscription,
+    places: Arc<Places>,
+    /// When they were last stored.
+    noted: Option<Instant>,
+    store: &'a Store,
     next_seq: i64,
     /// The destination's. The stored one is the broker's, if that cannot be read.
     error: Option<String>,
@@ -86,8 +90,14 @@ impl<'a> BrokerFeed<'a> {
     ) -> Result<Self> {
         let group = intake.group.clone().or_else(|| session.broker_group.clone()).ok_or(Error::Stale)?;
         let reports_progress = matches!(route.to, Destination::Saga { signal: Some(_), .. });
-        let interest =
-            Interest { topics: route.topics.clone(), group, start: session.start_at, reports_progress };
+        let places = Arc::new(Places::new(&group, session.places.clone()));
+        let interest = Interest {
+            topics: route.topics.clone(),
+            group,
+            start: session.start_at,
+            reports_progress,
+            places: places.clone(),
+        };
         let subscribe = subscriber(&intake.broker, route.timeout).expect("loading the project tried it");
         Ok(Self {
             route,
@@ -97,6 +107,9 @@ impl<'a> BrokerFeed<'a> {
             lease: (&context.leases, route_lease(&route.name), token),
             next_seq: session.first_free_seq().await?,
             subscription: subscribe(interest, arrived),
+            places,
+            noted: None,
+            store: &context.store,
             session,
             error: None,
             backlog: None,
@@ -132,6 +145,21 @@ impl<'a> BrokerFeed<'a> {
         self.session.commit(Checkpoint { delivered, ..checkpoint }, trouble).await
     }
 
+    /// The broker's reader waits for a gap to be stored.
+    async fn store_places(&mut self) -> Result<()> {
+        let gap = self.places.unstored_gap().map(|cause| fit_to_show(&cause, self.route, self.environment));
+        let is_due = self.noted.is_none_or(|noted| noted.elapsed() >= COUNT_GAP);
+        if gap.is_some() || (is_due && self.places.all() != self.session.places) {
+            self.session.note_places(self.places.all(), gap.as_deref()).await?;
+            self.noted = Some(Instant::now());
+        }
+        if let Some(cause) = gap {
+            self.throttle.warn(format_args!("route `{}` may have missed messages: {cause}", self.route.name));
+            self.places.note_gap_stored();
+        }
+        Ok(())
+    }
+
     async fn refresh_if_due(&mut self) -> Result<()> {
         if self.refreshed.elapsed() >= REFRESH_GAP { Feed::refresh(self).await } else { Ok(()) }
     }
@@ -159,12 +187,27 @@ impl Feed for BrokerFeed<'_> {
         if !leases.confirm(name, *token).await {
             return Err(Error::Stale);
         }
-        let now = Timestamp::now();
+        let (now, upgraded_at) = (Timestamp::now(), self.session.upgraded_at);
         let events = messages.into_iter().map(|(message, number)| {
             self.next_seq -= 1;
-            (self.intake.identity.apply(message.into_event(self.next_seq + 1, now)), Origin::Source(number))
+            (
+                self.intake.identity.apply(message.into_event(self.next_seq + 1, now, upgraded_at)),
+                Origin::Source(number),
+            )
         });
-        Ok(Page { events: events.collect(), passed: None, has_more: self.subscription.has_more() })
+        let mut events = Vec::from_iter(events);
+        // A broker or a log gets the source beside the id.
+        if !matches!(self.route.to, Destination::Broker(_) | Destination::Stdout) {
+            let shared = events
+                .iter_mut()
+                .map(|(event, _)| event)
+                .filter(|event| self.intake.identity.may_share_its_id(event));
+            let mut shared = Vec::from_iter(shared);
+            if !shared.is_empty() {
+                self.store.keep_ids_apart(&self.route.to.without_secrets(), &mut shared).await?;
+            }
+        }
+        Ok(Page { events, passed: None, has_more: self.subscription.has_more() })
     }
 
     async fn load(&self, loads: &[Load], bytes: usize) -> Result<Vec<Loaded>> {
@@ -189,6 +232,7 @@ impl Feed for BrokerFeed<'_> {
     async fn refresh(&mut self) -> Result<()> {
         self.refreshed = Instant::now();
         self.store(Checkpoint::default()).await?;
+        self.store_places().await?;
         if let Some(backlog) = self.subscription.backlog().filter(|backlog| Some(*backlog) != self.backlog) {
             self.session.note_backlog(backlog).await?;
             self.backlog = Some(backlog);
@@ -204,7 +248,18 @@ impl Feed for BrokerFeed<'_> {
         Ok(self.error.is_some() && self.session.holds_fewer_than(SEARCH_DEPTH).await?)
     }
 
-    async fn close(self) {
+    async fn close(mut self) {
         self.subscription.close().await;
+        // If this fails, the next owner has an older place, and may report a gap that is none.
+        let _ = self
+            .session
+            .note_places(
+                self.places.all(),
+                self.places
+                    .unstored_gap()
+                    .map(|cause| fit_to_show(&cause, self.route, self.environment))
+                    .as_deref(),
+            )
+            .await;
     }
 }

@@ -1,6 +1,6 @@
 //! A source's table as Postgres describes it, checked against its mapping.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::RangeInclusive};
 
 use estorno_core::{
     config::{Converter, Mapping},
@@ -33,9 +33,12 @@ pub(super) struct Column {
     /// What its text in the WAL is cast to.
     pub cast: String,
     pub is_nullable: bool,
-    shown_type: String,
-    is_generated: bool,
-    is_unique: bool,
+    pub type_id: u32,
+    /// Where it may be in a row of the WAL. A column that was dropped had a place in older rows.
+    pub positions: RangeInclusive<usize>,
+    pub shown_type: String,
+    pub is_generated: bool,
+    pub is_unique: bool,
 }
 
 #[derive(Clone)]
@@ -50,23 +53,50 @@ pub(super) struct Table {
     /// It has the columns of [`Self::stamps`].
     pub has_txid: bool,
     pub has_seq: bool,
+    /// The mapping's `time_zone`, as a literal.
+    pub time_zone: String,
+}
+
+impl Kind {
+    pub fn of(base_type: &str, is_text: bool) -> Self {
+        match base_type {
+            "int2" | "int4" | "int8" => Self::Integer,
+            "numeric" | "float8" => Self::Number,
+            "uuid" => Self::Uuid,
+            "json" | "jsonb" => Self::Json,
+            "bytea" => Self::Bytes,
+            "timestamp" | "timestamptz" => Self::Time,
+            "bool" => Self::Boolean,
+            _ if is_text || base_type == "xml" => Self::Text,
+            _ => Self::Other,
+        }
+    }
+
+    /// Those that can stand for `role`, and their names.
+    pub fn for_role(role: &str, mapping: &Mapping) -> (&'static [Self], &'static str) {
+        use Kind::*;
+        let is_read = !mapping.payload_key.is_empty() || mapping.value_converter != Converter::String;
+        match role {
+            "id" => (&[Text, Integer, Uuid], "text, an integer or a uuid"),
+            // Kafka Connect writes a decimal as the bytes of a Java number.
+            "key" if mapping.key_converter != Converter::String => {
+                (&[Text, Integer, Uuid], "text, an integer or a uuid")
+            }
+            "payload" if !is_read => (&[Text, Json, Bytes], "text, json, jsonb or bytea"),
+            "payload" | "headers" => (&[Text, Json], "text, json or jsonb"),
+            "created_at" => (&[Time], "a timestamp"),
+            "published" => (&[Boolean, Time], "a boolean or a timestamp"),
+            "order" => (&[Integer, Number, Time], "a number or a timestamp"),
+            _ => (&[Text, Integer, Number, Uuid], "text, a number or a uuid"),
+        }
+    }
 }
 
 impl Column {
     fn take(row: &mut Row) -> Result<Self> {
         let (name, quoted, base, category, cast): (_, _, String, String, _) =
             (row.take()?, row.take()?, row.take()?, row.take()?, row.take()?);
-        let kind = match (&*base, &*category) {
-            (_, "S" | "E") | ("xml", _) => Kind::Text,
-            ("int2" | "int4" | "int8", _) => Kind::Integer,
-            ("numeric" | "float8", _) => Kind::Number,
-            ("uuid", _) => Kind::Uuid,
-            ("json" | "jsonb", _) => Kind::Json,
-            ("bytea", _) => Kind::Bytes,
-            ("timestamp" | "timestamptz", _) => Kind::Time,
-            ("bool", _) => Kind::Boolean,
-            _ => Kind::Other,
-        };
+        let kind = Kind::of(&base, matches!(&*category, "S" | "E"));
         Ok(Self {
             name,
             quoted,
@@ -77,22 +107,18 @@ impl Column {
             shown_type: row.take()?,
             is_generated: row.take()?,
             is_unique: row.take()?,
+            type_id: row.take()?,
+            positions: row.take()?..=row.take()?,
         })
+    }
+
+    pub fn lacks_a_zone(&self) -> bool {
+        self.cast.trim_end_matches('"').ends_with("timestamp")
     }
 
     /// Why it cannot stand for `role`, if it cannot.
     fn fault(&self, role: &str, mapping: &Mapping, reads_wal: bool) -> Option<String> {
-        use Kind::*;
-        let is_read = !mapping.payload_key.is_empty() || mapping.value_converter != Converter::String;
-        let (kinds, names): (&[_], _) = match role {
-            "id" => (&[Text, Integer, Uuid], "text, an integer or a uuid"),
-            "payload" if !is_read => (&[Text, Json, Bytes], "text, json, jsonb or bytea"),
-            "payload" | "headers" => (&[Text, Json], "text, json or jsonb"),
-            "created_at" => (&[Time], "a timestamp"),
-            "published" => (&[Boolean, Time], "a boolean or a timestamp"),
-            "order" => (&[Integer, Number, Time], "a number or a timestamp"),
-            _ => (&[Text, Integer, Number, Uuid], "text, a number or a uuid"),
-        };
+        let (kinds, names) = Kind::for_role(role, mapping);
         Some(match role {
             _ if !kinds.contains(&self.kind) => {
                 format!("is {}: name a column that is {names}", self.shown_type)
@@ -104,7 +130,7 @@ impl Column {
                 "is not both unique and NOT NULL: name the primary key, or leave `id` out to have ids made"
                     .into()
             }
-            "published" if self.kind == Time && !self.is_nullable => {
+            "published" if self.kind == Kind::Time && !self.is_nullable => {
                 "is NOT NULL, and null is what means unsent: name another".into()
             }
             _ => return None,
@@ -175,9 +201,16 @@ impl Table {
             }
         };
         let columns = mapping.columns.iter().chain(published).map(check).collect::<Result<_>>()?;
+        let time_zone = time_zone(store, &mapping.time_zone).await?.ok_or_else(|| {
+            refuse(
+                "its `time_zone` is not in `pg_timezone_names`: write a name such as \"Europe/Berlin\""
+                    .into(),
+            )
+        })?;
         let [has_txid, has_seq] =
             ["estorno_txid", "estorno_seq"].map(|name| all.iter().any(|column| column.name == name));
-        let table = Self { mapping: mapping.clone(), id, name, bare_name, columns, has_txid, has_seq };
+        let table =
+            Self { mapping: mapping.clone(), id, name, bare_name, columns, has_txid, has_seq, time_zone };
         if !reads_wal && !mapping.marks_rows() && !has_txid {
             return Err(refuse(format!(
                 "polling cannot tell which of its rows are new. Set `capture = \"wal\"` under [outbox], or run this, which \
@@ -226,7 +259,30 @@ pub(super) async fn is_whole_in_the_wal(store: &Store, tables: &[(u32, &str)]) -
     Ok(tables.is_empty() || store.0.read(others).await?.is_empty())
 }
 
+/// No mapped column has been renamed, dropped or given another type.
+pub(super) async fn are_unchanged(store: &Store, tables: &[&Table]) -> Result<bool> {
+    let columns = || tables.iter().flat_map(|table| table.columns.values().map(|column| (table.id, column)));
+    let changed = sql!(
+        "SELECT 1 FROM unnest($1, $2, $3) c (id, name, type_id) WHERE NOT EXISTS (
+             SELECT FROM pg_attribute WHERE attrelid = id::oid AND attname = name::name AND atttypid = type_id::oid)",
+        Param::ints(columns().map(|(table, _)| i64::from(table))),
+        Param::texts(columns().map(|(_, column)| &column.name)),
+        Param::ints(columns().map(|(_, column)| i64::from(column.type_id)))
+    );
+    Ok(tables.is_empty() || store.0.read(changed).await?.is_empty())
+}
+
+/// As a literal. Postgres would also take an offset such as `+03`, but with the opposite sign.
+async fn time_zone(store: &Store, name: &str) -> Result<Option<String>> {
+    if name == "UTC" {
+        return Ok(Some("'UTC'".into()));
+    }
+    let find = sql!("SELECT quote_literal(name) FROM pg_timezone_names WHERE lower(name) = lower($1)", name);
+    Ok(store.0.read(find).await?.decode(Row::take)?.pop())
+}
+
 async fn columns(store: &Store, table: u32, is_partitioned: bool) -> Result<Vec<Column>> {
+    let earlier = "FROM pg_attribute e WHERE e.attrelid = a.attrelid AND e.attnum BETWEEN 1 AND a.attnum - 1 AND e.attgenerated = ''";
     // A partitioned table's unique indexes must have its partition key too. Only a time leaves the id unique in practice.
     let describe = sql!(
         "SELECT a.attname::text, quote_ident(a.attname), b.typname::text, b.typcategory::text,
@@ -235,7 +291,8 @@ async fn columns(store: &Store, table: u32, is_partitioned: bool) -> Result<Vec<
              EXISTS (SELECT FROM pg_index i WHERE i.indrelid = a.attrelid AND i.indisunique AND i.indpred IS NULL
                  AND (i.indkey[0] = a.attnum AND i.indnkeyatts = 1 OR $2 AND a.attnum = ANY (i.indkey) AND NOT EXISTS (
                      SELECT FROM pg_attribute o JOIN pg_type y ON y.oid = o.atttypid
-                     WHERE o.attrelid = a.attrelid AND o.attnum = ANY (i.indkey) AND o.attnum <> a.attnum AND y.typcategory <> 'D')))
+                     WHERE o.attrelid = a.attrelid AND o.attnum = ANY (i.indkey) AND o.attnum <> a.attnum AND y.typcategory <> 'D'))),
+             a.atttypid::bigint, (SELECT count(*) {earlier} AND NOT e.attisdropped), (SELECT count(*) {earlier})
          FROM pg_attribute a JOIN pg_type t ON t.oid = a.atttypid JOIN pg_type b ON b.oid = coalesce(nullif(t.typbasetype, 0), t.oid)
          WHERE a.attrelid = $1::oid AND a.attnum > 0 AND NOT a.attisdropped",
         i64::from(table),

@@ -28,7 +28,7 @@ impl Chores {
         let (routed, owed, passed) = (self.store.routed(), self.store.owed(), backend.passed());
         // An event that is gone was purged, which also waits for every route, or was discarded.
         let sent = format!(
-            "SELECT i.row_id FROM estorno.imports i LEFT JOIN estorno.outbox o ON o.id = i.event_id
+            "SELECT i.row_id, i.event_id, i.digest FROM estorno.imports i LEFT JOIN estorno.outbox o ON o.id = i.event_id
              WHERE i.source = $1 AND i.event_id IS NOT NULL AND (o.seq IS NULL OR {routed}
                  AND NOT EXISTS (SELECT FROM estorno.routes r WHERE {owed} AND NOT {passed})
                  AND NOT EXISTS (SELECT FROM estorno.held h WHERE h.seq = o.seq AND h.state <> 'discarded'))"
@@ -44,19 +44,40 @@ impl Chores {
                 Some(flag) if flag.kind == Kind::Boolean => {
                     format!("UPDATE {name} t SET {} = true", flag.quoted)
                 }
-                Some(time) => format!("UPDATE {name} t SET {} = now()", time.quoted),
+                Some(time) => {
+                    format!("UPDATE {name} t SET {} = {}", time.quoted, table.in_its_zone(time, "now()"))
+                }
                 None => format!("DELETE FROM {name} t"),
             };
             let (id, cast) = (&id.quoted, &id.cast);
+            let is_same = table.is_unchanged(&format!("((TABLE digests) ->> t.{id}::text)"));
+            let (is_as_loaded, is_link) = (table.is_as_loaded(), "source = $1 AND (TABLE events) ? event_id");
+            // A row that has changed is not the one that was sent, so a scan must find it. One that a trigger has kept
+            // stays listed, or it would be sent for ever.
             let mark = sql!(
-                "WITH sent AS (
-                     DELETE FROM estorno.imports WHERE source = $1 AND row_id = ANY (ARRAY({sent} LIMIT {BATCH})) RETURNING row_id
+                "WITH sent AS MATERIALIZED ({sent} AND {is_as_loaded} LIMIT {BATCH}),
+                 digests AS MATERIALIZED (SELECT jsonb_object_agg(row_id, digest) FROM sent),
+                 events AS MATERIALIZED (SELECT jsonb_object_agg(event_id, true) FROM sent),
+                 marked AS (
+                     {change} WHERE t.{id} = ANY (ARRAY(SELECT row_id::{cast} FROM sent)) AND {is_unsent} AND {is_same}
+                     RETURNING t.{id}::text AS row_id
+                 ), unmarked AS MATERIALIZED (
+                     SELECT t.{id}::text AS row_id, {is_same} AS is_same FROM {name} t WHERE {is_unsent}
+                         AND t.{id} = ANY (ARRAY(SELECT row_id::{cast} FROM (SELECT row_id FROM sent EXCEPT TABLE marked) ids))
+                 ), kept AS (
+                     UPDATE estorno.imports SET event_id = NULL
+                     WHERE row_id = ANY (ARRAY(SELECT row_id FROM unmarked WHERE is_same)) AND {is_link}
+                 ), unlinked AS (
+                     DELETE FROM estorno.imports
+                     WHERE row_id = ANY (ARRAY(SELECT row_id FROM sent EXCEPT SELECT row_id FROM unmarked WHERE is_same)) AND {is_link}
+                 ), detached AS (
+                     UPDATE estorno.sources SET version = version + 1, lsn = NULL
+                     WHERE id = $1 AND lsn IS NOT NULL AND NOT deleted_by_application AND EXISTS (TABLE unmarked)
                  )
-                 {change} WHERE t.{id} = ANY (ARRAY(SELECT row_id::{cast} FROM sent)) AND {is_unsent}",
+                 SELECT 1 FROM sent LIMIT 1",
                 source.id
             );
-            backend.write(mark).await.map_err(|error| source.blame(error))?;
-            found = true;
+            found |= !backend.write(mark).await.map_err(|error| source.blame(error))?.is_empty();
         }
         Ok(found)
     }
@@ -71,12 +92,12 @@ impl Chores {
         let mut found = false;
         for source @ Source { table, .. } in &self.sources {
             let Some(retention) = table.mapping.retention else { continue };
-            let (name, time) = (&table.name, &table.columns["created_at"].quoted);
+            let (name, is_old) = (&table.name, table.is_before("estorno.clock($2)"));
             let owed = source.owed("(SELECT done FROM estorno.sources WHERE id = $1)");
             let prune = sql!(
                 "WITH old AS MATERIALIZED (
                      SELECT t.tableoid, t.ctid FROM {name} t
-                     WHERE t.{time} < estorno.clock($2) AND NOT {owed} AND {IS_NO_COPY}
+                     WHERE {is_old} AND NOT {owed} AND {IS_NO_COPY}
                          AND EXISTS (SELECT FROM estorno.sources WHERE id = $1)
                      LIMIT {BATCH}
                  )

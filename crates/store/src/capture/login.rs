@@ -8,18 +8,19 @@ use estorno_core::text::one_line;
 use postgres_protocol::{
     authentication::{
         md5_hash,
-        sasl::{ChannelBinding, SCRAM_SHA_256, ScramSha256},
+        sasl::{ChannelBinding, SCRAM_SHA_256, SCRAM_SHA_256_PLUS, ScramSha256},
     },
     message::{backend::Header, frontend},
 };
+use rustls::ClientConfig;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
     net::{TcpStream, UnixStream},
 };
-use tokio_postgres::config::{self, Host, SslMode};
+use tokio_postgres::config::{self, Config, Host, SslMode, SslNegotiation};
 use tokio_rustls::TlsConnector;
 
-use crate::postgres::Address;
+use crate::postgres::{Address, end_point};
 
 const READ_BYTES: usize = 64 << 10;
 const HEADER_BYTES: usize = 5;
@@ -67,82 +68,133 @@ fn refusal(cause: &str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, cause)
 }
 
-/// Returns once the server is ready for a command.
-pub(super) async fn log_in(
-    address: &Address,
-    role: &str,
-    database: &str,
-) -> io::Result<Wire<Box<dyn Socket>>> {
-    let mut wire = Wire { socket: connect(address).await?, buffer: BytesMut::new() };
-    let (role, password) =
-        (address.config.get_user().unwrap_or(role), address.config.get_password().unwrap_or_default());
+type Logged = Wire<Box<dyn Socket>>;
+
+/// Returns once a server that is not a standby is ready for a command. Values come in the `encoding`.
+pub(super) async fn log_in(address: &Address, encoding: &str) -> io::Result<Logged> {
+    let (tls, mut failure) =
+        (Arc::new(address.tls.config().map_err(|cause| refusal(&cause))?), None::<io::Error>);
+    for ways in address.ways() {
+        for config in &ways.configs {
+            let attempt = tokio::time::timeout(address.timeout, log_in_to(config, &tls, encoding)).await;
+            let error = match attempt.unwrap_or_else(|late| Err(late.into())) {
+                Ok(wire) => return Ok(wire),
+                Err(error) => error,
+            };
+            // The handshake failed, or `pg_hba.conf` has no line for this way.
+            let may_work_the_other_way =
+                error.kind() == io::ErrorKind::InvalidData || error.to_string().contains("pg_hba.conf");
+            failure = failure.filter(|earlier| earlier.kind() == io::ErrorKind::InvalidInput).or(Some(error));
+            if !may_work_the_other_way {
+                break;
+            }
+        }
+    }
+    Err(failure.expect("an address has a host"))
+}
+
+async fn log_in_to(config: &Config, tls: &Arc<ClientConfig>, encoding: &str) -> io::Result<Logged> {
+    let (socket, end_point) = connect(config, tls).await?;
+    let mut wire = Wire { socket, buffer: BytesMut::new() };
     let parameters = [
-        ("user", role),
-        ("database", database),
-        ("replication", "database"),
-        ("application_name", address.config.get_application_name().unwrap_or_default()),
-        ("client_encoding", "UTF8"),
-        ("DateStyle", "ISO"),
-        ("bytea_output", "hex"),
+        ("user", config.get_user()),
+        ("database", config.get_dbname()),
+        ("replication", Some("database")),
+        ("application_name", config.get_application_name()),
+        ("options", config.get_options()),
+        ("client_encoding", Some(encoding)),
+        ("DateStyle", Some("ISO")),
+        ("bytea_output", Some("hex")),
     ];
+    let parameters = parameters.into_iter().filter_map(|(name, value)| Some((name, value?)));
     wire.send(|out| frontend::startup_message(parameters, out)).await?;
-    let (mut scram, mut owes_proof) = (ScramSha256::new(password, ChannelBinding::unsupported()), false);
+    authenticate(&mut wire, config, end_point).await?;
     loop {
-        let mut body = match wire.receive().await? {
-            (b'Z', _) if owes_proof => {
-                return Err(refusal("the server did not prove that it knows the password"));
-            }
+        match wire.receive().await? {
             (b'Z', _) => return Ok(wire),
-            (b'R', body) => body,
-            _ => continue,
-        };
-        // The codes are those of "Message Formats" in Postgres's manual.
-        match body.try_get_i32()? {
-            0 => {}
-            3 => wire.send(|out| frontend::password_message(password, out)).await?,
-            5 => {
-                let hash = md5_hash(role.as_bytes(), password, body.try_get_u32()?.to_be_bytes());
-                wire.send(|out| frontend::password_message(hash.as_bytes(), out)).await?;
+            (b'S', setting) if setting[..] == *b"in_hot_standby\0on\0" => {
+                return Err(io::Error::other("the server is a standby"));
             }
-            10 => {
-                owes_proof = true;
-                wire.send(|out| frontend::sasl_initial_response(SCRAM_SHA_256, scram.message(), out)).await?;
-            }
-            11 => {
-                scram.update(&body)?;
-                wire.send(|out| frontend::sasl_response(scram.message(), out)).await?;
-            }
-            12 => owes_proof = scram.finish(&body).map(|()| false)?,
-            _ => return Err(refusal("the server asks for something other than a password")),
+            _ => {}
         }
     }
 }
 
-async fn connect(Address { config, tls, .. }: &Address) -> io::Result<Box<dyn Socket>> {
-    let port = config.get_ports().first().copied().unwrap_or(5432);
-    let host = match config.get_hosts() {
-        _ if config.get_channel_binding() == config::ChannelBinding::Require => {
-            return Err(refusal("set `wal_database` to a URL without `channel_binding=require`"));
+/// The codes are those of "Message Formats" in Postgres's manual.
+async fn authenticate(wire: &mut Logged, config: &Config, end_point: Option<Vec<u8>>) -> io::Result<()> {
+    let (user, password) = (config.get_user().unwrap_or_default(), config.get_password().unwrap_or_default());
+    let (code, mut request) = next_request(wire).await?;
+    let is_offered =
+        code == 10 && request.split(|&byte| byte == 0).any(|name| name == SCRAM_SHA_256_PLUS.as_bytes());
+    let (mechanism, binding) = match (end_point, config.get_channel_binding()) {
+        (Some(hash), config::ChannelBinding::Prefer | config::ChannelBinding::Require) if is_offered => {
+            (SCRAM_SHA_256_PLUS, ChannelBinding::tls_server_end_point(hash))
         }
-        [Host::Unix(folder)] => {
-            return Ok(Box::new(UnixStream::connect(folder.join(format!(".s.PGSQL.{port}"))).await?));
+        (_, config::ChannelBinding::Require) => {
+            return Err(refusal("the server does not use channel binding"));
         }
-        [Host::Tcp(host)] => host,
-        _ => return Err(refusal("set `wal_database` to a URL with one host")),
+        // This lets the server notice that its offer was removed on the way.
+        (Some(_), config::ChannelBinding::Prefer) => (SCRAM_SHA_256, ChannelBinding::unrequested()),
+        _ => (SCRAM_SHA_256, ChannelBinding::unsupported()),
     };
-    let mut socket = TcpStream::connect((host.as_str(), port)).await?;
-    if config.get_ssl_mode() == SslMode::Disable {
-        return Ok(Box::new(socket));
-    }
-    let mut request = BytesMut::new();
-    frontend::ssl_request(&mut request);
-    socket.write_all(&request).await?;
-    match socket.read_u8().await? {
-        b'S' => {
-            let name = host.clone().try_into().map_err(io::Error::other)?;
-            Ok(Box::new(TlsConnector::from(Arc::new(tls.clone())).connect(name, socket).await?))
+    match code {
+        0 => return Ok(()),
+        3 => wire.send(|out| frontend::password_message(password, out)).await?,
+        5 => {
+            let hash = md5_hash(user.as_bytes(), password, request.try_get_u32()?.to_be_bytes());
+            wire.send(|out| frontend::password_message(hash.as_bytes(), out)).await?;
         }
-        _ if config.get_ssl_mode() == SslMode::Prefer => Ok(Box::new(socket)),
-        _ => Err(refusal("the server does not offer TLS")),
+        10 => {
+            let mut scram = ScramSha256::new(password, binding);
+            wire.send(|out| frontend::sasl_initial_response(mechanism, scram.message(), out)).await?;
+            scram.update(&expect_request(wire, 11).await?)?;
+            wire.send(|out| frontend::sasl_response(scram.message(), out)).await?;
+            scram.finish(&expect_request(wire, 12).await?)?;
+        }
+        _ => return Err(refusal("the server asks for something other than a password or a certificate")),
     }
+    expect_request(wire, 0).await.map(drop)
+}
+
+async fn next_request(wire: &mut Logged) -> io::Result<(i32, Bytes)> {
+    match wire.receive().await? {
+        (b'R', mut body) => Ok((body.try_get_i32()?, body)),
+        _ => Err(refusal("the server left the login unfinished")),
+    }
+}
+
+async fn expect_request(wire: &mut Logged, code: i32) -> io::Result<Bytes> {
+    let (found, body) = next_request(wire).await?;
+    if found == code { Ok(body) } else { Err(refusal("the server did not prove that it knows the password")) }
+}
+
+/// With TLS, it also gives the hash of the server's certificate.
+async fn connect(config: &Config, tls: &Arc<ClientConfig>) -> io::Result<(Box<dyn Socket>, Option<Vec<u8>>)> {
+    let port = config.get_ports()[0];
+    let host = match &config.get_hosts()[0] {
+        Host::Unix(folder) => {
+            return Ok((Box::new(UnixStream::connect(folder.join(format!(".s.PGSQL.{port}"))).await?), None));
+        }
+        Host::Tcp(host) => host,
+    };
+    let address = config.get_hostaddrs().first().map_or(host.clone(), ToString::to_string);
+    let mut socket = TcpStream::connect((address, port)).await?;
+    match config.get_ssl_mode() {
+        SslMode::Disable => return Ok((Box::new(socket), None)),
+        _ if config.get_ssl_negotiation() == SslNegotiation::Direct => {}
+        mode => {
+            let mut request = BytesMut::new();
+            frontend::ssl_request(&mut request);
+            socket.write_all(&request).await?;
+            match socket.read_u8().await? {
+                b'S' => {}
+                _ if mode == SslMode::Prefer => return Ok((Box::new(socket), None)),
+                _ => return Err(refusal("the server does not offer TLS")),
+            }
+        }
+    }
+    let name = host.clone().try_into().map_err(io::Error::other)?;
+    let socket = TlsConnector::from(tls.clone()).connect(name, socket).await?;
+    let hash = socket.get_ref().1.peer_certificates().and_then(|chain| end_point(chain.first()?));
+    Ok((Box::new(socket), hash))
 }

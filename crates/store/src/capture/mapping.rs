@@ -3,7 +3,7 @@
 //!
 //! Its parameters are those of `Source::statement`. Names in it come from the catalog, already quoted.
 
-use estorno_core::config::Converter;
+use estorno_core::{config::Converter, text::stable_hash};
 
 use super::catalog::{Column, Kind, Table};
 
@@ -37,8 +37,60 @@ impl Table {
         }
     }
 
-    /// The table's rows that meet `condition`, as [`Self::events`] takes them.
-    pub fn rows(&self, condition: &str) -> String {
+    /// SQL: the columns still have the types that this SQL was made for.
+    pub fn is_as_loaded(&self) -> String {
+        let types = self
+            .columns
+            .values()
+            .map(|column| format!("pg_typeof(t.{})::oid = {}", column.quoted, column.type_id));
+        format!(
+            "(SELECT {} FROM (SELECT) one LEFT JOIN {} t ON false)",
+            Vec::from_iter(types).join(" AND "),
+            self.name
+        )
+    }
+
+    /// A time column's value as a moment, or a moment as the column's value.
+    pub fn in_its_zone(&self, column: &Column, value: &str) -> String {
+        if column.lacks_a_zone() {
+            format!("({value} AT TIME ZONE {})", self.time_zone)
+        } else {
+            value.into()
+        }
+    }
+
+    /// SQL over the table `t`: the row is from before the moment `time`.
+    pub fn is_before(&self, time: &str) -> String {
+        let compare = |column: &Column| format!("t.{} < {}", column.quoted, self.in_its_zone(column, time));
+        self.columns.get("created_at").map_or("false".into(), compare)
+    }
+
+    /// `SHAPE:HASH` of what a row says. Two can be compared only if their columns have one shape.
+    fn digest(&self, value: impl Fn(&str, &Column) -> String) -> (String, String) {
+        let columns = ["topic", "key", "type", "payload", "created_at"]
+            .map(|role| Some((role, self.columns.get(role)?)));
+        let describe = |(role, column): &(&str, &Column)| {
+            format!("{role} {} {}", column.name, column.cast.replace('"', ""))
+        };
+        let shape = String::from_iter(columns.iter().flatten().map(describe));
+        let part = |(role, column): (&str, &Column)| match column.kind {
+            Kind::Time => format!("extract(epoch FROM {})::text", value(role, column)),
+            Kind::Bytes => format!("encode(sha256({}), 'hex')", value(role, column)),
+            _ => format!("{}::text", value(role, column)),
+        };
+        let parts = Vec::from_iter(columns.into_iter().flatten().map(part)).join(", ");
+        let shape = format!("{:08x}", stable_hash(shape.as_bytes()) as u32);
+        (format!("'{shape}:' || left({}, 32)", sha256(&format!("ARRAY[{parts}]::text"))), shape)
+    }
+
+    /// SQL over the table `t`: as far as can be told, the row still says what it did when `stored` was its digest.
+    pub fn is_unchanged(&self, stored: &str) -> String {
+        let (digest, shape) = self.digest(|_, column| format!("t.{}", column.quoted));
+        format!("(CASE WHEN {stored} LIKE '{shape}:%' THEN {stored} = {digest} ELSE true END)")
+    }
+
+    /// The table's rows that meet `condition`, as [`Self::events`] takes them. With `is_unread`, none has been read before.
+    pub fn rows(&self, condition: &str, is_unread: bool) -> String {
         let xid = match self.has_txid {
             true => "coalesce(t.estorno_txid::text::bigint & 4294967295, t.xmin::text::bigint)",
             false => "t.xmin::text::bigint",
@@ -50,36 +102,50 @@ impl Table {
             Some(format!("{time}, t.cmin::text::bigint, t.ctid")),
         ];
         let order = Vec::from_iter(order.into_iter().flatten()).join(", ");
-        let columns = self.list(|role, quoted, _| format!("t.{quoted} AS \"{role}\""));
+        let columns = self.list(|role, column| format!("t.{} AS \"{role}\"", column.quoted));
         let (number, unlinked) = match self.columns.get("id") {
-            Some(id) => ("0".into(), is_unlinked(&format!("t.{}::text", id.quoted))),
+            Some(id) => {
+                let is_skipped =
+                    format!("(i.event_id IS NOT NULL OR i.xid = {xid} OR {})", self.is_unchanged("i.digest"));
+                ("0".into(), is_unlinked(&format!("t.{}::text AND {is_skipped}", id.quoted)))
+            }
             None => (format!("row_number() OVER (PARTITION BY {xid} ORDER BY {order})"), "true".into()),
         };
+        // A row that was written after the source began is sent, whatever its own time says.
+        let is_early = format!(
+            "{} AND NOT {}",
+            self.is_before("$6"),
+            self.is_new("(SELECT began FROM estorno.sources WHERE id = $1)", false)
+        );
         format!(
-            "SELECT {columns}, {xid} AS xid, {number} AS number, row_number() OVER (ORDER BY {order}) AS place
-             FROM {} t WHERE {condition} AND {unlinked}",
+            "SELECT {columns}, {xid} AS xid, {number} AS number, row_number() OVER (ORDER BY {order}) AS place, {is_unread} AS is_unread
+             FROM {} t WHERE {condition} AND ({is_early}) IS NOT TRUE AND {unlinked}",
             self.name
         )
     }
 
     /// The same, from arrays: the text of each column, then each row's transaction and its number within it.
     pub fn unnested(&self, arrays: &str) -> String {
-        let (names, columns) = (
-            self.list(|role, _, _| format!("\"{role}\"")),
-            self.list(|role, _, cast| format!("u.\"{role}\"::{cast} AS \"{role}\"")),
-        );
+        let names = self.list(|role, _| format!("\"{role}\""));
+        let columns = self.list(|role, column| {
+            let value = format!("convert_from(u.\"{role}\", pg_client_encoding())::{}", column.cast);
+            match column.kind == Kind::Text && column.cast.ends_with("bytea") {
+                true => format!("convert_from({value}, 'UTF8') AS \"{role}\""),
+                false => format!("{value} AS \"{role}\""),
+            }
+        });
         format!(
-            "SELECT {columns}, xid & 4294967295 AS xid, number, place
+            "SELECT {columns}, xid & 4294967295 AS xid, number, place,
+                 pg_visible_in_snapshot(xid::text::xid8, (SELECT scanned FROM estorno.sources WHERE id = $1)) IS NOT TRUE AS is_unread
              FROM unnest({arrays}) WITH ORDINALITY u ({names}, xid, number, place)"
         )
     }
 
-    fn list(&self, item: impl Fn(&str, &str, &str) -> String) -> String {
-        Vec::from_iter(self.columns.iter().map(|(role, column)| item(role, &column.quoted, &column.cast)))
-            .join(", ")
+    fn list(&self, item: impl Fn(&str, &Column) -> String) -> String {
+        Vec::from_iter(self.columns.iter().map(|(role, column)| item(role, column))).join(", ")
     }
 
-    /// [`EVENT_COLUMNS`], `place` and `row_id`, for each of `rows` that is owed.
+    /// [`EVENT_COLUMNS`], and what tells one row from another, for each of `rows` that is owed.
     pub fn events(&self, rows: &str) -> String {
         let kind = |role| self.columns.get(role).map(|column| column.kind);
         let text = |role| kind(role).map_or("NULL::text".into(), |_| format!("m.\"{role}\"::text"));
@@ -93,7 +159,9 @@ impl Table {
                 "jsonb_build_array($3, {parts}, {}, extract(epoch FROM {time}), {payload})",
                 text("topic")
             );
-            format!("encode(sha256(convert_to({content}::text, 'UTF8') || coalesce({bytes}, '')), 'hex')")
+            format!(
+                "encode(sha256(convert_to({content}::text, pg_client_encoding()) || coalesce({bytes}, '')), 'hex')"
+            )
         };
         let id = match kind("id") {
             None => format!("left({}, 32)::uuid::text", hash("m.xid, m.number")),
@@ -118,21 +186,26 @@ impl Table {
         let row_id = kind("id").map_or(id.clone(), |_| text("id"));
         let is_unsent =
             self.columns.get("published").map_or("true".into(), |column| unsent("m.published", column));
-        // A row from before the start is listed by its event's id, since a number may be used again.
+        let (digest, _) = self.digest(|role, _| format!("m.\"{role}\""));
+        let time =
+            self.columns.get("created_at").map_or(time.into(), |column| self.in_its_zone(column, time));
+        // A row from before the start is listed by its event's id if it has none. Format 1 did that for a number too.
         let unlinked = if id == text("id") { "true".into() } else { is_unlinked(&id) };
         format!(
             "SELECT {id} AS id, {topic} AS topic, {key} AS key, {event_type} AS type,
                  coalesce({own_type}, '{content_type}') AS content_type, {headers} AS headers,
                  {correlation_id} AS correlation_id, {causation_id} AS causation_id,
                  coalesce({time}, statement_timestamp()) AS created_at, {payload} AS payload, {bytes} AS payload_bytes,
-                 m.place, {row_id} AS row_id
-             FROM ({rows}) m WHERE {is_unsent} AND {unlinked} AND ({time} < $6) IS NOT TRUE"
+                 m.place, {row_id} AS row_id, {digest} AS digest, {time} AS own_time, m.xid, m.number, m.is_unread
+             FROM ({rows}) m WHERE {is_unsent} AND {unlinked}"
         )
     }
 
     /// What Kafka Connect's converter makes of the column.
     fn convert(&self, role: &str, value: &str, converter: Converter) -> String {
-        let json = format!("coalesce(estorno.connect_json({value}), 'null')");
+        let integer = self.columns.get(role).filter(|column| column.kind == Kind::Integer);
+        let json = integer.map_or(format!("estorno.connect_json({value})"), |_| value.into());
+        let json = format!("coalesce({json}, 'null')");
         match (converter, self.columns.get(role)) {
             (Converter::String, _) | (_, None) => value.into(),
             (Converter::Json, _) => json,
@@ -142,7 +215,13 @@ impl Table {
                     Kind::Uuid => r#","name":"io.debezium.data.Uuid","version":1"#,
                     _ => "",
                 };
-                let schema = format!(r#"{{"type":"string","optional":{}{name}}}"#, column.is_nullable);
+                let kind = match integer.and_then(|column| column.cast.chars().last()) {
+                    Some('2') => "int16",
+                    Some('4') => "int32",
+                    Some(_) => "int64",
+                    None => "string",
+                };
+                let schema = format!(r#"{{"type":"{kind}","optional":{}{name}}}"#, column.is_nullable);
                 format!(r#"'{{"schema":{schema},"payload":' || {json} || '}}'"#)
             }
         }
@@ -156,6 +235,11 @@ fn unsent(value: &str, column: &Column) -> String {
         Kind::Boolean => format!("NOT {value}"),
         _ => format!("{value} IS NULL"),
     }
+}
+
+/// In hex. The client's encoding is UTF-8, unless the database holds bare bytes.
+pub(super) fn sha256(text: &str) -> String {
+    format!("encode(sha256(convert_to({text}, pg_client_encoding())), 'hex')")
 }
 
 fn is_unlinked(row_id: &str) -> String {

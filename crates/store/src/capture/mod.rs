@@ -5,6 +5,8 @@
 
 mod catalog;
 mod chores;
+mod copy;
+mod layout;
 mod login;
 mod mapping;
 mod publication;
@@ -23,7 +25,7 @@ use estorno_core::{
 use jiff::Timestamp;
 
 pub(crate) use self::status::SLOT;
-use self::{catalog::Table, source::Source};
+use self::{catalog::Table, publication::PUBLICATION, source::Source};
 pub use self::{
     chores::Chores,
     status::{CaptureStatus, SlotStatus, SourceStatus},
@@ -31,7 +33,7 @@ pub use self::{
 };
 use crate::{
     Error, Result, Store,
-    postgres::{Address, address},
+    postgres::Address,
     sql::{Param, Row, Rows, sql},
 };
 
@@ -54,7 +56,7 @@ impl<'a> Capturer<'a> {
         let Database::Postgres { url } = database else {
             return Err(Error::Refused("capture needs Postgres".into()));
         };
-        let (direct, address) = (Store::open(database, environment)?, address(url, environment)?);
+        let (direct, address) = (Store::open(database, environment)?, Address::parse(url, environment)?);
         Ok(Self { store: store.clone(), config, direct, address, sources: Vec::new() })
     }
 
@@ -121,6 +123,33 @@ impl<'a> Capturer<'a> {
         self.store.0.write(note).await.map(drop)
     }
 
+    /// How many deleted rows of a source that has left are in the slot, and nowhere else.
+    pub async fn count_unread(&self, table: &str) -> Result<u64> {
+        let find = sql!(
+            "SELECT table_oid, done::text, last_commit, last_number FROM estorno.sources s WHERE id = $2 AND deleted_by_application AND NOT {IS_CONFIGURED}
+                 AND EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = {SLOT})",
+            configured(self.config),
+            self.store.source_id(table).await?
+        );
+        let Some(mut row) = self.store.0.read(find).await?.pop() else { return Ok(0) };
+        // A transaction begins with a `B` and its commit's position. An insert is an `I` and its table's oid.
+        let count = sql!(
+            "SELECT coalesce(sum(CASE WHEN commit > $3 THEN rows WHEN commit = $3 THEN rows - $4 END), 0)::bigint FROM (
+                 SELECT c.xid::text::bigint AS id,
+                     max(('x' || encode(substring(data FROM 2 FOR 8), 'hex'))::bit(64)::bigint) FILTER (WHERE substring(data FOR 1) = 'B') AS commit,
+                     count(*) FILTER (WHERE substring(data FOR 5) = 'I'::bytea || substring(int8send($1) FROM 5)) AS rows
+                 FROM pg_logical_slot_peek_binary_changes({SLOT}, NULL, NULL, 'proto_version', '1', 'publication_names', '{PUBLICATION}') c
+                 GROUP BY 1
+             ) transactions, (SELECT pg_snapshot_xmax(pg_current_snapshot())::text::bigint AS next) ids
+             WHERE NOT pg_visible_in_snapshot((next - ((next - id) & 4294967295))::text::xid8, $2::pg_snapshot)",
+            row.take::<i64>()?,
+            row.take::<String>()?,
+            row.take::<i64>()?,
+            row.take::<i64>()?
+        );
+        self.direct.0.read(count).await?.one()?.take()
+    }
+
     /// Records what is wrong, for `status`.
     pub async fn note(&self, error: Option<&str>) -> Result<()> {
         let note = sql!("UPDATE estorno.capture SET error = $1 WHERE error IS DISTINCT FROM $1", error);
@@ -170,7 +199,8 @@ impl Store {
     pub async fn forget_source(&self, table: &str, config: &Capture) -> Result<()> {
         let forget = sql!(
             "WITH gone AS (DELETE FROM estorno.sources s WHERE id = $2 AND NOT {IS_CONFIGURED} RETURNING id),
-             links AS (DELETE FROM estorno.imports WHERE source IN (SELECT id FROM gone))
+             links AS (DELETE FROM estorno.imports WHERE source IN (SELECT id FROM gone)),
+             batches AS (DELETE FROM estorno.batches WHERE source IN (SELECT id FROM gone))
              SELECT 1 FROM gone",
             configured(config),
             self.source_id(table).await?

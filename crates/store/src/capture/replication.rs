@@ -32,37 +32,39 @@ pub(super) enum Frame {
     Idle(u64),
 }
 
+#[derive(Default)]
+struct Progress {
+    received: AtomicU64,
+    /// Zero once it has been reported.
+    confirmed: AtomicU64,
+}
+
 pub(super) struct Replication {
     wire: Wire<ReadHalf<Box<dyn Socket>>>,
-    confirmed: Arc<AtomicU64>,
+    progress: Arc<Progress>,
     /// A task of its own, so that Postgres hears from a reader that is busy.
     _feedback: AbortOnDropHandle<io::Result<()>>,
 }
 
 impl Replication {
     /// It starts at the LSN `from`, or at the slot's own position if that is later.
-    pub async fn start(
-        address: &Address,
-        role: &str,
-        database: &str,
-        slot: &str,
-        from: &str,
-    ) -> Result<Self> {
+    pub async fn start(address: &Address, encoding: &str, slot: &str, from: &str) -> Result<Self> {
         let command = format!(
             "START_REPLICATION SLOT {slot} LOGICAL {from} (proto_version '1', publication_names '{PUBLICATION}')"
         );
+        let mut wire = log_in(address, encoding).await.map_err(failure_to_start)?;
         let start = async {
-            let mut wire = log_in(address, role, database).await?;
             wire.send(|out| frontend::query(&command, out)).await?;
             while wire.receive().await?.0 != b'W' {}
-            Ok(wire)
+            Ok(())
         };
         let started =
             tokio::time::timeout(address.timeout, start).await.unwrap_or_else(|late| Err(late.into()));
-        let Wire { socket, buffer } = started.map_err(failure_to_start)?;
-        let ((socket, writer), confirmed) = (tokio::io::split(socket), Arc::new(AtomicU64::new(0)));
-        let _feedback = AbortOnDropHandle::new(tokio::spawn(give_feedback(writer, confirmed.clone())));
-        Ok(Self { wire: Wire { socket, buffer }, confirmed, _feedback })
+        started.map_err(failure_to_start)?;
+        let Wire { socket, buffer } = wire;
+        let ((socket, writer), progress) = (tokio::io::split(socket), Arc::new(Progress::default()));
+        let _feedback = AbortOnDropHandle::new(tokio::spawn(give_feedback(writer, progress.clone())));
+        Ok(Self { wire: Wire { socket, buffer }, progress, _feedback })
     }
 
     /// Dropping the future loses nothing.
@@ -78,7 +80,12 @@ impl Replication {
 
     /// Postgres may forget the WAL before `position`.
     pub fn confirm(&self, position: u64) {
-        self.confirmed.store(position, Relaxed);
+        self.progress.confirmed.store(position, Relaxed);
+    }
+
+    /// A server that shuts down waits to hear this.
+    pub fn note_received(&self, position: u64) {
+        self.progress.received.store(position, Relaxed);
     }
 }
 
@@ -92,12 +99,19 @@ fn frame(mut data: Bytes) -> Result<Frame> {
     }
 }
 
-async fn give_feedback(mut socket: WriteHalf<Box<dyn Socket>>, confirmed: Arc<AtomicU64>) -> io::Result<()> {
+/// Postgres counts a reader as a synchronous standby only while its last report has a flushed position. So one that
+/// has is followed at once by one that has none, in case `synchronous_standby_names` comes to match this reader.
+async fn give_feedback(mut socket: WriteHalf<Box<dyn Socket>>, progress: Arc<Progress>) -> io::Result<()> {
     loop {
-        // Written, flushed and applied; then no time, and no wish for a reply.
-        let (position, mut message) = (confirmed.load(Relaxed).to_be_bytes(), BytesMut::new());
-        frontend::CopyData::new(&[&b"r"[..], &position, &position, &position, &[0; 9]].concat()[..])?
+        let (written, mut message) = (progress.received.load(Relaxed).to_be_bytes(), BytesMut::new());
+        let confirmed = Some(progress.confirmed.swap(0, Relaxed)).filter(|position| *position > 0);
+        for flushed in confirmed.into_iter().chain([0]) {
+            // Written, flushed and applied; then no time, and no wish for a reply.
+            frontend::CopyData::new(
+                &[&b"r"[..], &written, &flushed.to_be_bytes(), &[0; 8], &[0; 9]].concat()[..],
+            )?
             .write(&mut message);
+        }
         socket.write_all(&message).await?;
         socket.flush().await?;
         tokio::time::sleep(FEEDBACK_GAP).await;

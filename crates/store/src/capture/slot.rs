@@ -202,6 +202,28 @@ impl Capturer<'_> {
         Ok(is_released)
     }
 
+    /// Whether Postgres would take the reader for a synchronous standby, once it reported a position as flushed.
+    pub(super) async fn would_be_a_standby(&self) -> Result<bool> {
+        let ask = sql!(
+            "SELECT strpos(names, '*') > 0 OR strpos(lower(names), lower($1)) > 0 FROM current_setting('synchronous_standby_names') names",
+            self.address.application_name()
+        );
+        self.store.0.read(ask).await?.one()?.take()
+    }
+
+    /// Frees the WAL that no source needs, while nobody reads the slot.
+    pub(super) async fn advance_slot(&self) -> Result<()> {
+        let needed =
+            self.sources.iter().map(|source| source.attachment.map_or(0, |(lsn, _)| lsn as i64)).min();
+        let advance = sql!(
+            "SELECT pg_replication_slot_advance(slot_name, needed)::text
+             FROM pg_replication_slots, coalesce('0/0'::pg_lsn + $1::numeric, pg_current_wal_flush_lsn()) needed
+             WHERE slot_name = {SLOT} AND confirmed_flush_lsn < needed",
+            needed
+        );
+        self.direct.0.write(advance).await.map(drop)
+    }
+
     /// A slot holds WAL while it waits for running transactions, so it gives up soon rather than wait unguarded.
     async fn create_slot(&self, version: i64) -> Result<()> {
         let failover = if version >= FAILOVER_SLOTS_SINCE { ", failover => true" } else { "" };

@@ -1,13 +1,17 @@
 //! Copying one source's rows into the outbox, in the same commit as the record of how far that has come.
 
+use std::{collections::BTreeMap, sync::Arc};
+
 use estorno_core::{config::Start, wal::Snapshot};
 use jiff::Timestamp;
 
-use super::{catalog::Table, mapping::EVENT_COLUMNS};
+use super::{catalog::Table, layout::Layout};
 use crate::{
     Error, Result, Store,
-    sql::{Param, Rows, Statement, sql},
+    sql::{Param, Rows, Statement, sql, to_json},
 };
+
+const NAMES_KEPT: usize = 8;
 
 #[derive(Clone)]
 pub(super) struct Source {
@@ -23,12 +27,17 @@ pub(super) struct Source {
     pub gap: Option<String>,
     /// The application has stopped deleting rows, and the WAL may still hold some that it deleted.
     pub is_draining: bool,
+    /// By role, the names that its column has had, from the newest. The WAL may still hold rows with an older one.
+    pub column_names: BTreeMap<String, Vec<String>>,
+    /// The last row that was copied from the WAL since the last scan: its commit's position, and its number.
+    pub last_row: (u64, i64),
 }
 
 /// Rows from the WAL, column by column.
-#[derive(Default)]
 pub(super) struct Batch {
-    pub columns: Vec<Vec<Option<String>>>,
+    pub layout: Arc<Layout>,
+    pub last_row: (u64, i64),
+    pub columns: Vec<Vec<Option<Vec<u8>>>>,
     pub transactions: Vec<i64>,
     /// Each row's number among this table's in its transaction.
     pub numbers: Vec<i64>,
@@ -40,8 +49,8 @@ impl Source {
         let deletes = table.mapping.deleted_by_application;
         let find = || {
             sql!(
-                "SELECT id, version, salt, start_at, done::text, stamped, lsn, membership, gap, deleted_by_application,
-                     table_oid, is_from_a_copy
+                "SELECT id, version, salt, start_at, done::text, stamped, lsn, membership, gap, column_names,
+                     last_commit, last_number, deleted_by_application, table_oid, is_from_a_copy
                  FROM estorno.sources WHERE name = $1",
                 table.name.as_str()
             )
@@ -70,6 +79,8 @@ impl Source {
             attachment: Option::zip(row.take()?, row.take()?),
             gap: row.take()?,
             is_draining: false,
+            column_names: row.take_json()?,
+            last_row: (row.take()?, row.take()?),
             table,
         };
         let (deleted, table_oid, is_from_a_copy): (bool, u32, bool) = (row.take()?, row.take()?, row.take()?);
@@ -87,21 +98,36 @@ impl Source {
         if table_oid != source.table.id {
             source.gap = Some("its table was replaced or restored".to_owned());
         }
-        if is_from_a_copy || (deleted, table_oid) != (deletes, source.table.id) {
+        let has_new_names = source.note_column_names();
+        if is_from_a_copy || has_new_names || (deleted, table_oid) != (deletes, source.table.id) {
             let change = sql!(
-                "UPDATE estorno.sources SET deleted_by_application = $2, table_oid = $3, gap = $4, is_from_a_copy = false
+                "UPDATE estorno.sources SET deleted_by_application = $2, table_oid = $3, gap = $4, is_from_a_copy = false,
+                     column_names = $5
                  WHERE id = $1",
                 source.id,
                 deletes,
                 i64::from(source.table.id),
-                source.gap.as_deref()
+                source.gap.as_deref(),
+                to_json(&source.column_names)
             );
             store.0.write(change).await?;
         }
         Ok(source)
     }
 
-    /// To start now, it lists the rows that a scan would otherwise take for new.
+    /// Says whether any is new.
+    fn note_column_names(&mut self) -> bool {
+        let before = self.column_names.clone();
+        for (role, column) in &self.table.columns {
+            let names = self.column_names.entry(role.to_string()).or_default();
+            names.retain(|name| *name != column.name);
+            names.insert(0, column.name.clone());
+            names.truncate(NAMES_KEPT);
+        }
+        before != self.column_names
+    }
+
+    /// It lists the rows from before the start that a scan would otherwise take for new.
     async fn register(store: &Store, table: &Table) -> Result<()> {
         let start = table.mapping.start;
         let source = Self {
@@ -115,21 +141,28 @@ impl Source {
             attachment: None,
             gap: None,
             is_draining: false,
+            column_names: BTreeMap::new(),
+            last_row: (0, 0),
         };
         let (done, skipped) = match start {
             Start::Now => ("pg_current_snapshot()", source.owed("pg_current_snapshot()")),
-            _ => ("$7::pg_snapshot", "false".into()),
+            Start::At(_) => (
+                "$7::pg_snapshot",
+                format!("{} AND {}", source.owed("pg_current_snapshot()"), table.is_before("$6")),
+            ),
+            Start::Earliest => ("$7::pg_snapshot", "false".into()),
         };
-        let (mut statement, skipped) = (source.statement(), table.events(&table.rows(&skipped)));
+        let (mut statement, skipped) = (source.statement(), table.events(&table.rows(&skipped, false)));
         let (name, deletes) =
             (statement.bind(table.name.as_str()), statement.bind(table.mapping.deleted_by_application));
         let table_oid = statement.bind(i64::from(table.id));
         statement.sql = format!(
             "WITH new AS (
-                 INSERT INTO estorno.sources (name, table_oid, salt, start_at, deleted_by_application, done)
-                 VALUES ({name}, {table_oid}, $3, $6, {deletes}, {done}) ON CONFLICT DO NOTHING RETURNING id
+                 INSERT INTO estorno.sources (name, table_oid, salt, start_at, deleted_by_application, done, began)
+                 VALUES ({name}, {table_oid}, $3, $6, {deletes}, {done}, pg_current_snapshot()) ON CONFLICT DO NOTHING RETURNING id
              )
-             INSERT INTO estorno.imports (source, row_id) SELECT new.id, s.id FROM new, ({skipped}) s ON CONFLICT DO NOTHING"
+             INSERT INTO estorno.imports (source, row_id, digest, xid) SELECT new.id, s.row_id, s.digest, s.xid
+             FROM new, ({skipped}) s ON CONFLICT DO NOTHING"
         );
         store.0.write(statement).await.map(drop)
     }
@@ -158,26 +191,18 @@ impl Source {
         }
     }
 
-    /// The end of a `WITH` that has `found` and `owned`.
-    fn copy(&self) -> String {
-        format!(
-            "events AS (
-                 INSERT INTO estorno.outbox ({EVENT_COLUMNS})
-                 SELECT {EVENT_COLUMNS} FROM found WHERE EXISTS (SELECT FROM owned) ORDER BY place ON CONFLICT (id) DO NOTHING
-             ), links AS (
-                 INSERT INTO estorno.imports SELECT $1, row_id, id FROM found WHERE {} AND EXISTS (SELECT FROM owned)
-                 ON CONFLICT DO NOTHING
-             )",
-            self.table.mapping.marks_rows()
-        )
-    }
-
     /// Copies all that the table has and the outbox lacks, in one statement, and says whether there was any. It
     /// writes nothing otherwise, unless there is an `attachment` to store.
     pub async fn scan(&mut self, store: &Store, attachment: Option<(u64, i64)>) -> Result<bool> {
         let (mapping, mut statement) = (&self.table.mapping, self.statement());
-        let events = self.table.events(&self.table.rows(&self.owed("$7::pg_snapshot")));
-        let (copy, marks_rows) = (self.copy(), mapping.marks_rows());
+        let (copy, marks_rows, is_as_loaded) =
+            (self.table.copy(), mapping.marks_rows(), self.table.is_as_loaded());
+        let only_keeps_rows = !marks_rows && !mapping.deleted_by_application;
+        // A row that has been read is listed in `imports` until it is deleted, and a stamp tells exactly what is new.
+        let is_unread =
+            mapping.delete_when_sent || (only_keeps_rows && self.is_stamped && self.last_row == (0, 0));
+        let events = self.table.events(&self.table.rows(&self.owed("$7::pg_snapshot"), is_unread));
+        let events = self.table.identified(&events, only_keeps_rows && !self.is_stamped);
         // The WAL may hold rows that this snapshot would see, had the application not deleted them.
         let (done, is_stamped) = match mapping.deleted_by_application {
             true => ("done", false),
@@ -189,20 +214,22 @@ impl Source {
         let membership = statement.bind(attachment.map(|(_, membership)| membership));
         statement.sql = format!(
             "WITH found AS MATERIALIZED (
-                 SELECT * FROM ({events}) e WHERE {marks_rows} OR NOT EXISTS (SELECT FROM estorno.outbox o WHERE o.id = e.id OFFSET 0)
+                 SELECT * FROM ({events}) e WHERE {marks_rows} OR NOT is_repeat
              ), owned AS (
                  UPDATE estorno.sources SET version = version + 1, done = {done}, stamped = {is_stamped}, lsn = {lsn},
-                     membership = {membership}
-                 WHERE id = $1 AND version = $2 AND ({must_write} OR EXISTS (SELECT FROM found)) RETURNING done
+                     membership = {membership}, scanned = pg_current_snapshot(), last_commit = 0, last_number = 0
+                 WHERE id = $1 AND version = $2 AND {is_as_loaded} AND ({must_write} OR EXISTS (SELECT FROM found)) RETURNING done
              ), {copy}
-             SELECT EXISTS (SELECT FROM found), (SELECT done::text FROM owned) FROM estorno.sources WHERE id = $1 AND version = $2"
+             SELECT EXISTS (SELECT FROM found), (SELECT done::text FROM owned) FROM estorno.sources
+             WHERE id = $1 AND version = $2 AND {is_as_loaded}"
         );
         let mut row = store.0.write(statement).await.map_err(|error| self.blame(error))?.one()?;
         let found = row.take()?;
         match row.take()? {
             Some(done) => {
                 (self.done, self.version, self.is_stamped, self.attachment) =
-                    (done, self.version + 1, is_stamped, attachment)
+                    (done, self.version + 1, is_stamped, attachment);
+                self.last_row = (0, 0);
             }
             None if found || must_write => return Err(Error::Stale),
             None => {}
@@ -215,22 +242,27 @@ impl Source {
     pub async fn import(&mut self, store: &Store, batch: &Batch) -> Result<bool> {
         let mut statement = self.statement();
         let mut arrays =
-            Vec::from_iter(batch.columns.iter().map(|column| statement.bind(Param::Texts(column.clone()))));
+            Vec::from_iter(batch.columns.iter().map(|column| statement.bind(Param::Blobs(column.clone()))));
         let transactions = statement.bind(Param::ints(batch.transactions.iter().copied()));
         arrays.extend([transactions.clone(), statement.bind(Param::ints(batch.numbers.iter().copied()))]);
-        let (events, copy) = (self.table.events(&self.table.unnested(&arrays.join(", "))), self.copy());
+        let (table, (commit, number)) = (&batch.layout.table, batch.last_row);
+        let (events, copy) =
+            (table.identified(&table.events(&table.unnested(&arrays.join(", "))), false), table.copy());
+        let [commit, number] = [commit as i64, number].map(|value| statement.bind(value));
         statement.sql = format!(
             "WITH found AS MATERIALIZED ({events}), commits AS (
                  SELECT bool_and(pg_visible_in_snapshot(x::text::xid8, (SELECT pg_current_snapshot()))) AS are_visible
                  FROM unnest({transactions}) x
              ), owned AS (
-                 UPDATE estorno.sources SET version = version + 1
+                 UPDATE estorno.sources SET version = version + 1, last_commit = {commit}, last_number = {number}
                  WHERE id = $1 AND version = $2 AND (SELECT are_visible FROM commits) RETURNING 1
              ), {copy}
              SELECT are_visible FROM commits WHERE NOT are_visible OR EXISTS (SELECT FROM owned)"
         );
         let imported = store.0.write(statement).await.map_err(|error| self.blame(error))?.one()?.take()?;
-        self.version += i64::from(imported);
+        if imported {
+            (self.version, self.last_row) = (self.version + 1, batch.last_row);
+        }
         Ok(imported)
     }
 

@@ -1,22 +1,31 @@
 //! One run of the slot's changes: the outbox's rows go to the caller, and the sources' rows into the outbox.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use bytes::Bytes;
 use estorno_core::{
     event::{Event, OutboxRow},
-    wal::{Snapshot, pgoutput::Message},
+    wal::{
+        Snapshot,
+        pgoutput::{Column, Message},
+    },
 };
 
 use super::{
     CaptureStatus, Capturer,
-    catalog::is_whole_in_the_wal,
+    catalog::{are_unchanged, is_whole_in_the_wal},
+    layout::Layout,
     publication::Publication,
     replication::{Frame, Replication},
     source::Batch,
 };
 use crate::{
     Error, Result,
+    postgres::unescaped,
     sql::{Rows, sql},
 };
 
@@ -39,6 +48,9 @@ const BATCH_BYTES: usize = 4 << 20;
 const VISIBILITY_GAP: Duration = Duration::from_millis(2);
 /// Storing a position writes WAL, so with no rows to copy it is done only once there is this much to free.
 const WORTH_STORING: u64 = 64 << 10;
+/// Where the slot can be moved only between two connections.
+const WORTH_RECONNECTING: u64 = 256 << 20;
+const LONGEST_UNFREED: Duration = Duration::from_secs(60);
 
 /// A snapshot, and a place in the WAL that comes after every commit that it sees.
 pub struct Barrier {
@@ -52,6 +64,7 @@ pub struct Barrier {
 pub struct Change {
     pub transaction: u64,
     values: Vec<Option<Bytes>>,
+    has_escapes: bool,
 }
 
 pub struct Stream<'s, 'a> {
@@ -59,31 +72,44 @@ pub struct Stream<'s, 'a> {
     replication: Replication,
     publication: Option<Publication>,
     outbox: u32,
-    /// The names of each table's columns, as the WAL last gave them.
-    relations: HashMap<u32, Vec<String>>,
+    /// The database's encoding lacks some characters.
+    has_escapes: bool,
+    /// Each table's columns, as the WAL last gave them.
+    relations: HashMap<u32, Vec<Column>>,
+    layouts: HashMap<u32, Arc<Layout>>,
+    base_types: HashMap<u32, String>,
     recent: Arc<Snapshot>,
     transaction: Option<u64>,
+    /// Where that transaction commits.
+    commit: u64,
     /// For each source: its rows so far in this transaction, and those that wait to be copied.
-    pending: Vec<(i64, Batch)>,
+    pending: Vec<(i64, Vec<Batch>)>,
     pending_bytes: usize,
     has_imported: bool,
     /// Every commit before this has been received.
     pub position: u64,
     stored: u64,
+    /// Where and when it began.
+    start: (u64, Instant),
 }
 
 impl<'a> Capturer<'a> {
     /// Call it after [`Self::prepare_wal`].
     pub async fn stream(&mut self) -> Result<Stream<'_, 'a>> {
+        if self.would_be_a_standby().await? {
+            self.advance_slot().await?;
+        }
         let slot = self.store.capture_status().await?.slot.ok_or(Error::Stale)?;
         let who = sql!(
-            "SELECT session_user::text, current_database()::text, pg_current_snapshot()::text, pg_current_wal_flush_lsn()::text"
+            "SELECT current_setting('client_encoding'), current_setting('server_encoding') NOT IN ('UTF8', 'SQL_ASCII'),
+                 pg_current_snapshot()::text, pg_current_wal_flush_lsn()::text"
         );
         let mut row = self.direct.0.read(who).await?.one()?;
-        let (role, database, recent): (String, String, Snapshot) = (row.take()?, row.take()?, row.take()?);
+        let (encoding, has_escapes, recent): (String, bool, Snapshot) =
+            (row.take()?, row.take()?, row.take()?);
         // Routes read a backlog from the table, so only a source needs the past sent.
         let from: String = if self.sources.is_empty() { row.take()? } else { "0/0".into() };
-        let replication = Replication::start(&self.address, &role, &database, &slot.name, &from).await?;
+        let replication = Replication::start(&self.address, &encoding, &slot.name, &from).await?;
         // Postgres starts from beyond any position without a word, so look again now that the slot is taken.
         let start = self.store.capture_status().await?.slot.ok_or(Error::Stale)?.confirmed;
         let publication = self.publication().await?;
@@ -99,6 +125,11 @@ impl<'a> Capturer<'a> {
             replication,
             publication,
             outbox: self.outbox_id().await?,
+            has_escapes,
+            layouts: HashMap::new(),
+            base_types: HashMap::new(),
+            commit: 0,
+            start: (start, Instant::now()),
             relations: HashMap::new(),
             recent: recent.into(),
             transaction: None,
@@ -116,19 +147,20 @@ impl Stream<'_, '_> {
     /// Takes one message. Dropping the future loses nothing.
     pub async fn receive(&mut self) -> Result<Option<Change>> {
         match self.replication.next().await? {
-            Frame::Message(Message::Begin(id)) => {
-                self.transaction = Some(self.recent.widen(id));
+            Frame::Message(Message::Begin { id, commit }) => {
+                (self.transaction, self.commit) = (Some(self.recent.widen(id)), commit);
                 self.pending.iter_mut().for_each(|(rows, _)| *rows = 0);
             }
             Frame::Idle(_) if self.transaction.is_some() => {}
             Frame::Message(Message::Commit(position)) | Frame::Idle(position) => {
                 (self.transaction, self.position) = (None, self.position.max(position));
-                // The outbox's own rows are safe in the table.
-                if self.pending.is_empty() {
-                    self.replication.confirm(self.position);
-                }
+                self.replication.note_received(self.position);
             }
-            Frame::Message(Message::Relation { id, columns }) => _ = self.relations.insert(id, columns),
+            Frame::Message(Message::Relation { id, columns }) => {
+                self.layouts.remove(&id);
+                self.relations.insert(id, columns);
+            }
+            Frame::Message(Message::Type { id, name }) => _ = self.base_types.insert(id, name),
             Frame::Message(Message::Insert { relation, values }) => return self.insert(relation, &values),
             Frame::Message(Message::Other) => {}
         }
@@ -137,29 +169,46 @@ impl Stream<'_, '_> {
 
     fn insert(&mut self, relation: u32, values: &[Option<Bytes>]) -> Result<Option<Change>> {
         let early = || Error::Corrupt("the WAL has a row before its table or its transaction".into());
-        let (transaction, names) = self.transaction.zip(self.relations.get(&relation)).ok_or_else(early)?;
-        let value = |name: &str| values.get(names.iter().position(|other| other == name)?);
+        let (transaction, written) = self.transaction.zip(self.relations.get(&relation)).ok_or_else(early)?;
         if relation == self.outbox {
+            let value = |name: &str| values.get(written.iter().position(|column| column.name == name)?);
             return Ok(Some(Change {
                 transaction,
                 values: OUTBOX_COLUMNS.map(|name| value(name)?.clone()).into(),
+                has_escapes: self.has_escapes,
             }));
         }
         let mut sources = self.capturer.sources.iter().zip(&mut self.pending);
         let owed = sources.find(|(source, _)| source.table.id == relation && !source.done.sees(transaction));
-        let Some((source, (rows, batch))) = owed else { return Ok(None) };
-        batch.columns.resize_with(source.table.columns.len(), Vec::new);
-        for (column, list) in source.table.columns.values().zip(&mut batch.columns) {
-            let value = value(&column.name).ok_or_else(|| {
-                let (table, column) = (&source.table.name, &column.name);
-                Error::Setup(format!("a row of {table} in the WAL has no column `{column}`: mend the source's `columns`, and restart"))
-            })?;
-            self.pending_bytes += value.as_ref().map_or(0, Bytes::len);
-            list.push(value.as_ref().map(|text| String::from_utf8_lossy(text).into_owned()));
-        }
+        let Some((source, (rows, batches))) = owed else { return Ok(None) };
         *rows += 1;
+        let last_row = (self.commit, *rows);
+        if last_row <= source.last_row {
+            return Ok(None);
+        }
+        let layout = match self.layouts.entry(relation) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(Layout::of(source, written, &self.base_types)?.into()),
+        };
+        if !batches.last().is_some_and(|batch| Arc::ptr_eq(&batch.layout, layout)) {
+            let columns = vec![Vec::new(); layout.positions.len()];
+            batches.push(Batch {
+                layout: layout.clone(),
+                last_row,
+                columns,
+                transactions: Vec::new(),
+                numbers: Vec::new(),
+            });
+        }
+        let batch = batches.last_mut().expect("there is one now");
+        for (position, list) in layout.positions.iter().zip(&mut batch.columns) {
+            let value = values.get(*position).ok_or_else(early)?;
+            self.pending_bytes += value.as_ref().map_or(0, Bytes::len);
+            list.push(value.as_deref().map(Vec::from));
+        }
         batch.transactions.push(transaction as i64);
         batch.numbers.push(*rows);
+        batch.last_row = last_row;
         Ok(None)
     }
 
@@ -169,7 +218,7 @@ impl Stream<'_, '_> {
 
     /// How many of the sources' rows wait for [`Self::import`].
     fn pending_rows(&self) -> usize {
-        self.pending.iter().map(|(_, batch)| batch.numbers.len()).sum()
+        self.pending.iter().flat_map(|(_, batches)| batches).map(|batch| batch.numbers.len()).sum()
     }
 
     pub fn is_full(&self) -> bool {
@@ -178,37 +227,63 @@ impl Stream<'_, '_> {
 
     pub async fn import(&mut self) -> Result<()> {
         for index in 0..self.pending.len() {
-            let (batch, mut gap) = (std::mem::take(&mut self.pending[index].1), VISIBILITY_GAP);
-            while !batch.numbers.is_empty()
-                && !self.capturer.sources[index].import(&self.capturer.store, &batch).await?
-            {
-                // The slot grows for as long as this waits.
-                self.check().await?;
-                tokio::time::sleep(gap).await;
-                gap = (2 * gap).min(100 * VISIBILITY_GAP);
+            for batch in std::mem::take(&mut self.pending[index].1) {
+                let mut gap = VISIBILITY_GAP;
+                while !self.capturer.sources[index].import(&self.capturer.store, &batch).await? {
+                    // The slot grows for as long as this waits.
+                    self.check().await?;
+                    tokio::time::sleep(gap).await;
+                    gap = (2 * gap).min(100 * VISIBILITY_GAP);
+                }
+                self.has_imported = true;
             }
-            self.has_imported |= !batch.numbers.is_empty();
         }
         self.pending_bytes = 0;
         Ok(())
     }
 
-    /// It writes nothing. Once the stream has reached its position, the end of each transaction that its snapshot sees
+    /// Once the stream has reached its position, the end of each transaction that its snapshot sees
     /// is on disk, so a crash cannot make Postgres reuse one of those ids.
     pub async fn barrier(&mut self, last: Option<&Snapshot>) -> Result<Barrier> {
         let ask = sql!(
-            "SELECT pg_current_snapshot()::text, (pg_current_wal_insert_lsn() - '0/0')::bigint, coalesce(sum(events), 0)::bigint
+            "SELECT pg_current_snapshot()::text, (pg_current_wal_insert_lsn() - '0/0')::bigint, coalesce(sum(events), 0)::bigint,
+                 current_setting('synchronous_standby_names') <> ''
              FROM estorno.window_blocks(coalesce($1::pg_snapshot, pg_current_snapshot()), pg_current_snapshot())",
             last.map(Snapshot::text)
         );
         let mut row = self.capturer.store.0.read(ask).await?.one()?;
         self.recent = Arc::new(row.take()?);
-        Ok(Barrier { snapshot: self.recent.clone(), position: row.take()?, events: row.take()? })
+        let barrier = Barrier { snapshot: self.recent.clone(), position: row.take()?, events: row.take()? };
+        // A commit is visible before a standby has it if its wait was cancelled, or the server restarted. A later one
+        // returns only once the standby has both.
+        if row.take()? && barrier.events > 0 {
+            self.flush_wal().await?;
+        }
+        Ok(barrier)
     }
 
     /// Commits a write, which sends on the WAL that an open transaction has left in Postgres's memory.
     pub async fn flush_wal(&self) -> Result<()> {
-        self.capturer.store.0.write(sql!("UPDATE estorno.capture SET flushes = flushes + 1")).await.map(drop)
+        let flushed = self.capturer.store.0.flushed();
+        self.capturer
+            .store
+            .0
+            .write(sql!("UPDATE estorno.capture SET flushes = flushes + 1 RETURNING {flushed}"))
+            .await
+            .map(drop)
+    }
+
+    /// Lets Postgres forget the WAL that is no longer needed. It says false if the stream must end for that.
+    pub async fn free_wal(&self) -> Result<bool> {
+        // The outbox's own rows are safe in the table.
+        let needless = if self.pending.is_empty() { self.position } else { self.stored };
+        if !self.capturer.would_be_a_standby().await? {
+            self.replication.confirm(needless);
+            return Ok(true);
+        }
+        let (held, age) = (needless.saturating_sub(self.start.0), self.start.1.elapsed());
+        let is_much = held >= WORTH_RECONNECTING.min(self.capturer.config.max_retained_wal / 4);
+        Ok(!(is_much || (held >= WORTH_STORING && age >= LONGEST_UNFREED)))
     }
 
     /// The sources' progress is worth a write. So is a barrier now and then without any, to widen ids by.
@@ -217,7 +292,7 @@ impl Stream<'_, '_> {
         self.has_imported || is_draining || self.position >= self.stored + WORTH_STORING
     }
 
-    /// Stores the sources' progress at a barrier that has been reached, and only then frees the WAL.
+    /// Stores the sources' progress at a barrier that has been reached.
     pub async fn store_progress(&mut self, barrier: &Barrier) -> Result<()> {
         self.import().await?;
         if !self.pending.is_empty() {
@@ -227,7 +302,6 @@ impl Stream<'_, '_> {
         for source in sources {
             source.advance(store, &barrier.snapshot, self.position).await?;
         }
-        self.replication.confirm(self.position);
         (self.stored, self.has_imported) = (self.position, false);
         Ok(())
     }
@@ -239,9 +313,14 @@ impl Stream<'_, '_> {
         let is_read = status.slot.as_ref().is_some_and(|slot| slot.active);
         let is_sound =
             publication == self.publication && self.capturer.fault(&status, publication.as_ref()).is_none();
-        let tables =
-            Vec::from_iter(self.capturer.sources.iter().map(|source| (source.table.id, &*source.table.name)));
-        if is_read && is_sound && is_whole_in_the_wal(&self.capturer.store, &tables).await? {
+        let (store, tables) =
+            (&self.capturer.store, Vec::from_iter(self.capturer.sources.iter().map(|source| &source.table)));
+        let names = Vec::from_iter(tables.iter().map(|table| (table.id, &*table.name)));
+        if is_read
+            && is_sound
+            && is_whole_in_the_wal(store, &names).await?
+            && are_unchanged(store, &tables).await?
+        {
             Ok(status)
         } else {
             Err(Error::Stale)
@@ -256,6 +335,9 @@ impl Stream<'_, '_> {
 impl Change {
     /// `None` if it is not in the form that was asked for.
     pub fn into_event(self) -> Option<Event> {
+        let text_of = |value: Bytes| {
+            self.has_escapes.then(|| unescaped(&value)).flatten().unwrap_or_else(|| value.to_vec())
+        };
         let [
             seq,
             id,
@@ -269,7 +351,7 @@ impl Change {
             time,
             text,
             binary,
-        ] = <[_; 12]>::try_from(self.values).ok()?.map(|value| value.as_deref().map(Vec::from));
+        ] = <[_; 12]>::try_from(self.values).ok()?.map(|value| value.map(text_of));
         let binary = match binary {
             Some(binary) => Some(hex::decode(binary.strip_prefix(b"\\x")?).ok()?),
             None => None,

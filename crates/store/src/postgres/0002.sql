@@ -3,6 +3,7 @@
 DO $migration$
 DECLARE
     usual_lock_timeout text := current_setting('lock_timeout');
+    node_role text;
     patience_ms integer := 100;
     give_up_at timestamptz := clock_timestamp() + interval '1 minute';
 BEGIN
@@ -11,7 +12,8 @@ BEGIN
 LOOP
     PERFORM set_config('lock_timeout', patience_ms::text, true);
     BEGIN
-        LOCK TABLE estorno.nodes, estorno.leases, estorno.routes, estorno.capture, estorno.strays, estorno.steps;
+        LOCK TABLE estorno.nodes, estorno.leases, estorno.routes, estorno.capture, estorno.strays, estorno.steps,
+            estorno.origin, estorno.sources, estorno.imports;
         LOCK TABLE estorno.inbox, estorno.idempotency IN SHARE ROW EXCLUSIVE MODE;
         EXIT;
     EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
@@ -239,6 +241,90 @@ ALTER TABLE estorno.routes
 ALTER TABLE estorno.capture ADD COLUMN caught_up_at timestamptz, ADD COLUMN copied_at timestamptz;
 -- For a signal that its saga could not use.
 ALTER TABLE estorno.strays ADD COLUMN saga_name text, ADD COLUMN saga_id text, ADD COLUMN signal text, ADD COLUMN reason text;
+
+-- Sources.
+
+ALTER TABLE estorno.sources
+    -- start_at applies only to the rows that this sees.
+    ADD COLUMN began pg_snapshot,
+    -- A row in the WAL may have been copied from the table already, if this sees it.
+    ADD COLUMN scanned pg_snapshot,
+    -- The last row that was copied from the WAL since: the position of its commit, and its number in the transaction.
+    ADD COLUMN last_commit bigint NOT NULL DEFAULT 0,
+    ADD COLUMN last_number bigint NOT NULL DEFAULT 0,
+    ADD COLUMN column_names text NOT NULL DEFAULT '{}';
+UPDATE estorno.sources SET version = version + 1, scanned = pg_current_snapshot(),
+    began = CASE WHEN done::text = '1:1:' THEN pg_current_snapshot() ELSE done END;
+
+-- What the row said, and for one from before the start its transaction. Another row with that id differs in them.
+ALTER TABLE estorno.imports ADD COLUMN digest text, ADD COLUMN xid bigint;
+
+-- The source from which a transaction copied its events.
+CREATE TABLE estorno.batches (
+    txid      xid8 PRIMARY KEY DEFAULT pg_current_xact_id(),
+    source    bigint NOT NULL,
+    copied_at timestamptz NOT NULL DEFAULT now()
+);
+CREATE INDEX batches_copied_at ON estorno.batches (copied_at);
+
+-- Routes from a broker.
+
+ALTER TABLE estorno.routes
+    -- As JSON: what the route knows of its place, by which it notices that the broker has lost something.
+    ADD COLUMN places text,
+    -- Why it may have missed messages, until an operator accepts that.
+    ADD COLUMN gap text,
+    -- Format 1 may have given ids to messages from before this.
+    ADD COLUMN upgraded_at timestamptz;
+UPDATE estorno.routes SET upgraded_at = now() WHERE broker_group IS NOT NULL;
+
+-- The producer that first sent an id to a destination. A UUID is not listed.
+CREATE TABLE estorno.producers (
+    destination text NOT NULL,
+    event_id    text NOT NULL,
+    source      text NOT NULL,
+    seen_at     timestamptz NOT NULL,
+    PRIMARY KEY (destination, event_id)
+);
+CREATE INDEX producers_seen_at ON estorno.producers (seen_at);
+
+-- The new tables are for the roles that could write the routes.
+FOR node_role IN SELECT CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END FROM pg_class, aclexplode(relacl)
+    WHERE oid = 'estorno.routes'::regclass AND privilege_type = 'UPDATE'
+LOOP
+    EXECUTE 'GRANT SELECT, INSERT, UPDATE, DELETE ON estorno.batches, estorno.producers TO ' || node_role;
+END LOOP;
+
+-- Copies.
+
+-- The cluster, its timeline and the table. A tool that rewrites a table where it is, as pg_repack does, keeps all three.
+CREATE FUNCTION estorno.home() RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN concat_ws(' ', (pg_control_system()).system_identifier, (pg_control_checkpoint()).timeline_id, 'estorno.origin'::regclass::oid);
+EXCEPTION WHEN insufficient_privilege OR feature_not_supported THEN
+    RETURN NULL;
+END $$;
+ALTER TABLE estorno.origin ADD COLUMN home text;
+ALTER TABLE estorno.origin ALTER COLUMN home SET DEFAULT estorno.home();
+
+CREATE OR REPLACE FUNCTION estorno.check_origin() RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF EXISTS (SELECT FROM estorno.origin WHERE writer <> xmin) THEN
+        IF EXISTS (SELECT FROM estorno.origin WHERE (home = estorno.home()) IS NOT TRUE) THEN
+            RAISE 'this database is a copy: run estorno migrate' USING ERRCODE = 'ES001';
+        END IF;
+    END IF;
+    RETURN true;
+END $$;
+
+-- Whether the database's encoding has this character.
+CREATE FUNCTION estorno.can_store(utf8 bytea) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN convert_from(utf8, 'UTF8') IS NOT NULL;
+EXCEPTION WHEN untranslatable_character THEN
+    RETURN false;
+END $$;
+GRANT EXECUTE ON FUNCTION estorno.home, estorno.can_store TO PUBLIC;
 
 INSERT INTO estorno.migrations (version) VALUES (2);
 PERFORM set_config('lock_timeout', usual_lock_timeout, true);

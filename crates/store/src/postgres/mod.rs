@@ -3,27 +3,31 @@
 //! Every fenced write is one statement, so a node that freezes holds no lock. No statement is named and no
 //! setting outlasts its transaction, so a pooler in transaction mode works.
 
+mod address;
+mod certificates;
+mod charset;
 mod checkup;
 mod connect;
 mod dialect;
 mod keys;
 mod origin;
+mod parameters;
 mod relay;
 mod sagas;
+mod tls;
 mod wire;
 
 use std::time::Duration;
 
 use async_trait::async_trait;
-use deadpool_postgres::Pool;
 use estorno_core::{checkup::Finding, environment::Environment, relay::Checkpoint};
 use jiff::Timestamp;
 use tokio_postgres::SimpleQueryMessage;
 
-use self::{connect::Connection, wire::query};
-pub(crate) use self::{
-    connect::{Address, address},
-    dialect::IS_NO_COPY,
+pub(crate) use self::{address::Address, certificates::end_point, charset::unescaped, dialect::IS_NO_COPY};
+use self::{
+    connect::{Connection, Pool, Session},
+    wire::query,
 };
 use crate::{
     Cursor, Error, KeyWrite, Result, SagaWrite,
@@ -44,17 +48,17 @@ pub(crate) struct Postgres {
 
 impl Postgres {
     pub fn open(url: &str, environment: &Environment) -> Result<Self> {
-        Ok(Self { pool: connect::pool(url, environment)? })
+        Ok(Self { pool: connect::pool(Address::parse(url, environment)?) })
     }
 }
 
-async fn schema_version(client: &tokio_postgres::Client) -> Result<usize> {
+async fn schema_version(session: &Session) -> Result<usize> {
     let exists =
         sql!("SELECT 1 FROM pg_catalog.pg_tables WHERE schemaname = 'estorno' AND tablename = 'migrations'");
-    if query(client, &exists).await?.is_empty() {
+    if query(session, &exists).await?.is_empty() {
         return Ok(0);
     }
-    query(client, &sql!("SELECT coalesce(max(version), 0) FROM estorno.migrations")).await?.one()?.take()
+    query(session, &sql!("SELECT coalesce(max(version), 0) FROM estorno.migrations")).await?.one()?.take()
 }
 
 #[async_trait]
@@ -72,13 +76,19 @@ impl Backend for Postgres {
 
     async fn migrate(&self) -> Result<usize> {
         let connection = Connection::take(&self.pool).await?;
-        connection.batch_execute(&format!("{BEGIN}; SELECT pg_advisory_xact_lock({MIGRATION_LOCK})")).await?;
+        connection
+            .client
+            .batch_execute(&format!("{BEGIN}; SELECT pg_advisory_xact_lock({MIGRATION_LOCK})"))
+            .await?;
         let found = schema_version(&connection).await?;
         for migration in self.migrations().iter().skip(found) {
-            connection.batch_execute(migration).await?;
+            connection.client.batch_execute(migration).await?;
         }
-        connection.batch_execute("COMMIT").await?;
+        connection.client.batch_execute("COMMIT").await?;
         connection.put_back();
+        if found <= self.migrations().len() {
+            origin::settle(self).await?;
+        }
         Ok(found)
     }
 
@@ -108,7 +118,8 @@ impl Backend for Postgres {
 
     async fn probe(&self, query: &str) -> Result<Vec<Vec<String>>> {
         let connection = Connection::take(&self.pool).await?;
-        let messages = connection.simple_query(&format!("BEGIN READ ONLY; {query}\n; ROLLBACK")).await?;
+        let messages =
+            connection.client.simple_query(&format!("BEGIN READ ONLY; {query}\n; ROLLBACK")).await?;
         connection.put_back();
         let rows = messages.iter().filter_map(|message| match message {
             SimpleQueryMessage::Row(row) => {
@@ -123,7 +134,7 @@ impl Backend for Postgres {
         let connection = Connection::take(&self.pool).await?;
         let is_block = statements.len() > 1;
         if is_block {
-            connection.batch_execute(BEGIN).await?;
+            connection.client.batch_execute(BEGIN).await?;
         }
         let mut results = Vec::new();
         for statement in &statements {
@@ -134,7 +145,7 @@ impl Backend for Postgres {
             results.push(rows);
         }
         if is_block {
-            connection.batch_execute("COMMIT").await?;
+            connection.client.batch_execute("COMMIT").await?;
         }
         connection.put_back();
         Ok(results)
@@ -147,9 +158,10 @@ impl Backend for Postgres {
             node,
             offer,
             millis(term),
- self.migrations().len()
+            self.migrations().len()
         );
-        self.write(join).await.map(drop)
+        self.write(join).await?;
+        origin::settle(self).await
     }
 
     async fn renew(&self, node: &str, term: Duration) -> Result<bool> {

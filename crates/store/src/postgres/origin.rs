@@ -8,12 +8,30 @@ use crate::{
 };
 
 /// SQL. It finds more than `estorno.check_origin`, which every commit pays for: cursors that were copied without `origin`.
-const IS_A_COPY: &str = "((SELECT count(*) <> 2 OR bool_or(writer <> xmin) FROM estorno.origin)
+const IS_A_COPY: &str = "((SELECT count(*) <> 2 OR bool_or(CASE WHEN writer <> xmin THEN (home = estorno.home()) IS NOT TRUE END) FROM estorno.origin)
     OR EXISTS (SELECT FROM estorno.routes WHERE era IS DISTINCT FROM estorno.era())
     OR EXISTS (SELECT FROM estorno.sources WHERE era IS DISTINCT FROM estorno.era()))";
 
 pub(super) async fn check(postgres: &Postgres) -> Result<()> {
-    if postgres.read(sql!("SELECT {IS_A_COPY}")).await?.one()?.take()? { Err(Error::Copied) } else { Ok(()) }
+    if postgres.read(sql!("SELECT {IS_A_COPY} IS TRUE")).await?.one()?.take()? {
+        Err(Error::Copied)
+    } else {
+        Ok(())
+    }
+}
+
+/// Marks the tables again if they were rewritten where they are, as by pg_repack, or have moved with their transaction ids.
+pub(super) async fn settle(postgres: &Postgres) -> Result<()> {
+    let settle = sql!(
+        "WITH claimed AS (
+             UPDATE estorno.capture SET flushes = flushes + 1
+             WHERE flushes = (SELECT min(flushes) FROM estorno.capture) AND {IS_A_COPY} IS NOT TRUE
+                 AND EXISTS (SELECT FROM estorno.origin WHERE writer <> xmin OR home IS DISTINCT FROM estorno.home())
+             RETURNING estorno.era()
+         ), unmarked AS (DELETE FROM estorno.origin WHERE EXISTS (TABLE claimed))
+         SELECT estorno.mark_origin(era) FROM claimed"
+    );
+    postgres.write(settle).await.map(drop)
 }
 
 /// One statement, so that its snapshot is older than its own transaction id, as a poll's is.
@@ -37,6 +55,7 @@ pub(super) async fn adopt_copy(postgres: &Postgres) -> Result<bool> {
              WHERE flushes = (SELECT min(flushes) FROM estorno.capture) AND {IS_A_COPY} RETURNING 1
          ), unmarked AS (DELETE FROM estorno.origin WHERE EXISTS (TABLE claimed)),
          unsurveyed AS (DELETE FROM estorno.survey WHERE EXISTS (TABLE claimed)),
+         unbatched AS (DELETE FROM estorno.batches WHERE EXISTS (TABLE claimed)),
          present AS (SELECT pg_current_snapshot() AS snapshot, coalesce(max(seq), 0) AS seq FROM estorno.outbox),
          events AS (
              UPDATE estorno.outbox SET txid = '1'
@@ -51,7 +70,8 @@ pub(super) async fn adopt_copy(postgres: &Postgres) -> Result<bool> {
                  ), present.seq)
              FROM present WHERE EXISTS (TABLE claimed)
          ), sources AS (
-             UPDATE estorno.sources SET version = version + 1, era = $1, done = '1:1:', stamped = false, is_from_a_copy = true
+             UPDATE estorno.sources SET version = version + 1, era = $1, done = '1:1:', stamped = false, is_from_a_copy = true,
+                 began = pg_current_snapshot(), scanned = pg_current_snapshot(), last_commit = 0, last_number = 0
              WHERE EXISTS (TABLE claimed)
          )
          SELECT estorno.mark_origin($1) WHERE EXISTS (TABLE claimed)",

@@ -5,23 +5,37 @@ use std::error::Error as _;
 use estorno_core::text::one_line;
 use futures_util::{StreamExt, TryStreamExt};
 use tokio_postgres::{
-    Client,
     error::Severity,
     types::{FromSql, ToSql, Type},
 };
 
+use super::{
+    charset::{Charset, unescaped},
+    connect::Session,
+};
 use crate::{
     Error, Result,
     sql::{Cell, Param, Row, Statement},
 };
 
 /// One round trip, with an unnamed statement.
-pub(super) async fn query(client: &Client, statement: &Statement) -> Result<Vec<Row>> {
-    let rows = client.query_typed_raw(&statement.sql, statement.params.iter().map(typed)).await?;
+pub(super) async fn query(
+    Session { client, charset, .. }: &Session,
+    statement: &Statement,
+) -> Result<Vec<Row>> {
+    let escaped = charset.escaped(client, &statement.params).await?;
+    let params = escaped.as_ref().unwrap_or(&statement.params);
+    let rows = client.query_typed_raw(&statement.sql, params.iter().map(typed)).await?;
+    let has_escapes = matches!(charset, Charset::Narrow(_));
     let decode = |row: tokio_postgres::Row| {
         let mut cells = Vec::with_capacity(row.len());
-        for index in 0..row.len() {
-            cells.push(row.try_get(index)?);
+        for (index, column) in row.columns().iter().enumerate() {
+            cells.push(match row.try_get(index)? {
+                Cell::Bytes(text) if has_escapes && *column.type_() == Type::TEXT => {
+                    Cell::Bytes(unescaped(&text).unwrap_or(text))
+                }
+                cell => cell,
+            });
         }
         Ok(Row::new(cells))
     };

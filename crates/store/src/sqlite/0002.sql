@@ -90,6 +90,24 @@ ALTER TABLE estorno_routes ADD COLUMN signal TEXT;
 -- On such a route from a broker: it has taken all that was sent before this.
 ALTER TABLE estorno_routes ADD COLUMN caught_up_at TEXT;
 
+-- As JSON: what a route from a broker knows of its place, by which it notices that the broker has lost something.
+ALTER TABLE estorno_routes ADD COLUMN places TEXT;
+-- Why it may have missed messages, until an operator accepts that.
+ALTER TABLE estorno_routes ADD COLUMN gap TEXT;
+-- Format 1 may have given ids to messages from before this.
+ALTER TABLE estorno_routes ADD COLUMN upgraded_at TEXT;
+UPDATE estorno_routes SET upgraded_at = strftime('%Y-%m-%dT%H:%M:%fZ', 'now') WHERE broker_group IS NOT NULL;
+
+-- The producer that first sent an id to a destination. A UUID is not listed.
+CREATE TABLE estorno_producers (
+    destination TEXT NOT NULL,
+    event_id    TEXT NOT NULL,
+    source      TEXT NOT NULL,
+    seen_at     TEXT NOT NULL,
+    PRIMARY KEY (destination, event_id)
+);
+CREATE INDEX estorno_producers_seen_at ON estorno_producers (seen_at);
+
 -- For a signal that its saga could not use.
 ALTER TABLE estorno_strays ADD COLUMN saga_name TEXT;
 ALTER TABLE estorno_strays ADD COLUMN saga_id TEXT;

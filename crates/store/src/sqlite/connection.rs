@@ -89,7 +89,9 @@ impl Connections {
     }
 }
 
-async fn blocking<T: Send + 'static>(job: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+pub(super) async fn blocking<T: Send + 'static>(
+    job: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
     tokio::task::spawn_blocking(job).await.unwrap_or_else(|error| Err(Error::Unavailable(error.to_string())))
 }
 

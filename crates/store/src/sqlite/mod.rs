@@ -18,7 +18,7 @@ use estorno_core::{
     relay::Checkpoint,
 };
 
-use self::connection::{Connections, query, query_as_text};
+use self::connection::{Connections, blocking, query, query_as_text};
 use crate::{
     Cursor, Error, KeyWrite, Result, SagaWrite,
     backend::{Backend, Owner, Polled},
@@ -46,16 +46,24 @@ impl Sqlite {
         }
     }
 
-    fn lock_path(&self) -> std::io::Result<PathBuf> {
+    fn path_beside(&self, suffix: &str) -> std::io::Result<PathBuf> {
         let mut path = self.path.canonicalize()?.into_os_string();
-        path.push("-lock");
+        path.push(suffix);
         Ok(path.into())
+    }
+
+    /// With `synchronous = NORMAL`, an application's commit is visible before it is on disk. SQLite keeps no lock on
+    /// this file, so closing it frees none.
+    async fn flush_wal(&self) -> Result<()> {
+        let path = self.path_beside("-wal");
+        let failed = |error| Error::Unavailable(format!("cannot flush the WAL to disk: {error}"));
+        blocking(move || path.and_then(File::open).and_then(|file| file.sync_data()).map_err(failed)).await
     }
 
     fn try_take_run_lock(&self) -> std::io::Result<bool> {
         let mut held = self.run_lock.lock().expect("no panic holds this lock");
         if held.is_none() {
-            let file = File::create(self.lock_path()?)?;
+            let file = File::create(self.path_beside("-lock")?)?;
             match file.try_lock() {
                 Ok(()) => *held = Some(file),
                 Err(TryLockError::WouldBlock) => return Ok(false),
@@ -156,7 +164,7 @@ impl Backend for Sqlite {
     }
 
     async fn live_nodes(&self) -> Result<u64> {
-        let lock = self.lock_path().and_then(File::open);
+        let lock = self.path_beside("-lock").and_then(File::open);
         Ok(lock.is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock))).into())
     }
 
@@ -174,6 +182,9 @@ impl Backend for Sqlite {
         );
         let mut row = self.read(poll).await?.one()?;
         let (revision, block) = (row.take()?, Option::zip(row.take()?, row.take()?));
+        if block.is_some() {
+            self.flush_wal().await?;
+        }
         Ok(Polled {
             version: owner.version,
             revision,

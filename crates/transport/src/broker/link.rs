@@ -34,6 +34,10 @@ pub(super) trait Connection: Sized + Send + Sync + 'static {
     fn connect(address: &Self::Address) -> impl Future<Output = Result<Self, String>> + Send;
     /// `Ok` is the broker's acknowledgement. `Unreachable` and `Unavailable` end the connection.
     fn publish(&self, envelope: &Envelope) -> impl Future<Output = Result<(), Failure>> + Send;
+    /// Why the broker takes nothing on this connection for now. Another would fare no better.
+    fn obstacle(&self) -> Option<String> {
+        None
+    }
     /// An error means that the broker would not tell.
     fn examine(
         &self,
@@ -79,7 +83,14 @@ impl<C: Connection> Link<C> {
 impl<C: Connection> Transport for Link<C> {
     async fn send(&self, envelope: Envelope<'_>) -> Result<(), Failure> {
         let connection = self.connection().await.map_err(not_connected)?;
-        let published = timeout(self.timeout, connection.publish(&envelope)).await.unwrap_or_else(|_| {
+        let check =
+            || connection.obstacle().map_or(Ok(()), |cause| Err(Failure::new(Fault::Unreachable, cause)));
+        check()?;
+        let published = timeout(self.timeout, connection.publish(&envelope)).await;
+        if published.is_err() {
+            check()?;
+        }
+        let published = published.unwrap_or_else(|_| {
             Err(Failure::new(Fault::Unavailable, format!("no acknowledgement within {:?}", self.timeout)))
         });
         if let Err(Failure { fault: Fault::Unreachable | Fault::Unavailable, .. }) = published {

@@ -12,6 +12,7 @@ mod kafka;
 mod link;
 #[cfg(feature = "nats")]
 mod nats;
+mod places;
 #[cfg(feature = "redis")]
 mod redis;
 mod subscription;
@@ -19,6 +20,7 @@ mod subscription;
 use std::time::Duration;
 
 use estorno_core::config::{Broker, BrokerKind};
+pub use places::Places;
 pub use subscription::{Interest, Subscribe, Subscription};
 
 use crate::Transport;

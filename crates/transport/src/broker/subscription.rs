@@ -17,7 +17,7 @@ use tokio::{
 };
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-use super::within;
+use super::{Places, within};
 
 /// Of messages that the route has yet to take.
 const QUEUE_BYTES: usize = 4 << 20;
@@ -33,6 +33,7 @@ pub struct Interest {
     pub start: Option<Timestamp>,
     /// Whether to keep [`Subscription::caught_up_at`] up to date.
     pub reports_progress: bool,
+    pub places: Arc<Places>,
 }
 
 pub(super) trait Subscriber: Sized + Send + Sync + 'static {
@@ -40,6 +41,8 @@ pub(super) trait Subscriber: Sized + Send + Sync + 'static {
     type Receipt: Send;
     /// Where the topics ended at some moment.
     type End: Send + Sync;
+    /// The broker may drop a message that has been given back too often.
+    const COUNTS_RETURNS: bool = false;
 
     fn parse(broker: &Broker, timeout: Duration) -> Result<Self::Address, String>;
     fn subscribe(
@@ -50,12 +53,11 @@ pub(super) trait Subscriber: Sized + Send + Sync + 'static {
     fn read(&self, sink: &Sink<Self::Receipt>) -> impl Future<Output = Result<Infallible, String>> + Send;
     /// Takes the receipts in the order in which they were given, with none left out.
     fn acknowledge(&self, receipts: Vec<Self::Receipt>) -> impl Future<Output = Result<(), String>> + Send;
-    /// How many messages are unacknowledged, of which `taken` have been given to the sink.
+    /// How many messages are unacknowledged, of which `taken` have been given to the sink. It also looks for gaps.
     fn backlog(&self, taken: u64) -> impl Future<Output = Result<u64, String>> + Send;
     fn end(&self) -> impl Future<Output = Result<Self::End, String>> + Send;
-    /// Whether every message before `end` has been acknowledged. With `is_idle`, so has all that the sink was given.
-    fn has_passed(&self, end: &Self::End, is_idle: bool)
-    -> impl Future<Output = Result<bool, String>> + Send;
+    /// Whether every message before `end` has been acknowledged.
+    fn has_passed(&self, end: &Self::End) -> impl Future<Output = Result<bool, String>> + Send;
     /// Sees the acknowledgements out, and makes way for the next owner.
     fn close(self) -> impl Future<Output = ()> + Send;
 }
@@ -197,6 +199,14 @@ impl<S: Subscriber> Keeper<S> {
             self.sink.take_receipts(u64::MAX);
             self.report.send_modify(|condition| condition.trouble = Some(cause));
             self.closing.run_until_cancelled(sleep(RECONNECT_GAP)).await;
+            // While the route cannot settle what it has, taking it again would only lead to giving it back again.
+            let (last, mut settled) = (self.sink.receipts().last, self.settled.clone());
+            if S::COUNTS_RETURNS && *settled.borrow() < last {
+                self.report.send_modify(|condition| condition.trouble = None);
+                self.closing
+                    .run_until_cancelled(async { settled.wait_for(|settled| *settled >= last).await.is_ok() })
+                    .await;
+            }
         }
     }
 
@@ -256,8 +266,7 @@ impl<S: Subscriber> Keeper<S> {
             ends.extend(within(self.timeout, subscriber.end()).await.ok().map(|end| (asked_at, end)));
             sleep(PROGRESS_GAP).await;
             for (index, (time, end)) in ends.iter().enumerate().rev() {
-                let is_idle = self.sink.receipts().open.is_empty();
-                if within(self.timeout, subscriber.has_passed(end, is_idle)).await == Ok(true) {
+                if within(self.timeout, subscriber.has_passed(end)).await == Ok(true) {
                     self.report.send_modify(|condition| condition.caught_up_at = Some(*time));
                     ends.drain(..=index);
                     break;

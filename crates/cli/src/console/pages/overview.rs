@@ -103,7 +103,9 @@ fn card(Concern { what, subject }: &Concern, examples: &[Markup]) -> Markup {
             html! { (sagas::retry_stuck(None).primary()) (open("See sagas", "sagas?stuck=true".into())) }
         }
         Subject::Unrouted => open("See events", "events?state=unrouted".into()),
-        Subject::Route(route) | Subject::OrphanRoute(route) => open("See route", format!("routes#{route}")),
+        Subject::Route(route) | Subject::GapOf(route) | Subject::OrphanRoute(route) => {
+            open("See route", format!("routes#{route}"))
+        }
         Subject::Overdue(flow) => {
             open("See instances", link("flows", [("name", &**flow), ("state", "overdue")]))
         }

@@ -51,6 +51,7 @@ fn card(RouteReport { status: route, configured, state }: &RouteReport, app: &Ap
     let settings = app.engine.config().routes.iter().find(|known| known.name == name);
     let is_from_a_broker = settings.is_some_and(|settings| settings.from.is_some());
     let change = |label, verb, done| Action::new(label, &["routes", name, verb], done);
+    let set_aside = route.held + route.parked + route.waiting;
     let counts = [
         ("pending", pending(route)),
         ("held", number(route.held)),
@@ -72,8 +73,9 @@ fn card(RouteReport { status: route, configured, state }: &RouteReport, app: &Ap
                             p { "Do this before any node starts with the new name." }
                             label { "Its name in the next configuration" input name="name" required autocomplete="off"; }
                         }))
-                        (change("Forget", "forget", "Forgotten.").warn(format!("Forget the route {name}?"), html! {
+                        (change("Forget", "forget", "Forgotten.").query(&format!("yes={}", set_aside > 0)).warn(format!("Forget the route {name}?"), html! {
                             p { "The events that it still owes will never be delivered on it." }
+                            @if set_aside > 0 { p { "It has set " (number(set_aside)) " aside. If they came from a broker, this deletes their only copy." } }
                         }))
                     } @else if route.paused {
                         (change("Resume", "resume", "Resumed.").primary())
@@ -85,6 +87,12 @@ fn card(RouteReport { status: route, configured, state }: &RouteReport, app: &Ap
                 }
             }
             @if let Some(error) = &route.error { .notice.bad { p { (error) } } }
+            @if let Some(cause) = &route.gap { .notice.bad {
+                p { "It may have missed messages, because " (cause) "." }
+                (change("Accept the gap", "accept-gap", "Accepted.").ask(format!("Stop reporting the gap of {name}?"), html! {
+                    p { "Only their producer can send the missing messages again." }
+                }))
+            } }
             .charts { @for chart in charts(&app.history, route) { (chart.large()) } }
             .counts { @for (state, count) in counts {
                 // Of a broker's events, only those set aside are in the database.

@@ -137,6 +137,9 @@ impl Broker {
              message.max.bytes=100000
              offsets.topic.replication.factor=1
              offsets.topic.num.partitions=1
+             transaction.state.log.replication.factor=1
+             transaction.state.log.min.isr=1
+             transaction.state.log.num.partitions=1
              group.initial.rebalance.delay.ms=0
              log.cleaner.dedupe.buffer.size=2000000
              broker.session.timeout.ms=4000
@@ -223,6 +226,17 @@ distribution.listener.interface = 127.0.0.1\n"
             log.contains(ready)
         })
         .await;
+    }
+
+    /// Runs `rabbitmqctl`.
+    pub async fn control(&self, arguments: &str) -> String {
+        let script = format!(
+            "HOME=$PWD ERL_EPMD_PORT={} PATH=/usr/lib/rabbitmq/bin:$PATH rabbitmqctl -n test@localhost {arguments}",
+            self.port(2)
+        );
+        let mut command = tokio::process::Command::new("sh");
+        command.args(["-c", &script]).current_dir(&self.folder);
+        super::project::Output::of(command).await.ok()
     }
 
     /// `kill -9` of its whole process group.

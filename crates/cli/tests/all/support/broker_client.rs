@@ -55,6 +55,11 @@ impl Broker {
         Output::of(self.client("create", name)).await.ok();
     }
 
+    /// Runs another of the client's commands on [`Self::topic`].
+    pub async fn change(&self, command: &str) {
+        Output::of(self.client(command, &self.topic)).await.ok();
+    }
+
     /// All that it holds, oldest first.
     pub async fn read(&self, name: &str) -> Vec<Received> {
         let parse = |line: &str| {

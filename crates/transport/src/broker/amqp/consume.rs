@@ -3,7 +3,10 @@
 
 use std::{
     convert::Infallible,
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -19,23 +22,35 @@ use lapin::{
 };
 use serde_json::{Value as Json, json};
 
-use super::{ATTRIBUTE_PREFIX, Publisher, failure, short};
+use super::{
+    ATTRIBUTE_PREFIX, Publisher, failure, short,
+    streams::{self, Mark},
+};
 use crate::broker::{
-    Interest,
+    Interest, Places,
     link::Connection,
     subscription::{Sink, Subscriber},
 };
 
 /// After two of these with no word, the broker frees a dead node's queue. Its own default is a minute.
 const HEARTBEAT_SECONDS: u16 = 10;
-const NORMAL_CLOSE: u16 = 200;
+pub(super) const NORMAL_CLOSE: u16 = 200;
 
 pub struct Consumer {
     connection: lapin::Connection,
-    /// A channel for each, since delivery tags are in order only within one consumer.
-    queues: Vec<(ShortString, Channel, lapin::Consumer)>,
-    /// For each queue.
-    tags: Vec<LastTags>,
+    queues: Vec<Queue>,
+    places: Arc<Places>,
+}
+
+struct Queue {
+    name: ShortString,
+    /// Its own, since delivery tags are in order only within one consumer.
+    channel: Channel,
+    consumer: lapin::Consumer,
+    tags: LastTags,
+    is_stream: bool,
+    /// In a stream that the route has read before.
+    next_offset: Option<i64>,
 }
 
 /// Delivery tags count a channel's messages from 1.
@@ -52,7 +67,7 @@ pub struct QueueEnd {
     highest_tag: u64,
 }
 
-fn describe(error: lapin::Error) -> String {
+pub(super) fn describe(error: lapin::Error) -> String {
     failure(error).message
 }
 
@@ -63,9 +78,10 @@ async fn inspect(channel: &Channel, name: &ShortString) -> Result<lapin::Queue, 
 
 impl Subscriber for Consumer {
     type Address = AMQPUri;
-    /// The queue's index, and the delivery tag.
-    type Receipt = (usize, u64);
+    /// The queue's index, the delivery tag, and the place in a stream.
+    type Receipt = (usize, (u64, Option<Mark>));
     type End = Vec<QueueEnd>;
+    const COUNTS_RETURNS: bool = true;
 
     fn parse(broker: &Broker, timeout: Duration) -> Result<AMQPUri, String> {
         let mut address = Publisher::parse(broker, timeout)?;
@@ -79,82 +95,149 @@ impl Subscriber for Consumer {
         let mut queues = Vec::new();
         for name in &interest.topics {
             let name = short("a queue's name", name).map_err(|failure| failure.message)?;
-            let channel = connection.create_channel().await.map_err(describe)?;
-            // A quorum queue ignores `exclusive`.
-            if inspect(&channel, &name).await?.consumer_count() > 0 {
-                return Err(format!(
-                    "the queue `{name}` has another consumer, and order by key needs it alone"
-                ));
-            }
-            channel.basic_qos(limits::UNACKNOWLEDGED as u16, Default::default()).await.map_err(describe)?;
-            let options = BasicConsumeOptions { exclusive: true, ..Default::default() };
-            let consumer =
-                channel.basic_consume(name.clone(), "estorno".into(), options, Default::default()).await;
-            queues.push((name, channel, consumer.map_err(describe)?));
+            queues.push(Queue::open(&connection, name, &interest.places).await?);
         }
-        Ok(Self { connection, tags: queues.iter().map(|_| LastTags::default()).collect(), queues })
+        Ok(Self { connection, queues, places: interest.places.clone() })
     }
 
     async fn read(&self, sink: &Sink<Self::Receipt>) -> Result<Infallible, String> {
-        let read_one = |index: usize| async move {
-            let (name, _, consumer) = &self.queues[index];
-            let mut deliveries = consumer.clone();
-            while let Some(delivery) = deliveries.next().await.transpose().map_err(describe)? {
-                let receipt = (index, delivery.delivery_tag);
-                self.tags[index].read.store(delivery.delivery_tag, Relaxed);
-                sink.put(received(name, delivery), receipt).await;
-            }
-            Err::<Infallible, _>(format!("the broker ended the subscription to `{name}`"))
-        };
-        Ok(try_join_all((0..self.queues.len()).map(read_one)).await?.remove(0))
+        Ok(try_join_all((0..self.queues.len()).map(|index| self.read_queue(index, sink))).await?.remove(0))
     }
 
     async fn acknowledge(&self, receipts: Vec<Self::Receipt>) -> Result<(), String> {
-        for (index, last) in std::collections::BTreeMap::from_iter(receipts) {
-            self.tags[index].acknowledged.store(last, Relaxed);
-            self.queues[index]
-                .1
-                .basic_ack(last, BasicAckOptions { multiple: true })
-                .await
-                .map_err(describe)?;
+        for (index, (last, mark)) in std::collections::BTreeMap::from_iter(receipts) {
+            let Queue { name, channel, tags, .. } = &self.queues[index];
+            tags.acknowledged.store(last, Relaxed);
+            mark.inspect(|mark| mark.store(&self.places, name));
+            channel.basic_ack(last, BasicAckOptions { multiple: true }).await.map_err(describe)?;
         }
         Ok(())
     }
 
+    /// A stream counts what has been read too.
     async fn backlog(&self, taken: u64) -> Result<u64, String> {
         let mut total = taken;
-        for (name, channel, _) in &self.queues {
-            total += u64::from(inspect(channel, name).await?.message_count());
+        for Queue { name, channel, is_stream, .. } in &self.queues {
+            let ready = u64::from(inspect(channel, name).await?.message_count());
+            total += if *is_stream { 0 } else { ready };
         }
         Ok(total)
     }
 
     async fn end(&self) -> Result<Self::End, String> {
         let mut ends = Vec::new();
-        for ((name, channel, _), tags) in self.queues.iter().zip(&self.tags) {
+        for Queue { name, channel, tags, is_stream, .. } in &self.queues {
             let ready = u64::from(inspect(channel, name).await?.message_count());
             let highest_tag = tags.acknowledged.load(Relaxed) + limits::UNACKNOWLEDGED as u64 + ready;
-            ends.push(QueueEnd { was_drained: ready == 0, highest_tag });
+            ends.push(QueueEnd { was_drained: ready == 0 || *is_stream, highest_tag });
         }
         Ok(ends)
     }
 
-    async fn has_passed(&self, ends: &Self::End, _: bool) -> Result<bool, String> {
-        Ok(ends.iter().zip(&self.tags).all(|(end, tags)| {
+    async fn has_passed(&self, ends: &Self::End) -> Result<bool, String> {
+        Ok(ends.iter().zip(&self.queues).all(|(end, Queue { tags, .. })| {
             let acknowledged = tags.acknowledged.load(Relaxed);
             acknowledged >= end.highest_tag || (end.was_drained && acknowledged == tags.read.load(Relaxed))
         }))
     }
 
     async fn close(self) {
-        for (_, channel, _) in &self.queues {
-            let _ = channel.close(NORMAL_CLOSE, "".into()).await;
+        for queue in &self.queues {
+            let _ = queue.channel.close(NORMAL_CLOSE, "".into()).await;
         }
         let _ = self.connection.close(NORMAL_CLOSE, "".into()).await;
     }
 }
 
-fn received(queue: &ShortString, Delivery { routing_key, properties, data, .. }: Delivery) -> Received {
+impl Consumer {
+    async fn read_queue(
+        &self,
+        index: usize,
+        sink: &Sink<<Self as Subscriber>::Receipt>,
+    ) -> Result<Infallible, String> {
+        let Queue { name, channel, consumer, tags, is_stream, next_offset } = &self.queues[index];
+        let (mut deliveries, mut next_offset) = (consumer.clone(), *next_offset);
+        while let Some(delivery) = deliveries.next().await.transpose().map_err(describe)? {
+            let mark = is_stream.then(|| Mark::of(&delivery)).flatten();
+            // Other readers' bookmarks take offsets too.
+            if let Some(from) = next_offset.filter(|next| mark.is_some_and(|mark| mark.offset > *next))
+                && streams::peek(&self.connection, name, 0).await?.is_some_and(|first| first.offset > from)
+            {
+                self.places
+                    .report_gap(format!(
+                        "the stream `{name}` removed messages from the offset {from} on before they were read"
+                    ))
+                    .await;
+            }
+            next_offset = mark.map(|mark| mark.offset + 1);
+            tags.read.store(delivery.delivery_tag, Relaxed);
+            let receipt = (index, (delivery.delivery_tag, mark));
+            sink.put(received(name, delivery, mark), receipt).await;
+        }
+        // A broker that is stopping ends it too, and then answers nothing.
+        let answer = inspect(channel, name).await;
+        if answer.is_ok() || answer.is_err_and(|cause| is_missing(&cause)) {
+            report_deletion(&self.places, name).await;
+        }
+        Err(format!("the broker ended the subscription to `{name}`"))
+    }
+}
+
+impl Queue {
+    async fn open(
+        connection: &lapin::Connection,
+        name: ShortString,
+        places: &Places,
+    ) -> Result<Self, String> {
+        let channel = connection.create_channel().await.map_err(describe)?;
+        let found = inspect(&channel, &name).await;
+        if found.as_ref().is_err_and(|cause| is_missing(cause)) {
+            report_deletion(places, &name).await;
+        }
+        let (consumers, tags, window) =
+            (found?.consumer_count(), LastTags::default(), limits::UNACKNOWLEDGED as u16);
+        if places.get::<String>(name.as_str()).is_none() {
+            places.set(name.as_str(), "");
+        }
+        if streams::is_stream(connection, &name).await? {
+            let next_offset = streams::resume(connection, &name, places).await?;
+            let (channel, consumer) =
+                streams::consume_from(connection, &name, next_offset.unwrap_or(0), window)
+                    .await
+                    .map_err(describe)?;
+            return Ok(Self { name, channel, consumer, tags, is_stream: true, next_offset });
+        }
+        // A quorum queue ignores `exclusive`.
+        if consumers > 0 {
+            return Err(format!("the queue `{name}` has another consumer, and order by key needs it alone"));
+        }
+        channel.basic_qos(window, Default::default()).await.map_err(describe)?;
+        let options = BasicConsumeOptions { exclusive: true, ..Default::default() };
+        let consumer = channel
+            .basic_consume(name.clone(), "estorno".into(), options, Default::default())
+            .await
+            .map_err(describe)?;
+        Ok(Self { name, channel, consumer, tags, is_stream: false, next_offset: None })
+    }
+}
+
+/// A queue whose node is down is not found either, in other words.
+fn is_missing(cause: &str) -> bool {
+    cause.contains("no queue")
+}
+
+async fn report_deletion(places: &Places, queue: &ShortString) {
+    if places.get::<String>(queue.as_str()).is_some() {
+        places.report_gap(format!("the queue `{queue}` was deleted, with any messages that it had")).await;
+        places.remove(queue.as_str());
+    }
+}
+
+fn received(
+    queue: &ShortString,
+    Delivery { routing_key, properties, data, .. }: Delivery,
+    mark: Option<Mark>,
+) -> Received {
     let text = |value: &Option<ShortString>| value.as_ref().map(|text| Vec::from(text.as_str()));
     let standard = [
         ("content-type", properties.content_type()),
@@ -176,7 +259,7 @@ fn received(queue: &ShortString, Delivery { routing_key, properties, data, .. }:
         key: None,
         headers: standard.chain(table).collect(),
         prefix: ATTRIBUTE_PREFIX,
-        stable_id: text(properties.message_id()),
+        stable_id: text(properties.message_id()).or(mark.map(|mark| format!("{queue}:{mark}").into())),
         time: properties
             .timestamp()
             .and_then(|seconds| Timestamp::from_second(seconds.try_into().ok()?).ok()),

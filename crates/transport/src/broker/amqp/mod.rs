@@ -3,7 +3,9 @@
 //! The broker refuses a message by closing its channel, and with it every other message on that channel. So
 //! each message in flight has a channel to itself, and a refusal blames only its own event.
 
+mod checkup;
 mod consume;
+mod streams;
 
 use std::{sync::Mutex, time::Duration};
 
@@ -14,13 +16,13 @@ use estorno_core::{
 };
 use lapin::{
     BasicProperties, Channel, Confirmation, ConnectionProperties, ErrorKind,
-    options::{BasicPublishOptions, QueueDeclareOptions},
+    options::BasicPublishOptions,
     types::{AMQPValue, FieldTable, ShortString},
     uri::AMQPUri,
 };
 
 pub(super) use self::consume::Consumer;
-use super::link::{Connection, weakness};
+use super::link::Connection;
 use crate::Envelope;
 
 const PERSISTENT: u8 = 2;
@@ -50,33 +52,15 @@ impl Connection for Publisher {
         Ok(Self { connection: connection.map_err(|error| failure(error).message)?, idle: Mutex::default() })
     }
 
-    /// AMQP tells whether a queue is durable only by refusing a declaration that differs.
     async fn examine(&self, _: &AMQPUri, queues: &[String]) -> Result<Vec<Finding>, String> {
-        let declare = async |queue: &str, passive| {
-            let options = QueueDeclareOptions { passive, durable: true, ..Default::default() };
-            let channel = self.connection.create_channel().await.map_err(failure)?;
-            channel
-                .queue_declare(short("a queue's name", queue)?, options, FieldTable::default())
-                .await
-                .map_err(failure)
-        };
-        let mut findings = Vec::new();
-        for queue in queues {
-            if declare(queue, true).await.is_err() {
-                findings
-                    .push(weakness(format!("there is no queue named `{queue}`"), "declare it, as durable"));
-                continue;
-            }
-            match declare(queue, false).await.map_err(|refusal| refusal.message) {
-                Err(cause) if cause.contains("inequivalent arg 'durable'") => findings.push(weakness(
-                    format!("the queue `{queue}` is not durable, so a restart loses its messages"),
-                    "empty it, delete it, and declare it again as durable",
-                )),
-                Err(cause) if !cause.contains("inequivalent arg") => return Err(cause),
-                _ => {}
-            }
-        }
-        Ok(findings)
+        checkup::examine(&self.connection, queues).await
+    }
+
+    fn obstacle(&self) -> Option<String> {
+        let status = self.connection.status();
+        (status.connected() && status.blocked()).then(|| {
+            "RabbitMQ has a memory or disk alarm, and blocks every publisher: see `rabbitmq-diagnostics alarms`".into()
+        })
     }
 
     async fn publish(&self, envelope: &Envelope<'_>) -> Result<(), Failure> {
@@ -97,7 +81,21 @@ impl Connection for Publisher {
             Confirmation::Ack(Some(_)) if exchange.is_empty() => {
                 format!("there is no queue named `{routing_key}`")
             }
-            Confirmation::Ack(Some(_)) => format!("no queue is bound to `{exchange}` for `{routing_key}`"),
+            Confirmation::Ack(Some(_)) => {
+                let unbound = format!("no queue is bound to `{exchange}` for `{routing_key}`");
+                // The delayed-message exchange stores a message, and returns it as well.
+                match envelope.header("x-delay").map(|_| checkup::is_delayed(&self.connection, &exchange)) {
+                    None => unbound,
+                    Some(is_delayed) => match is_delayed.await {
+                        Some(true) => return Ok(()),
+                        Some(false) => unbound,
+                        None => {
+                            let doubt = "or it is a delayed exchange and has the message. Let this user configure it, so that Estorno can ask";
+                            return Err(Failure::new(Fault::Unsendable, format!("{unbound}, {doubt}")));
+                        }
+                    },
+                }
+            }
             _ => format!("a queue for `{routing_key}` did not take the message, as when it is full"),
         };
         Err(Failure::new(Fault::Throttled, cause))

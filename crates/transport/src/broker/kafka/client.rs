@@ -53,6 +53,11 @@ pub(super) fn configure(broker: &Broker, own: &[(&str, &str)]) -> Result<ClientC
         ("topic.metadata.propagation.max.ms", "1000"),
     ];
     let mut config = ClientConfig::new();
+    // The bundled OpenSSL reads these variables, but does not know where this system keeps its authorities.
+    let is_named = ["SSL_CERT_FILE", "SSL_CERT_DIR"].iter().any(|name| std::env::var_os(name).is_some());
+    if !is_named && !settings.clone().any(|(name, _)| name.starts_with("ssl.ca")) {
+        config.set("ssl.ca.location", "probe");
+    }
     for (name, value) in shared.into_iter().chain(own.iter().copied()).chain(settings) {
         config.set(name, value);
     }

@@ -2,48 +2,46 @@
 //! rebalance can repeat messages, and cannot skip any.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     convert::Infallible,
     panic::AssertUnwindSafe,
-    sync::Arc,
-    time::{Duration, Instant},
+    sync::{Arc, Mutex, MutexGuard},
+    time::Duration,
 };
 
 use bytes::Bytes;
 use estorno_core::{config::Broker, received::Received};
 use jiff::Timestamp;
 use rdkafka::{
-    ClientConfig, Message, Offset, TopicPartitionList,
-    consumer::{BaseConsumer, CommitMode, Consumer as _, StreamConsumer},
+    ClientConfig, Message, Offset,
+    consumer::{Consumer as _, StreamConsumer},
     error::{KafkaError, RDKafkaErrorCode as Code},
     message::{BorrowedMessage, Headers},
 };
 
-use super::client::{Apart, LastError, blocking, configure, describe, reach};
+use super::{
+    client::{Apart, LastError, blocking, configure, describe},
+    gaps::{Trail, lost_position, remember, removed},
+    observer::{Extent, Observer, Partition, list, offsets},
+};
 use crate::broker::{
-    Interest,
+    Interest, Places,
     subscription::{Sink, Subscriber},
 };
-
-const DRAIN: Duration = Duration::from_millis(20);
 
 pub struct Consumer {
     member: Apart<StreamConsumer<LastError>>,
     observer: Arc<Observer>,
-}
-
-/// A second client, since the member's requests queue behind its long polls. Its calls block.
-struct Observer {
-    client: Apart<BaseConsumer<LastError>>,
-    topics: Vec<String>,
-    timeout: Duration,
+    places: Arc<Places>,
+    trail: Mutex<Trail>,
+    /// Held while jumps are judged.
+    judging: tokio::sync::Mutex<()>,
 }
 
 impl Subscriber for Consumer {
     type Address = (ClientConfig, Duration);
-    /// Topic, partition and offset.
-    type Receipt = ((String, i32), i64);
-    type End = TopicPartitionList;
+    type Receipt = (Partition, i64);
+    type End = BTreeMap<Partition, Extent>;
 
     fn parse(broker: &Broker, timeout: Duration) -> Result<Self::Address, String> {
         let own = [
@@ -64,18 +62,34 @@ impl Subscriber for Consumer {
             (config.clone(), *timeout, interest.topics.clone(), interest.start);
         config.set("group.id", &interest.group);
         let client = Apart::new(config.create_with_context(LastError::default()).map_err(describe)?);
-        let observer = Observer { client, topics, timeout };
-        let observer = blocking(move || observer.prepare(start).map(|()| Arc::new(observer))).await?;
+        let (observer, places) = (Arc::new(Observer { client, topics, timeout }), interest.places.clone());
+        let mut extents =
+            observe(&observer, |observer| observer.reach().and_then(|()| observer.extents())).await?;
+        let passed = extents.iter().find_map(|(partition, Extent { first, committed, .. })| {
+            committed.filter(|committed| committed < first).map(|from| removed(partition, from, *first))
+        });
+        if let Some(gap) = lost_position(&extents, &places).or(passed) {
+            places.report_gap(gap).await;
+        }
+        let extents =
+            observe(&observer, move |observer| observer.settle(&mut extents, start).map(|()| extents))
+                .await?;
+        remember(&extents, &places);
+        let mut trail = Trail::default();
+        trail.catch_up(&extents, &BTreeSet::new());
         let member: Apart<StreamConsumer<_>> =
             Apart::new(config.create_with_context(LastError::default()).map_err(describe)?);
         member.subscribe(&Vec::from_iter(interest.topics.iter().map(String::as_str))).map_err(describe)?;
-        Ok(Self { member, observer })
+        Ok(Self { member, observer, places, trail: trail.into(), judging: Default::default() })
     }
 
     async fn read(&self, sink: &Sink<Self::Receipt>) -> Result<Infallible, String> {
         loop {
             match self.member.recv().await.map(|message| received(&message)) {
-                Ok((message, receipt)) => sink.put(message, receipt).await,
+                Ok((message, (partition, offset))) => {
+                    self.trail().pass(&partition, offset);
+                    sink.put(message, (partition, offset)).await;
+                }
                 // The client reconnects by itself, and the observer tells of a cluster that stays down.
                 Err(KafkaError::MessageConsumption(Code::BrokerTransportFailure | Code::Resolve)) => {}
                 Err(error) => return Err(self.member.context().take().unwrap_or_else(|| describe(error))),
@@ -84,39 +98,38 @@ impl Subscriber for Consumer {
     }
 
     async fn acknowledge(&self, receipts: Vec<Self::Receipt>) -> Result<(), String> {
-        let mut next = TopicPartitionList::new();
-        for ((topic, partition), offset) in BTreeMap::from_iter(receipts) {
-            next.add_partition_offset(&topic, partition, Offset::Offset(offset + 1)).map_err(describe)?;
-        }
-        // It fails only for partitions that a rebalance has taken, whose new owner reads those messages again.
-        let _ = self.member.store_offsets(&next);
-        Ok(())
+        self.judge_jumps().await?;
+        self.trail().open -= receipts.len();
+        self.store(BTreeMap::from_iter(receipts).iter().map(|(partition, offset)| (partition, offset + 1)))
     }
 
     async fn backlog(&self, _: u64) -> Result<u64, String> {
-        let observer = self.observer.clone();
-        blocking(move || observer.lag()).await
+        self.judge_jumps().await?;
+        let extents = self.end().await?;
+        let assigned = self.member.assignment().map_err(describe)?;
+        let assigned = BTreeSet::from_iter(
+            assigned.elements().iter().map(|each| (each.topic().to_owned(), each.partition())),
+        );
+        let lost = lost_position(&extents, &self.places);
+        if lost.is_some() {
+            self.trail().next.clear();
+        }
+        let skipped = self.trail().catch_up(&extents, &assigned);
+        if let Some(gap) = lost.or(skipped) {
+            self.places.report_gap(gap).await;
+        }
+        remember(&extents, &self.places);
+        self.commit_idle_positions(&extents, &assigned)?;
+        Ok(extents.values().map(|extent| (extent.end - extent.next()).unsigned_abs()).sum())
     }
 
-    async fn end(&self) -> Result<TopicPartitionList, String> {
-        let observer = self.observer.clone();
-        blocking(move || observer.with_offsets_at(&observer.partitions()?, Offset::End)).await
+    async fn end(&self) -> Result<Self::End, String> {
+        observe(&self.observer, Observer::extents).await
     }
 
-    /// A transaction's marker is never given, so no commit passes one that ends a partition. The position does.
-    async fn has_passed(&self, end: &TopicPartitionList, is_idle: bool) -> Result<bool, String> {
-        let positions =
-            if is_idle { self.member.position().map_err(describe)? } else { TopicPartitionList::new() };
-        let (observer, end) = (self.observer.clone(), end.clone());
-        blocking(move || {
-            let unacknowledged = observer.first_unacknowledged(&end)?;
-            Ok(end.elements().iter().zip(unacknowledged).all(|(end, first)| {
-                let position = positions.find_partition(end.topic(), end.partition());
-                let position = position.and_then(|position| position.offset().to_raw());
-                first.max(position).unwrap_or(0) >= end.offset().to_raw().unwrap_or(0)
-            }))
-        })
-        .await
+    async fn has_passed(&self, ends: &Self::End) -> Result<bool, String> {
+        let now = self.end().await?;
+        Ok(ends.iter().all(|(partition, then)| now.get(partition).is_none_or(|now| now.next() >= then.end)))
     }
 
     async fn close(self) {
@@ -124,98 +137,69 @@ impl Subscriber for Consumer {
     }
 }
 
-impl Observer {
-    /// Checks the topics, and puts a new group at its start.
-    fn prepare(&self, start: Option<Timestamp>) -> Result<(), String> {
-        reach(self.client.client(), self.timeout, || self.last_error())
-            .map_err(|cause| format!("cannot connect: {cause}"))?;
-        let partitions = self.partitions()?;
-        let Some(start) = start else { return Ok(()) };
-        if self.committed(&partitions)?.iter().any(Option::is_some) {
+impl Consumer {
+    fn trail(&self) -> MutexGuard<'_, Trail> {
+        self.trail.lock().expect("no panic holds this lock")
+    }
+
+    fn store<'a>(&self, next: impl Iterator<Item = (&'a Partition, i64)>) -> Result<(), String> {
+        // It fails only for partitions that a rebalance has taken, whose new owner reads those messages again.
+        let _ = self.member.store_offsets(&list(next)?);
+        Ok(())
+    }
+
+    /// A jump is a gap if its partition no longer reaches back to it.
+    async fn judge_jumps(&self) -> Result<(), String> {
+        let _alone = self.judging.lock().await;
+        let jumps = self.trail().jumps.clone();
+        if jumps.is_empty() {
             return Ok(());
         }
-        // The ends first: a message that comes between the two calls must not fall before them.
-        let ends = self.offsets_at(&partitions, Offset::End)?;
-        let found = self.offsets_at(&partitions, Offset::Offset(start.as_millisecond().max(0)))?;
-        for ((mut partition, found), end) in partitions.elements().into_iter().zip(found).zip(ends) {
-            partition.set_offset(Offset::Offset(found.or(end).unwrap_or(0))).map_err(describe)?;
+        let partitions = list(BTreeMap::from_iter(jumps.iter().map(|(partition, _)| (partition, 0))))?;
+        let firsts =
+            observe(&self.observer, move |observer| observer.offsets_at(&partitions, Offset::Beginning))
+                .await?;
+        let gap = jumps.iter().find_map(|(partition, from)| {
+            firsts.get(partition).filter(|first| *first > from).map(|first| removed(partition, *from, *first))
+        });
+        if let Some(gap) = gap {
+            self.places.report_gap(gap).await;
         }
-        self.client.commit(&partitions, CommitMode::Sync).map_err(describe)
+        self.trail().jumps.drain(..jumps.len());
+        Ok(())
     }
 
-    fn lag(&self) -> Result<u64, String> {
-        self.last_error();
-        let partitions = self.partitions()?;
-        let ends = self.offsets_at(&partitions, Offset::End)?;
-        Ok(self
-            .first_unacknowledged(&partitions)?
-            .into_iter()
-            .zip(ends)
-            .map(|(next, end)| (end.unwrap_or(0) - next.unwrap_or(0)).max(0).unsigned_abs())
-            .sum())
-    }
-
-    /// Also empties the client's queue of errors, which nothing else reads.
-    fn last_error(&self) -> Option<String> {
-        // A poll that finds a log line returns nothing, as one of an empty queue does.
-        let end = Instant::now() + DRAIN;
-        while let Some(left) = end.checked_duration_since(Instant::now()) {
-            self.client.poll(left);
-        }
-        self.client.context().take()
-    }
-
-    fn partitions(&self) -> Result<TopicPartitionList, String> {
-        let mut partitions = TopicPartitionList::new();
-        for name in &self.topics {
-            for topic in self.client.fetch_metadata(Some(name), self.timeout).map_err(describe)?.topics() {
-                if let Some(error) = topic.error() {
-                    return Err(format!("the topic `{name}`: {}", Code::from(error)));
-                }
-                topic
-                    .partitions()
-                    .iter()
-                    .for_each(|partition| _ = partitions.add_partition(name, partition.id()));
-            }
-        }
-        Ok(partitions)
-    }
-
-    fn committed(&self, partitions: &TopicPartitionList) -> Result<Vec<Option<i64>>, String> {
-        self.client.committed_offsets(partitions.clone(), self.timeout).map(offsets).map_err(describe)
-    }
-
-    /// `time` is in milliseconds, or is either end.
-    fn offsets_at(&self, partitions: &TopicPartitionList, time: Offset) -> Result<Vec<Option<i64>>, String> {
-        self.with_offsets_at(partitions, time).map(offsets)
-    }
-
-    fn with_offsets_at(
+    /// A transaction's marker is never given, so no acknowledgement passes one that ends a partition. The position does.
+    fn commit_idle_positions(
         &self,
-        partitions: &TopicPartitionList,
-        time: Offset,
-    ) -> Result<TopicPartitionList, String> {
-        let mut asked = partitions.clone();
-        asked.set_all_offsets(time).map_err(describe)?;
-        self.client.offsets_for_times(asked, self.timeout).map_err(describe)
-    }
-
-    fn first_unacknowledged(&self, partitions: &TopicPartitionList) -> Result<Vec<Option<i64>>, String> {
-        let firsts = self.offsets_at(partitions, Offset::Beginning)?;
-        Ok(self
-            .committed(partitions)?
-            .into_iter()
-            .zip(firsts)
-            .map(|(committed, first)| committed.max(first))
-            .collect())
+        extents: &BTreeMap<Partition, Extent>,
+        assigned: &BTreeSet<Partition>,
+    ) -> Result<(), String> {
+        let (positions, mut trail) = (offsets(self.member.position().map_err(describe)?), self.trail());
+        if trail.open > 0 {
+            return Ok(());
+        }
+        for (partition, next) in &mut trail.next {
+            let end = extents.get(partition).map_or(0, |extent| extent.end);
+            *next = positions
+                .get(partition)
+                .filter(|position| **position <= end)
+                .map_or(*next, |position| *position.max(next));
+        }
+        let is_behind = |(partition, next): &(&Partition, i64)| {
+            assigned.contains(*partition)
+                && extents.get(*partition).is_some_and(|extent| extent.committed != Some(*next))
+        };
+        self.store(trail.next.iter().map(|(partition, next)| (partition, *next)).filter(is_behind))
     }
 }
 
-fn offsets(list: TopicPartitionList) -> Vec<Option<i64>> {
-    list.elements()
-        .iter()
-        .map(|partition| partition.offset().to_raw().filter(|offset| *offset >= 0))
-        .collect()
+async fn observe<T: Send + 'static>(
+    observer: &Arc<Observer>,
+    ask: impl FnOnce(&Observer) -> Result<T, String> + Send + 'static,
+) -> Result<T, String> {
+    let observer = observer.clone();
+    blocking(move || ask(&observer)).await
 }
 
 fn received(message: &BorrowedMessage) -> (Received, <Consumer as Subscriber>::Receipt) {

@@ -3,6 +3,8 @@
 mod checkup;
 mod client;
 mod consume;
+mod gaps;
+mod observer;
 
 use std::{sync::Arc, time::Duration};
 

@@ -23,7 +23,7 @@ use jiff::Timestamp;
 use percent_encoding::percent_decode_str;
 use serde_json::{Value as Json, json};
 
-use super::{Address, Publisher};
+use super::{Address, Publisher, gaps::Trail};
 use crate::broker::{
     Interest,
     link::Connection,
@@ -45,7 +45,9 @@ pub struct Consumer {
 }
 
 struct Durable {
+    stream: jetstream::stream::Stream,
     consumer: PullConsumer,
+    trail: Trail,
     /// The stream sequence of the last message that was acknowledged on this connection.
     acknowledged: AtomicU64,
 }
@@ -83,8 +85,7 @@ impl Subscriber for Consumer {
         connection.jetstream.set_timeout(SILENCE);
         let mut subjects = Vec::new();
         for topic in &interest.topics {
-            let consumer = durable(&connection.jetstream, &topic.replace('*', ">"), interest).await?;
-            subjects.push(Durable { consumer, acknowledged: AtomicU64::new(0) });
+            subjects.push(durable(&connection.jetstream, &topic.replace('*', ">"), interest).await?);
         }
         Ok(Self { connection, subjects })
     }
@@ -96,6 +97,11 @@ impl Subscriber for Consumer {
     }
 
     async fn acknowledge(&self, receipts: Vec<Receipt>) -> Result<(), String> {
+        for (subject, sequence) in
+            BTreeMap::from_iter(receipts.iter().map(|receipt| (receipt.subject, receipt.sequence)))
+        {
+            self.subjects[subject].trail.acknowledge(sequence);
+        }
         for Receipt { subject, sequence, reply } in receipts {
             self.subjects[subject].acknowledged.fetch_max(sequence, Relaxed);
             self.connection.client.publish(reply, "".into()).await.map_err(describe)?;
@@ -105,8 +111,10 @@ impl Subscriber for Consumer {
 
     async fn backlog(&self, _: u64) -> Result<u64, String> {
         let mut total = 0;
-        for Durable { consumer, .. } in &self.subjects {
+        for Durable { stream, consumer, trail, .. } in &self.subjects {
+            let (jump, extent) = (trail.take_jump(), stream.get_info().await.map_err(describe)?);
             let info = consumer.get_info().await.map_err(describe)?;
+            trail.look(jump, &extent, &info).await;
             total += info.num_pending + info.num_ack_pending as u64;
         }
         Ok(total)
@@ -114,14 +122,13 @@ impl Subscriber for Consumer {
 
     async fn end(&self) -> Result<Vec<u64>, String> {
         let mut ends = Vec::new();
-        for Durable { consumer, .. } in &self.subjects {
-            let stream = self.connection.jetstream.get_stream(&consumer.cached_info().stream_name).await;
-            ends.push(stream.map_err(describe)?.cached_info().state.last_sequence);
+        for Durable { stream, .. } in &self.subjects {
+            ends.push(stream.get_info().await.map_err(describe)?.state.last_sequence);
         }
         Ok(ends)
     }
 
-    async fn has_passed(&self, ends: &Vec<u64>, _: bool) -> Result<bool, String> {
+    async fn has_passed(&self, ends: &Vec<u64>) -> Result<bool, String> {
         for (Durable { consumer, .. }, &end) in self.subjects.iter().zip(ends) {
             let info = consumer.get_info().await.map_err(describe)?;
             if info.ack_floor.stream_sequence < end && (info.num_pending > 0 || info.num_ack_pending > 0) {
@@ -133,6 +140,7 @@ impl Subscriber for Consumer {
 
     async fn close(self) {
         let _ = self.connection.client.flush().await;
+        let _ = self.backlog(0).await;
     }
 }
 
@@ -140,11 +148,11 @@ async fn durable(
     jetstream: &jetstream::Context,
     subject: &str,
     interest: &Interest,
-) -> Result<PullConsumer, String> {
+) -> Result<Durable, String> {
     let found: Json =
         jetstream.request("STREAM.NAMES", &json!({"subject": subject})).await.map_err(describe)?;
     let stream = match found["streams"].as_array().map(Vec::as_slice) {
-        Some([Json::String(stream)]) => jetstream.get_stream_no_info(stream).await.map_err(describe)?,
+        Some([Json::String(stream)]) => jetstream.get_stream(stream).await.map_err(describe)?,
         Some([_, _, ..]) => {
             return Err(format!("several streams take `{subject}`: give `topics` a subject for each"));
         }
@@ -167,14 +175,18 @@ async fn durable(
         max_deliver: -1,
         ..Default::default()
     };
-    stream.get_or_create_consumer(&name, config).await.map_err(describe)
+    let has_consumer = stream.consumer_info(&name).await.is_ok();
+    let trail = Trail::resume(subject, &interest.places, stream.cached_info(), has_consumer).await;
+    let consumer: PullConsumer = stream.get_or_create_consumer(&name, config).await.map_err(describe)?;
+    trail.begin(stream.cached_info(), consumer.cached_info());
+    Ok(Durable { stream, consumer, trail, acknowledged: AtomicU64::new(0) })
 }
 
 impl Consumer {
     async fn read_subject(&self, subject: usize, sink: &Sink<Receipt>) -> Result<Infallible, String> {
         let inbox = Subject::from(self.connection.client.new_inbox());
         let answers = self.connection.client.subscribe(inbox.clone()).await.map_err(describe)?;
-        let Durable { consumer, acknowledged } = &self.subjects[subject];
+        let Durable { consumer, acknowledged, trail, .. } = &self.subjects[subject];
         let mut pulls =
             Pulls { connection: &self.connection, consumer, subject, inbox, answers, expected: 0 };
 
@@ -191,6 +203,7 @@ impl Consumer {
         let mut newest = gathered.keys().last().copied().unwrap_or(0);
         let (known, known_up_to) = (Vec::from_iter(gathered.keys().copied()), newest);
         for Delivery { message, receipt, .. } in gathered.into_values() {
+            trail.give(receipt.sequence);
             sink.put(message, receipt).await;
         }
         loop {
@@ -210,6 +223,7 @@ impl Consumer {
             }
             if delivery.receipt.sequence > newest {
                 newest = delivery.receipt.sequence;
+                trail.give(newest);
                 sink.put(delivery.message, delivery.receipt).await;
             } else if delivery.receipt.sequence <= acknowledged.load(Relaxed) {
                 // The server lost the acknowledgement, as it can when a cluster elects a leader.

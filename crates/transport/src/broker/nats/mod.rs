@@ -1,6 +1,7 @@
 //! NATS JetStream: a message is delivered once a stream has acknowledged it.
 
 mod consume;
+mod gaps;
 
 use std::{error::Error, time::Duration};
 
@@ -11,6 +12,7 @@ use async_nats::{
     jetstream::{
         self, ErrorCode,
         context::{GetStreamByNameErrorKind, PublishError, PublishErrorKind},
+        stream::{DiscardPolicy, RetentionPolicy},
     },
 };
 use estorno_core::{
@@ -18,6 +20,7 @@ use estorno_core::{
     config::Broker,
     limits,
     relay::{Failure, Fault},
+    text::stable_hash,
 };
 use percent_encoding::{percent_decode_str, utf8_percent_encode};
 
@@ -31,7 +34,7 @@ pub(super) struct Publisher {
 }
 
 pub(super) struct Address {
-    server: ServerAddr,
+    servers: Vec<ServerAddr>,
     user: String,
     password: Option<String>,
     credentials_file: Option<String>,
@@ -42,17 +45,27 @@ impl Connection for Publisher {
     type Address = Address;
 
     fn parse(broker: &Broker, _: Duration) -> Result<Address, String> {
-        let url = url::Url::parse(&broker.url).map_err(|error| format!("invalid URL: {error}"))?;
+        let (list, query) = broker.url.split_once('?').unwrap_or((&broker.url, ""));
+        let (mut servers, mut login) = (Vec::new(), "");
+        // `nats://one,two` and `nats://one,nats://two` are both in use.
+        for part in list.trim_start_matches("nats://").split(",nats://") {
+            let (own_login, hosts) = part.rsplit_once('@').unwrap_or((login, part));
+            login = own_login;
+            for host in hosts.trim_end_matches('/').split(',') {
+                servers.push(format!("nats://{host}").parse().map_err(|_| "the NATS URL's host is invalid")?);
+            }
+        }
         let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
-        let server = format!("nats://{}:{}", url.host_str().unwrap_or_default(), url.port().unwrap_or(4222));
+        let (user, password) =
+            login.split_once(':').map_or((login, None), |(user, password)| (user, Some(password)));
         let mut address = Address {
-            server: server.parse().map_err(|_| "the NATS URL's host is invalid")?,
-            user: decode(url.username()),
-            password: url.password().map(decode),
+            servers,
+            user: decode(user),
+            password: password.map(decode),
             credentials_file: None,
             requires_tls: false,
         };
-        for (name, value) in url.query_pairs() {
+        for (name, value) in url::form_urlencoded::parse(query.as_bytes()) {
             match (&*name, &*value) {
                 ("tls", "true") => address.requires_tls = true,
                 ("creds", file) => address.credentials_file = Some(file.to_owned()),
@@ -73,7 +86,7 @@ impl Connection for Publisher {
             (_, token, None) if !token.is_empty() => options.token(token),
             _ => options,
         };
-        let client = options.connect(address.server.clone()).await.map_err(|error| error.to_string())?;
+        let client = options.connect(address.servers.clone()).await.map_err(|error| error.to_string())?;
         let mut jetstream = jetstream::new(client.clone());
         // The route's own timeout applies.
         jetstream.set_timeout(limits::DURATION);
@@ -101,6 +114,22 @@ impl Connection for Publisher {
                 findings.push(weakness(
                     format!("the stream `{name}` is kept in memory"),
                     "make it again, with file storage",
+                ));
+            }
+            let is_limited = config.max_messages > 0 || config.max_bytes > 0;
+            if (is_limited && config.discard == DiscardPolicy::Old) || config.max_messages_per_subject > 0 {
+                findings.push(weakness(
+                    format!("the stream `{name}` discards its oldest messages when it is full, read or not"),
+                    "set `discard` to new, and no `max_msgs_per_subject`",
+                ));
+            }
+            if config.retention == RetentionPolicy::Interest && stream.cached_info().state.consumer_count == 0
+            {
+                findings.push(weakness(
+                    format!(
+                        "the stream `{name}` has interest retention and no consumer, so it keeps no message"
+                    ),
+                    "create its consumers first, or use limits retention",
                 ));
             }
             if config.num_replicas < 2 {
@@ -160,17 +189,25 @@ fn headers(envelope: &Envelope) -> Result<HeaderMap, Failure> {
         };
         headers.insert(name, value);
     }
-    // A stream drops a repeated id for two minutes. That suits a retry, but not a replay, nor a second route
-    // that sends the event to another subject of the same stream.
+    // A stream drops a repeated id for two minutes. That suits a retry, but not a replay.
     if !envelope.is_replay {
-        let id = if event.topic != envelope.written.topic {
-            format!("{} {}", event.id, event.topic)
-        } else {
-            event.id.clone()
-        };
-        headers.insert(NATS_MESSAGE_ID, encode(&id));
+        headers.insert(NATS_MESSAGE_ID, encode(&message_id(envelope)));
     }
     Ok(headers)
+}
+
+/// Another producer may have the same id, and another route may send this event in another shape.
+fn message_id(envelope: &Envelope) -> String {
+    let Envelope { event, written, headers, .. } = envelope;
+    if event.has_a_uuid()
+        && (&event.topic, &event.payload) == (&written.topic, &written.payload)
+        && headers.is_empty()
+    {
+        return event.id.clone();
+    }
+    let source = event.source.as_deref().unwrap_or(envelope.source);
+    let shape = serde_json::json!([source, event.topic, headers, stable_hash(&event.body())]).to_string();
+    format!("{}-{:016x}", event.id, stable_hash(shape.as_bytes()))
 }
 
 fn failure(subject: &str, error: PublishError) -> Failure {

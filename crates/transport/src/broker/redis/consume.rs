@@ -6,19 +6,20 @@
 use std::{
     collections::BTreeMap,
     convert::Infallible,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use estorno_core::{
-    config::Broker,
-    received::{Received, plain_text},
-};
-use jiff::Timestamp;
+use estorno_core::config::Broker;
 use redis::{Client, Cmd, FromRedisValue, Value, aio::MultiplexedConnection, cmd};
 
-use super::Publisher;
+use super::{
+    Publisher,
+    entries::{EntryId, bytes, entries, list, parse_id, received, text},
+    gaps::Extent,
+};
 use crate::broker::{
-    Interest,
+    Interest, Places,
     link::Connection,
     subscription::{Sink, Subscriber},
     within,
@@ -31,15 +32,13 @@ const SILENCE: Duration = Duration::from_secs(30);
 /// Another consumer of the group is taken for dead once it has held a message this long.
 const ABANDONED: Duration = Duration::from_secs(10);
 
-/// Milliseconds, and a count within them.
-type EntryId = (u64, u64);
-
 pub struct Consumer {
     /// A blocking read holds up all else on its connection.
     reading: MultiplexedConnection,
     other: MultiplexedConnection,
     streams: Vec<String>,
     group: String,
+    places: Arc<Places>,
 }
 
 async fn ask<T: FromRedisValue>(connection: &MultiplexedConnection, command: &Cmd) -> Result<T, String> {
@@ -62,23 +61,19 @@ impl Subscriber for Consumer {
 
     async fn subscribe(
         client: &Client,
-        Interest { topics, group, start, .. }: &Interest,
+        Interest { topics, group, start, places, .. }: &Interest,
     ) -> Result<Self, String> {
         let connect =
             || async { Publisher::connect(client).await.map_err(|cause| format!("cannot connect: {cause}")) };
         let (Publisher(reading), Publisher(other)) = (connect().await?, connect().await?);
         let before = start.and_then(|time| u64::try_from(time.as_millisecond() - 1).ok());
-        let after = text(before.map_or((0, 0), |millis| (millis, u64::MAX)));
-        for stream in topics {
-            match ask::<()>(&other, cmd("XGROUP").arg("CREATE").arg(stream).arg(group).arg(&after)).await {
-                Err(cause) if cause.contains("requires the key to exist") => {
-                    return Err(format!("there is no stream named `{stream}` yet"));
-                }
-                Err(cause) if !cause.contains("BUSYGROUP") => return Err(cause),
-                _ => {}
-            }
+        let after = before.map_or((0, 0), |millis| (millis, u64::MAX));
+        let consumer =
+            Self { reading, other, streams: topics.clone(), group: group.clone(), places: places.clone() };
+        for index in 0..topics.len() {
+            consumer.join(index, after).await?;
         }
-        Ok(Self { reading, other, streams: topics.clone(), group: group.clone() })
+        Ok(consumer)
     }
 
     async fn read(&self, sink: &Sink<Self::Receipt>) -> Result<Infallible, String> {
@@ -88,22 +83,29 @@ impl Subscriber for Consumer {
             tokio::time::sleep(ABANDONED).await;
             self.reclaim(&cursors, sink).await?;
         }
-        let mut reclaimed = Instant::now();
+        let (mut reclaimed, mut taken) = (Instant::now(), Vec::new());
+        for index in 0..self.streams.len() {
+            taken.push(self.take_from(index, None).await?.0);
+        }
         loop {
             if reclaimed.elapsed() > ABANDONED / 2 {
                 self.reclaim(&cursors, sink).await?;
                 reclaimed = Instant::now();
             }
-            let pending = self.read_group(&[], cursors.iter().copied().map(text).collect()).await?;
+            let pending = ask(
+                &self.reading,
+                &self.read_group(&self.streams, cursors.iter().copied().map(text).collect()),
+            )
+            .await?;
             let mut is_idle = true;
             for (index, stream) in list(pending).enumerate() {
                 for (id, fields) in entries(list(stream).nth(1).unwrap_or(Value::Nil)) {
-                    (cursors[index], is_idle) = (id, false);
+                    (cursors[index], taken[index], is_idle) = (id, id.max(taken[index]), false);
                     self.give(index, id, fields, sink).await?;
                 }
             }
             if is_idle {
-                self.read_group(&[("BLOCK", BLOCK_MILLIS)], vec![">".into(); self.streams.len()]).await?;
+                self.take_more(&mut taken).await?;
             }
         }
     }
@@ -139,7 +141,7 @@ impl Subscriber for Consumer {
     }
 
     /// An entry goes from unread to pending, so asking in that order misses none.
-    async fn has_passed(&self, ends: &Self::End, _: bool) -> Result<bool, String> {
+    async fn has_passed(&self, ends: &Self::End) -> Result<bool, String> {
         for (index, end) in ends.iter().enumerate().filter_map(|(index, end)| Some((index, (*end)?))) {
             let given = self.group_info(&self.streams[index]).await?.remove("last-delivered-id").flatten();
             if given.as_deref().and_then(parse_id) < Some(end) {
@@ -172,10 +174,139 @@ impl Consumer {
         Ok(groups.into_iter().find(is_own).unwrap_or_default())
     }
 
-    async fn read_group(&self, options: &[(&str, usize)], after: Vec<String>) -> Result<Value, String> {
-        let mut read = cmd("XREADGROUP");
-        read.arg("GROUP").arg(&self.group).arg(NAME).arg("COUNT").arg(COUNT).arg(options);
-        ask(&self.reading, read.arg("STREAMS").arg(&self.streams).arg(after)).await
+    fn read_group(&self, streams: &[String], after: Vec<String>) -> Cmd {
+        cmd("XREADGROUP")
+            .arg("GROUP")
+            .arg(&self.group)
+            .arg(NAME)
+            .arg("COUNT")
+            .arg(COUNT)
+            .arg("STREAMS")
+            .arg(streams)
+            .arg(after)
+            .clone()
+    }
+
+    async fn extent(&self, index: usize) -> Result<Extent, String> {
+        Ok(self.extent_before(index, None).await?.0)
+    }
+
+    /// Redis runs the commands of one write in a row, so the extent is what the command met.
+    async fn extent_before(&self, index: usize, command: Option<Cmd>) -> Result<(Extent, Value), String> {
+        let (stream, mut commands) = (&self.streams[index], redis::pipe());
+        commands.cmd("XINFO").arg("STREAM").arg(stream).cmd("XINFO").arg("GROUPS").arg(stream);
+        commands.add_command(command.unwrap_or_else(|| cmd("XLEN").arg(stream).clone()));
+        let answers = async {
+            commands.query_async(&mut self.reading.clone()).await.map_err(|error| error.to_string())
+        };
+        match within(SILENCE, answers).await {
+            Ok((info, groups, answer)) => Ok((Extent::new(info, groups, &self.group), answer)),
+            Err(cause) if cause.contains("no such key") => {
+                Err(format!("there is no stream named `{stream}` yet"))
+            }
+            Err(cause) => Err(cause),
+        }
+    }
+
+    /// Makes the group if it is missing. A stream's place is the last entry whose deletion needs no more reports.
+    async fn join(&self, index: usize, after: EntryId) -> Result<(), String> {
+        let (stream, extent) = (&self.streams[index], self.extent(index).await?);
+        let is_known = self.places.get::<String>(stream).is_some();
+        if extent.last_given().is_none() {
+            if is_known {
+                self.places
+                    .report_gap(format!("the stream `{stream}`, or its group, was deleted and made again"))
+                    .await;
+            }
+            let count = extent.count_up_to(after).map(|count| ("ENTRIESREAD", count));
+            match ask::<()>(
+                &self.other,
+                cmd("XGROUP").arg("CREATE").arg(stream).arg(&self.group).arg(text(after)).arg(count),
+            )
+            .await
+            {
+                Err(cause) if !cause.contains("BUSYGROUP") => return Err(cause),
+                _ => self.places.set(stream, text(extent.last_deleted())),
+            }
+        } else if !is_known {
+            self.places.set(stream, text((0, 0)));
+        }
+        Ok(())
+    }
+
+    /// Moves new entries to the pending list, or waits for some. `taken` is the last that each stream's group gave.
+    async fn take_more(&self, taken: &mut [EntryId]) -> Result<(), String> {
+        let mut found = false;
+        for (index, taken) in taken.iter_mut().enumerate() {
+            let has_more;
+            (*taken, has_more) = self.take_from(index, Some(*taken)).await?;
+            found |= has_more;
+        }
+        if !found {
+            let mut wait = cmd("XREAD");
+            wait.arg("COUNT").arg(1).arg("BLOCK").arg(BLOCK_MILLIS).arg("STREAMS").arg(&self.streams);
+            ask::<Value>(&self.reading, wait.arg(Vec::from_iter(taken.iter().copied().map(text)))).await?;
+        }
+        Ok(())
+    }
+
+    /// Reports what the group skips, and returns its new place and whether that moved. With no `taken`, it only looks.
+    async fn take_from(&self, index: usize, taken: Option<EntryId>) -> Result<(EntryId, bool), String> {
+        let stream = &self.streams[index];
+        let read = taken.map(|_| self.read_group(std::slice::from_ref(stream), vec![">".into()]));
+        let (extent, answer) = self.extent_before(index, read).await?;
+        let new = list(answer)
+            .next()
+            .filter(|_| taken.is_some())
+            .and_then(|found| list(found).nth(1))
+            .map(entries)
+            .unwrap_or_default();
+        let given = extent.last_given().ok_or("the group was deleted")?;
+        let last = new.last().map_or(given, |(id, _)| *id);
+        let reported = self.places.get::<String>(stream).as_deref().and_then(parse_id).unwrap_or_default();
+        if extent.trimmed().is_some() || extent.last_deleted() > given.max(reported) {
+            self.places
+                .report_gap(format!(
+                    "entries of `{stream}` after {} were removed before they were read",
+                    text(given)
+                ))
+                .await;
+            self.places.set(stream, text(extent.last_deleted().max(reported)));
+        }
+        if let Some(gone) = extent.trimmed() {
+            let mut correct = cmd("XGROUP");
+            correct
+                .arg("SETID")
+                .arg(stream)
+                .arg(&self.group)
+                .arg(text(last))
+                .arg("ENTRIESREAD")
+                .arg(gone + new.len() as u64);
+            ask::<()>(&self.other, &correct).await?;
+        }
+        if let Some(taken) = taken.filter(|taken| *taken < given) {
+            self.check_none_was_taken(index, taken).await?;
+        }
+        Ok((last, Some(last) != taken))
+    }
+
+    /// Another consumer has moved the group on. What it has not acknowledged still comes here.
+    async fn check_none_was_taken(&self, index: usize, after: EntryId) -> Result<(), String> {
+        let stream = &self.streams[index];
+        let next = ask(
+            &self.other,
+            cmd("XRANGE").arg(stream).arg(format!("({}", text(after))).arg(&["+", "COUNT", "1"]),
+        )
+        .await?;
+        let Some(next) = entries(next).pop().map(|(id, _)| text(id)) else { return Ok(()) };
+        if list(ask(&self.other, self.on_group("XPENDING", index).arg(&next).arg(&next).arg(1)).await?).len()
+            == 0
+        {
+            self.places
+                .report_gap(format!("another consumer of the group has taken the entry {next} of `{stream}`"))
+                .await;
+        }
+        Ok(())
     }
 
     /// Takes what other consumers have abandoned, and says whether they held anything.
@@ -217,68 +348,18 @@ impl Consumer {
     ) -> Result<(), String> {
         let stream = &self.streams[index];
         if fields.is_empty() {
-            tracing::warn!(
-                "the entry {} of the stream `{stream}` was deleted before it was acknowledged",
-                text(id)
-            );
+            if self.places.get::<String>(stream).as_deref().and_then(parse_id) < Some(id) {
+                self.places
+                    .report_gap(format!(
+                        "the entry {} of `{stream}` was removed before it was delivered",
+                        text(id)
+                    ))
+                    .await;
+                self.places.set(stream, text(self.extent(index).await?.last_trimmed().max(id)));
+            }
             return self.acknowledge(vec![(index, id)]).await;
         }
         sink.put(received(stream, id, fields), (index, id)).await;
         Ok(())
-    }
-}
-
-fn text((millis, count): EntryId) -> String {
-    format!("{millis}-{count}")
-}
-
-fn parse_id(text: &str) -> Option<EntryId> {
-    let (millis, count) = text.split_once('-')?;
-    millis.parse().ok().zip(count.parse().ok())
-}
-
-fn list(value: Value) -> std::vec::IntoIter<Value> {
-    match value {
-        Value::Map(pairs) => pairs.into_iter().map(|(name, value)| Value::Array(vec![name, value])).collect(),
-        other => other.into_sequence().unwrap_or_default(),
-    }
-    .into_iter()
-}
-
-fn bytes(value: Value) -> Vec<u8> {
-    Vec::from_redis_value(value).unwrap_or_default()
-}
-
-/// Each entry's id, and its names and values in turn. The crate's own types refuse a name that is not UTF-8.
-fn entries(value: Value) -> Vec<(EntryId, Vec<Vec<u8>>)> {
-    let entry = |entry| {
-        let mut parts = list(entry);
-        let id = String::from_redis_value(parts.next()?).ok()?;
-        Some((parse_id(&id)?, parts.flat_map(list).map(bytes).collect()))
-    };
-    list(value).filter_map(entry).collect()
-}
-
-fn received(stream: &str, id: EntryId, fields: Vec<Vec<u8>>) -> Received {
-    let mut fields = fields.into_iter();
-    let mut fields: BTreeMap<_, _> =
-        std::iter::from_fn(|| Some((plain_text(fields.next()?), fields.next()?))).collect();
-    let is_cloud_event = fields.contains_key("specversion");
-    let payload = fields.remove("data").or_else(|| {
-        let as_text = |(name, value)| {
-            (name, String::from_utf8(value).unwrap_or_else(|error| plain_text(error.into_bytes())))
-        };
-        let object = (!is_cloud_event).then(|| std::mem::take(&mut fields))?;
-        Some(serde_json::Value::from_iter(object.into_iter().map(as_text)).to_string().into())
-    });
-    Received {
-        topic: stream.to_owned(),
-        key: None,
-        headers: fields.into_iter().collect(),
-        // Another producer's `id` or `type` is likely to be its entity's.
-        prefix: if is_cloud_event { "" } else { "ce_" },
-        stable_id: Some(format!("{stream}:{}", text(id)).into()),
-        time: id.0.try_into().ok().and_then(|millis| Timestamp::from_millisecond(millis).ok()),
-        payload: payload.map(Into::into),
     }
 }

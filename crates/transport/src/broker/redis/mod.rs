@@ -1,6 +1,8 @@
 //! Redis Streams: one `XADD` for each event, pipelined on one connection.
 
 mod consume;
+mod entries;
+mod gaps;
 
 use std::time::Duration;
 

@@ -1,0 +1,66 @@
+//! The SQL that gives a source's events their final ids, and stores them.
+//!
+//! A row's own id may be in the outbox already. If that event came from this very row, the row has been read twice.
+//! If it came from another table, or from an earlier row with that id, the row gets an id of its own.
+
+use super::{
+    catalog::Table,
+    mapping::{EVENT_COLUMNS, sha256},
+};
+
+const CONTENT: &str = "topic, key, type, content_type, headers, correlation_id, causation_id, created_at, payload, payload_bytes";
+
+impl Table {
+    /// [`Self::events`] with each `id` settled, and `is_repeat`. With `may_be_updated`, a row that has changed since its
+    /// event was stored is still that event's row.
+    pub fn identified(&self, events: &str, may_be_updated: bool) -> String {
+        let rest = format!("{CONTENT}, place, row_id, digest");
+        if !self.columns.contains_key("id") {
+            return format!(
+                "SELECT id, {rest}, EXISTS (SELECT FROM estorno.outbox o WHERE o.id = e.id OFFSET 0) AS is_repeat FROM ({events}) e"
+            );
+        }
+        let own_id = |parts: &str| {
+            format!("e.id || '-' || left({}, 12)", sha256(&format!("concat_ws(' ', $3, {parts})")))
+        };
+        let (second_id, last_id) = (own_id("e.digest"), own_id("e.digest, e.xid, e.number, e.place"));
+        let has_its_content = "(o.topic, o.key, o.payload, o.payload_bytes) IS NOT DISTINCT FROM (e.topic, e.key, e.payload, e.payload_bytes)";
+        format!(
+            "SELECT CASE WHEN first.is_own OR (first.is_own IS NULL AND turn = 1 AND second.id IS NULL) THEN e.id
+                     WHEN NOT is_unread AND second.id IS NOT NULL THEN second.id
+                     WHEN turn = 1 AND second.id IS NULL THEN {second_id} ELSE {last_id} END AS id,
+                 {rest}, coalesce(first.is_own, false) OR (NOT is_unread AND second.id IS NOT NULL) AS is_repeat
+             FROM (SELECT *, row_number() OVER (PARTITION BY id COLLATE \"C\" ORDER BY place) AS turn FROM ({events}) e) e
+             LEFT JOIN LATERAL (
+                 SELECT CASE (SELECT b.source = $1 FROM estorno.batches b WHERE b.txid = o.txid)
+                     WHEN true THEN NOT is_unread AND (o.created_at <> e.own_time) IS NOT TRUE AND ({may_be_updated} OR {has_its_content})
+                     WHEN false THEN false
+                     ELSE {has_its_content} END AS is_own
+                 FROM estorno.outbox o WHERE o.id = e.id OFFSET 0
+             ) first ON true
+             LEFT JOIN LATERAL (
+                 SELECT o.id FROM estorno.outbox o WHERE (first.is_own IS NOT NULL OR NOT is_unread) AND o.id = {second_id} OFFSET 0
+             ) second ON true"
+        )
+    }
+
+    /// The end of a `WITH` that has `found` and `owned`. If someone else takes an id meanwhile, the statement fails.
+    pub fn copy(&self) -> String {
+        format!(
+            "events AS (
+                 INSERT INTO estorno.outbox ({EVENT_COLUMNS})
+                 SELECT {EVENT_COLUMNS} FROM found WHERE NOT is_repeat AND EXISTS (SELECT FROM owned) ORDER BY place
+             ), batch AS (
+                 INSERT INTO estorno.batches (source) SELECT $1
+                 WHERE {} AND EXISTS (SELECT FROM owned) AND EXISTS (SELECT FROM found WHERE NOT is_repeat)
+             ), links AS (
+                 INSERT INTO estorno.imports (source, row_id, event_id, digest)
+                 SELECT DISTINCT ON (row_id) $1, row_id, id, digest FROM found WHERE {} AND EXISTS (SELECT FROM owned)
+                 ORDER BY row_id, place DESC
+                 ON CONFLICT (source, row_id) DO UPDATE SET event_id = excluded.event_id, digest = excluded.digest, xid = NULL
+             )",
+            self.columns.contains_key("id"),
+            self.mapping.marks_rows()
+        )
+    }
+}
