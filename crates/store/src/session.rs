@@ -24,6 +24,8 @@ use crate::{
 
 /// The widest stretch of the outbox that one page scans.
 const PAGE_SPAN: i64 = 4096;
+/// Past this, only the log has a gap's further causes.
+const GAP_CHARS: usize = 2000;
 
 pub struct Page<M = Cursor> {
     pub events: Vec<(Event, Origin<M>)>,
@@ -367,11 +369,12 @@ impl RouteSession {
         self.store.0.write(note).await.map(drop)
     }
 
-    /// A gap that an operator has yet to accept keeps its first cause.
+    /// A gap that an operator has yet to accept gains each further cause.
     pub async fn note_places(&mut self, places: BTreeMap<String, String>, gap: Option<&str>) -> Result<()> {
         let (Owner { route, version, .. }, flushed) = (self.owner, self.store.0.flushed());
         let note = sql!(
-            "UPDATE estorno.routes SET places = $3, gap = coalesce(gap, $4) WHERE id = $1 AND version = $2 RETURNING {flushed}",
+            "UPDATE estorno.routes SET places = $3, gap = coalesce(CASE WHEN gap <> $4 AND length(gap) < {GAP_CHARS} THEN gap || ', and ' || $4 END, gap, $4)
+             WHERE id = $1 AND version = $2 RETURNING {flushed}",
             route,
             version,
             to_json(&places),

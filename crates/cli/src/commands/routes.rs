@@ -60,8 +60,9 @@ pub async fn run(options: &Options, command: Command) -> Outcome {
     };
     let changed = operator.change_route(name, change).await?;
     options.report(&changed, || {
-        let deleted = (changed.deleted > 0)
-            .then(|| format!(" That deleted {}.", count(changed.deleted, "undelivered message")));
+        let deleted = changed
+            .deleted
+            .map(|deleted| format!(" That deleted {}.", count(deleted, "undelivered message")));
         format!("The route `{}` is {}.{}", changed.route, changed.result, deleted.unwrap_or_default())
     })
 }

@@ -37,7 +37,8 @@ pub struct RouteChanged {
     pub route: String,
     pub result: &'static str,
     /// Undelivered messages of which it had the only copy.
-    pub deleted: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deleted: Option<u64>,
 }
 
 impl Operator {
@@ -90,6 +91,6 @@ impl Operator {
                 store.forget_route(&name).await.map(|()| "forgotten")?
             }
         };
-        Ok(RouteChanged { route: name, result, deleted })
+        Ok(RouteChanged { route: name, result, deleted: (deleted > 0).then_some(deleted) })
     }
 }

@@ -106,6 +106,7 @@ async fn a_string_connects_exactly_where_psql_does_and_the_wal_too() {
         (app("localhost", &of_prisma), None),
         (app("localhost", "ssl=true").replace("postgres:", "postgresql+psycopg:"), None),
         (app("127.0.0.1", &of_prisma), Some("certificate")),
+        (app("localhost", "sslmode=disable&ssl=true"), None),
         (app("localhost", "sslmod=require"), Some("did you mean `sslmode`")),
         (app("localhost", "gssencmode=require"), Some("cannot keep what `gssencmode` asks for")),
     ] {

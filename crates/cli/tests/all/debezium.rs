@@ -4,11 +4,13 @@ use std::{collections::BTreeSet, fs::File};
 
 use crate::{docs::repository, support::*};
 
-/// The preset's name for each converter, and Kafka Connect's settings.
-const CONVERTERS: [(&str, &str, bool); 3] = [
+/// The preset's name for each converter, and Kafka Connect's settings. With `_number`, the key is an integer.
+const CONVERTERS: [(&str, &str, bool); 5] = [
     ("string", "storage.StringConverter", false),
     ("json", "json.JsonConverter", false),
     ("json_with_schema", "json.JsonConverter", true),
+    ("json_number", "json.JsonConverter", false),
+    ("json_with_schema_number", "json.JsonConverter", true),
 ];
 const ROWS: usize = 64;
 
@@ -72,13 +74,15 @@ async fn the_preset_writes_the_same_topic_key_partition_id_and_value_as_debezium
     let (mut project, app) = Project::new(Database::with_wal(Version::Usual).await, "").await;
     for (name, ..) in CONVERTERS {
         kafka.create(&format!("outbox.event.{name}")).await;
+        let (converter, key) =
+            name.strip_suffix("_number").map_or((name, "varchar(255)"), |name| (name, "bigint"));
         app.run(&format!(
             "CREATE TABLE outbox_{name} (id uuid PRIMARY KEY, aggregatetype varchar(255) NOT NULL,
-                 aggregateid varchar(255) NOT NULL, type varchar(255) NOT NULL, payload jsonb)"
+                 aggregateid {key} NOT NULL, type varchar(255) NOT NULL, payload jsonb)"
         ))
         .await;
         config += &format!(
-            "[[source]]\ntable = 'outbox_{name}'\npreset = 'debezium'\nstart = 'now'\nkey_converter = '{name}'\nvalue_converter = '{name}'\n"
+            "[[source]]\ntable = 'outbox_{name}'\npreset = 'debezium'\nstart = 'now'\nkey_converter = '{converter}'\nvalue_converter = '{converter}'\n"
         );
     }
     project.environment = kafka.environment(PASSWORD);
@@ -86,19 +90,18 @@ async fn the_preset_writes_the_same_topic_key_partition_id_and_value_as_debezium
     project.estorno("migrate").await.ok();
     let _debezium = start_debezium(&project, &kafka);
     let streams = "SELECT count(*) FROM pg_stat_replication WHERE state = 'streaming'";
-    eventually("Debezium is streaming", async || app.number(streams).await == 3).await;
+    eventually("Debezium is streaming", async || app.number(streams).await == 5).await;
     for (name, ..) in CONVERTERS {
+        let texts = r#"(ARRAY['TT0124', 'ação "😀"', '' || n, 'a/b\c'])[n % 4 + 1]"#;
+        let key = if name.ends_with("_number") { "n % 20" } else { texts };
         app.run(&format!(
             r#"BEGIN;
                INSERT INTO outbox_{name}
-               SELECT gen_random_uuid(), '{name}', (ARRAY['TT0124', 'ação "😀"', '' || n, 'a/b\c'])[n % 4 + 1], 'Created',
+               SELECT gen_random_uuid(), '{name}', {key}, 'Created',
                    (ARRAY['{{"b":1.10,"a":"pão\n😀"}}', '[]', '"text"', NULL, '' || n])[n % 5 + 1]::jsonb
                FROM generate_series(1, {ROWS}) n;
                DELETE FROM outbox_{name};
-               COMMIT;
-               ALTER TABLE outbox_{name} ALTER aggregateid TYPE bigint USING 0;
-               INSERT INTO outbox_{name} SELECT gen_random_uuid(), '{name}', 1000 + n, 'Created', '{{}}' FROM generate_series(1, {ROWS}) n;
-               DELETE FROM outbox_{name}"#
+               COMMIT"#
         ))
         .await;
     }
@@ -109,7 +112,7 @@ async fn the_preset_writes_the_same_topic_key_partition_id_and_value_as_debezium
         let (topic, mut records) = (format!("outbox.event.{name}"), Vec::new());
         eventually("both have sent every row", async || {
             records = kafka.read(&topic).await;
-            records.len() >= 4 * ROWS
+            records.len() >= 2 * ROWS
         })
         .await;
         let (ours, theirs): (Vec<_>, Vec<_>) =

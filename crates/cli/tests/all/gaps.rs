@@ -187,9 +187,25 @@ async fn kafka_messages_keep_their_cloud_event_and_leave_nothing_pending() {
         calls.iter().all(|call| [call.id(), call.header("ce-source"), call.header("ce-subject")]
             == ["e1", "shop", "a%20b"])
     );
+    broker.change("wait_until_read").await;
     wait_for_backlog(&project, 0).await;
     broker.change("trim").await;
     broker.write([message("a", 1)]).await;
     endpoint.wait_for_calls(3).await;
     assert_no_gap(&project).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_message_that_is_purged_while_only_the_node_has_it_is_a_gap_after_a_restart() {
+    let (broker, endpoint) = (Broker::any(BrokerKind::Nats).await, Endpoint::down());
+    let (project, _) = reading(&broker, &endpoint.url, "").await;
+    broker.write([message("a", 1)]).await;
+    let node = project.start().await;
+    project.wait_until_down("connect").await;
+    wait_for_backlog(&project, 1).await;
+    broker.change("trim").await;
+    wait_for_backlog(&project, 0).await;
+    node.stop().await;
+    let _node = project.start().await;
+    accept_gap(&project, "removed its messages 1 to 1").await;
 }

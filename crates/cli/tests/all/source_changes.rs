@@ -50,6 +50,8 @@ async fn equal_ids_are_different_events(database: Database) {
     let ids = endpoint.ids();
     assert_eq!((ids.len(), BTreeSet::from_iter(&ids).len()), (4, 4), "{ids:?}");
     assert!(ids.contains(&"order-42".to_owned()));
+    app.run("INSERT INTO estorno.outbox (id, topic, payload) VALUES ('43', 'orders', 'same'); INSERT INTO a VALUES ('43', 'same')").await;
+    endpoint.wait_for_calls(6).await;
 }
 
 async fn a_row_that_changed_after_its_copy_is_not_deleted_for_the_old_one(database: Database) {
@@ -59,7 +61,7 @@ async fn a_row_that_changed_after_its_copy_is_not_deleted_for_the_old_one(databa
     endpoint.answer(|_| Reply::Status(422));
     app.run("INSERT INTO a VALUES ('1', 'old')").await;
     project.wait_for_state("parked", 1).await;
-    app.run("UPDATE a SET body = 'new'").await;
+    app.run("UPDATE a SET body = 'new'; ALTER TABLE a ALTER body TYPE varchar(200)").await;
     endpoint.answer(|_| Reply::OK);
     project.estorno("events retry --all").await.ok();
     wait_until_empty(&app, "a").await;
@@ -83,14 +85,16 @@ async fn a_start_time_drops_no_row_that_is_written_later(database: Database) {
         .replace("earliest", &start.to_string());
     let tables = format!(
         "ALTER DATABASE {} SET timezone = 'Europe/Berlin'; CREATE TABLE a (id text PRIMARY KEY, body text, at timestamp(3));
-         INSERT INTO a VALUES ('old', 'old', '2020-01-01'), ('recent', 'recent', now() AT TIME ZONE 'UTC')",
+         INSERT INTO a VALUES ('old', 'old', '2020-01-01 00:00:00.4'), ('recent', 'recent', now() AT TIME ZONE 'UTC')",
         database.name()
     );
     let (project, app, endpoint) = with_tables(database, &tables, &source).await;
     let _node = project.start().await;
     app.run("INSERT INTO a VALUES ('backdated', 'backdated', '2020-01-01 12:00')").await;
     wait_until_empty(&app, "a WHERE id <> 'old'").await;
-    assert_eq!(bodies(&endpoint.calls()), ["backdated", "recent"]);
+    app.run("ALTER TABLE a ALTER at TYPE timestamp(0); INSERT INTO a VALUES ('later', 'later')").await;
+    wait_until_empty(&app, "a WHERE id <> 'old'").await;
+    assert_eq!(bodies(&endpoint.calls()), ["backdated", "later", "recent"]);
     assert_eq!(
         endpoint.calls().iter().find(|call| call.id() == "backdated").unwrap().header("ce-time"),
         "2020-01-01T12:00:00Z"
@@ -130,4 +134,17 @@ async fn deleted_rows_are_read_as_they_were_written_and_only_once() {
     project.configure("");
     project.estorno("sources forget a").await.fails(1, "only copy of 3 deleted rows");
     project.estorno("sources forget a --yes").await.ok();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn what_format_1_skipped_stays_skipped_and_its_ids_can_be_used_again() {
+    let source = source("a", "delete_when_sent = true").replace("earliest", "now");
+    let tables = table("a") + "INSERT INTO a VALUES ('1', 'old'), ('2', 'old')";
+    let (project, app, endpoint) = with_tables(Database::new(Kind::Postgres).await, &tables, &source).await;
+    project.estorno("migrate").await.ok();
+    app.run("UPDATE estorno.imports SET digest = NULL, xid = NULL; UPDATE estorno.sources SET column_names = '{}', version = 1").await;
+    let _node = project.start().await;
+    app.run("DELETE FROM a WHERE id = '1'; INSERT INTO a VALUES ('1', 'new')").await;
+    wait_until_empty(&app, "a WHERE id = '1'").await;
+    assert_eq!(bodies(&endpoint.calls()), ["new"]);
 }

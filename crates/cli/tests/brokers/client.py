@@ -192,6 +192,15 @@ class Kafka:
     def delete(self):
         self.kafka.KafkaAdminClient(**self.settings).delete_topics([self.name])
 
+    def wait_until_read(self):
+        """Returns once the one group has committed the end of every partition."""
+        admin = self.kafka.KafkaAdminClient(**self.settings)
+        partitions = [self.kafka.TopicPartition(self.name, number) for number in range(PARTITIONS)]
+        ends = self.kafka.KafkaConsumer(**self.settings).end_offsets(partitions)
+        [(group, *_)] = admin.list_consumer_groups()
+        while {key: at.offset for key, at in admin.list_consumer_group_offsets(group).items()} != ends:
+            time.sleep(0.2)
+
     def send_structured(self):
         """Sends one structured CloudEvent twice, in a transaction."""
         producer = self.kafka.KafkaProducer(**self.settings, transactional_id="shop")

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{catalog::Kind, source::Source};
 use crate::{
-    Result, Store,
+    Error, Result, Store,
     postgres::IS_NO_COPY,
     sql::{millis, sql},
 };
@@ -54,16 +54,17 @@ impl Chores {
             let (is_as_loaded, is_link) = (table.is_as_loaded(), "source = $1 AND (TABLE events) ? event_id");
             // A row that has changed is not the one that was sent, so a scan must find it. One that a trigger has kept
             // stays listed, or it would be sent for ever.
-            let mark = sql!(
+            let mark = |value: &str, cast: &str| {
+                sql!(
                 "WITH sent AS MATERIALIZED ({sent} AND {is_as_loaded} LIMIT {BATCH}),
                  digests AS MATERIALIZED (SELECT jsonb_object_agg(row_id, digest) FROM sent),
                  events AS MATERIALIZED (SELECT jsonb_object_agg(event_id, true) FROM sent),
                  marked AS (
-                     {change} WHERE t.{id} = ANY (ARRAY(SELECT row_id::{cast} FROM sent)) AND {is_unsent} AND {is_same}
+                     {change} WHERE {value} = ANY (ARRAY(SELECT row_id::{cast} FROM sent)) AND {is_unsent} AND {is_same}
                      RETURNING t.{id}::text AS row_id
                  ), unmarked AS MATERIALIZED (
                      SELECT t.{id}::text AS row_id, {is_same} AS is_same FROM {name} t WHERE {is_unsent}
-                         AND t.{id} = ANY (ARRAY(SELECT row_id::{cast} FROM (SELECT row_id FROM sent EXCEPT TABLE marked) ids))
+                         AND {value} = ANY (ARRAY(SELECT row_id::{cast} FROM (SELECT row_id FROM sent EXCEPT TABLE marked) ids))
                  ), kept AS (
                      UPDATE estorno.imports SET event_id = NULL
                      WHERE row_id = ANY (ARRAY(SELECT row_id FROM unmarked WHERE is_same)) AND {is_link}
@@ -76,8 +77,14 @@ impl Chores {
                  )
                  SELECT 1 FROM sent LIMIT 1",
                 source.id
-            );
-            found |= !backend.write(mark).await.map_err(|error| source.blame(error))?.is_empty();
+            )
+            };
+            let marked = match backend.write(mark(&format!("t.{id}"), cast)).await {
+                // The id's column may have a new type, which an older id does not fit. This way uses no index.
+                Err(Error::Rejected(_)) => backend.write(mark(&format!("t.{id}::text"), "text")).await,
+                marked => marked,
+            };
+            found |= !marked.map_err(|error| source.blame(error))?.is_empty();
         }
         Ok(found)
     }

@@ -24,7 +24,12 @@ impl Table {
             format!("e.id || '-' || left({}, 12)", sha256(&format!("concat_ws(' ', $3, {parts})")))
         };
         let (second_id, last_id) = (own_id("e.digest"), own_id("e.digest, e.xid, e.number, e.place"));
-        let has_its_content = "(o.topic, o.key, o.payload, o.payload_bytes) IS NOT DISTINCT FROM (e.topic, e.key, e.payload, e.payload_bytes)";
+        // Format 1 read a time with no zone in the server's.
+        let has_another_time = format!(
+            "o.created_at NOT IN (e.own_time, (e.own_time AT TIME ZONE {})::timestamptz)",
+            self.time_zone
+        );
+        let has_its_content = "(o.topic, o.key, o.type, o.payload, o.payload_bytes) IS NOT DISTINCT FROM (e.topic, e.key, e.type, e.payload, e.payload_bytes)";
         format!(
             "SELECT CASE WHEN first.is_own OR (first.is_own IS NULL AND turn = 1 AND second.id IS NULL) THEN e.id
                      WHEN NOT is_unread AND second.id IS NOT NULL THEN second.id
@@ -35,7 +40,7 @@ impl Table {
                  SELECT CASE (SELECT b.source = $1 FROM estorno.batches b WHERE b.txid = o.txid)
                      WHEN true THEN NOT is_unread AND (o.created_at <> e.own_time) IS NOT TRUE AND ({may_be_updated} OR {has_its_content})
                      WHEN false THEN false
-                     ELSE {has_its_content} END AS is_own
+                     ELSE NOT is_unread AND ({has_another_time}) IS NOT TRUE AND {has_its_content} END AS is_own
                  FROM estorno.outbox o WHERE o.id = e.id OFFSET 0
              ) first ON true
              LEFT JOIN LATERAL (

@@ -36,7 +36,7 @@ impl Layout {
                 }
                 return Err(Error::Setup(format!(
                     "a row of {} in the WAL has no column `{}`, but has: {}. Give the column its earlier name, in the table \
-                     and in the source, until the source has caught up",
+                     and in the source, until the source has caught up. If it is new, leave it out of `columns` until then",
                     table.name,
                     column.name,
                     Vec::from_iter(written.iter().map(|column| &*column.name)).join(", ")

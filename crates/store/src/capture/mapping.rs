@@ -65,28 +65,61 @@ impl Table {
         self.columns.get("created_at").map_or("false".into(), compare)
     }
 
-    /// `SHAPE:HASH` of what a row says. Two can be compared only if their columns have one shape.
-    fn digest(&self, value: impl Fn(&str, &Column) -> String) -> (String, String) {
-        let columns = ["topic", "key", "type", "payload", "created_at"]
-            .map(|role| Some((role, self.columns.get(role)?)));
-        let describe = |(role, column): &(&str, &Column)| {
-            format!("{role} {} {}", column.name, column.cast.replace('"', ""))
-        };
-        let shape = String::from_iter(columns.iter().flatten().map(describe));
-        let part = |(role, column): (&str, &Column)| match column.kind {
-            Kind::Time => format!("extract(epoch FROM {})::text", value(role, column)),
+    /// What a row says, and its time to the second. Each part is a shape and a value, and two can be compared only if they have one
+    /// shape. Text and its bytes are alike, so that most changes of type keep the shape.
+    fn digest_parts(&self, value: impl Fn(&str, &Column) -> String) -> Vec<(String, String)> {
+        let shape = |text: &str| format!("{:08x}", stable_hash(text.as_bytes()) as u32);
+        let content = ["topic", "key", "type", "payload"]
+            .into_iter()
+            .filter_map(|role| Some((role, self.columns.get(role)?)));
+        let roles = String::from_iter(
+            content.clone().map(|(role, column)| format!("{role}{}", column.cast.ends_with("jsonb"))),
+        );
+        let hashes = content.map(|(role, column)| match column.kind {
             Kind::Bytes => format!("encode(sha256({}), 'hex')", value(role, column)),
-            _ => format!("{}::text", value(role, column)),
-        };
-        let parts = Vec::from_iter(columns.into_iter().flatten().map(part)).join(", ");
-        let shape = format!("{:08x}", stable_hash(shape.as_bytes()) as u32);
-        (format!("'{shape}:' || left({}, 32)", sha256(&format!("ARRAY[{parts}]::text"))), shape)
+            _ => sha256(&format!("{}::text", value(role, column))),
+        });
+        let hash = sha256(&format!("ARRAY[{}]::text", Vec::from_iter(hashes).join(", ")));
+        let time = self.columns.get("created_at").map(|column| {
+            (
+                shape(&column.lacks_a_zone().to_string()),
+                format!("concat(round(extract(epoch FROM {})))", value("created_at", column)),
+            )
+        });
+        [(shape(&roles), format!("left({hash}, 32)"))].into_iter().chain(time).collect()
+    }
+
+    fn digest(&self, value: impl Fn(&str, &Column) -> String) -> String {
+        let parts =
+            self.digest_parts(value).into_iter().map(|(shape, value)| format!("'{shape}:' || {value}"));
+        Vec::from_iter(parts).join(" || ' ' || ")
     }
 
     /// SQL over the table `t`: as far as can be told, the row still says what it did when `stored` was its digest.
     pub fn is_unchanged(&self, stored: &str) -> String {
-        let (digest, shape) = self.digest(|_, column| format!("t.{}", column.quoted));
-        format!("(CASE WHEN {stored} LIKE '{shape}:%' THEN {stored} = {digest} ELSE true END)")
+        let compare = |(place, (shape, value)): (u8, (String, String))| {
+            let part = format!("split_part({stored}, ' ', {place})");
+            format!("CASE WHEN {part} LIKE '{shape}:%' THEN {part} = '{shape}:' || {value} ELSE true END")
+        };
+        let parts = self.digest_parts(|_, column| format!("t.{}", column.quoted));
+        format!("({})", Vec::from_iter((1..).zip(parts).map(compare)).join(" AND "))
+    }
+
+    /// Lists each unsent row that is skipped, with its digest. Format 1 listed only some, and by their ids alone.
+    pub fn list_skipped(&self) -> String {
+        let (name, id, is_unsent) = (&self.name, &self.columns["id"].quoted, self.is_unsent());
+        let (digest, owed) = (
+            self.digest(|_, column| format!("t.{}", column.quoted)),
+            self.events(&self.rows(&is_unsent, false)),
+        );
+        format!(
+            "INSERT INTO estorno.imports AS i (source, row_id, digest)
+             SELECT $1, row_id, max(digest) FROM (
+                 SELECT t.{id}::text AS row_id, {digest} AS digest FROM {name} t WHERE {is_unsent}
+                 UNION ALL SELECT row_id, NULL FROM ({owed}) e
+             ) rows GROUP BY row_id HAVING count(digest) = count(*)
+             ON CONFLICT (source, row_id) DO UPDATE SET digest = excluded.digest WHERE i.event_id IS NULL AND i.digest IS NULL"
+        )
     }
 
     /// The table's rows that meet `condition`, as [`Self::events`] takes them. With `is_unread`, none has been read before.
@@ -186,7 +219,7 @@ impl Table {
         let row_id = kind("id").map_or(id.clone(), |_| text("id"));
         let is_unsent =
             self.columns.get("published").map_or("true".into(), |column| unsent("m.published", column));
-        let (digest, _) = self.digest(|role, _| format!("m.\"{role}\""));
+        let digest = self.digest(|role, _| format!("m.\"{role}\""));
         let time =
             self.columns.get("created_at").map_or(time.into(), |column| self.in_its_zone(column, time));
         // A row from before the start is listed by its event's id if it has none. Format 1 did that for a number too.

@@ -182,7 +182,11 @@ impl Store {
         );
         let unknown =
             || Error::Missing(format!("no source reads the table `{table}`: see `estorno sources list`"));
-        self.0.read(find).await?.decode(Row::take)?.pop().ok_or_else(unknown)
+        match self.0.read(find).await {
+            // It is not a name that SQL allows.
+            Err(Error::Rejected(_)) => Err(unknown()),
+            found => found?.decode(Row::take)?.pop().ok_or_else(unknown),
+        }
     }
 
     /// Lets a source go on, without the rows that were only in a slot that was lost.

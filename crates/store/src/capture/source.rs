@@ -98,6 +98,14 @@ impl Source {
         if table_oid != source.table.id {
             source.gap = Some("its table was replaced or restored".to_owned());
         }
+        if source.column_names.is_empty() && source.version > 0 && source.table.mapping.marks_rows() {
+            let list = Statement { sql: source.table.list_skipped(), ..source.statement() };
+            let tidy = sql!(
+                "DELETE FROM estorno.imports WHERE source = $1 AND event_id IS NULL AND digest IS NULL",
+                source.id
+            );
+            store.0.transact(vec![list, tidy]).await.map_err(|error| source.blame(error))?;
+        }
         let has_new_names = source.note_column_names();
         if is_from_a_copy || has_new_names || (deleted, table_oid) != (deletes, source.table.id) {
             let change = sql!(
@@ -199,8 +207,9 @@ impl Source {
             (self.table.copy(), mapping.marks_rows(), self.table.is_as_loaded());
         let only_keeps_rows = !marks_rows && !mapping.deleted_by_application;
         // A row that has been read is listed in `imports` until it is deleted, and a stamp tells exactly what is new.
-        let is_unread =
-            mapping.delete_when_sent || (only_keeps_rows && self.is_stamped && self.last_row == (0, 0));
+        // A first scan may meet the rows of a source that was forgotten.
+        let is_unread = (mapping.delete_when_sent && self.version > 0)
+            || (only_keeps_rows && self.is_stamped && self.last_row == (0, 0));
         let events = self.table.events(&self.table.rows(&self.owed("$7::pg_snapshot"), is_unread));
         let events = self.table.identified(&events, only_keeps_rows && !self.is_stamped);
         // The WAL may hold rows that this snapshot would see, had the application not deleted them.

@@ -253,7 +253,7 @@ ALTER TABLE estorno.sources
     ADD COLUMN last_commit bigint NOT NULL DEFAULT 0,
     ADD COLUMN last_number bigint NOT NULL DEFAULT 0,
     ADD COLUMN column_names text NOT NULL DEFAULT '{}';
-UPDATE estorno.sources SET version = version + 1, scanned = pg_current_snapshot(),
+UPDATE estorno.sources SET version = version + 1, scanned = pg_current_snapshot(), last_commit = (lsn IS NOT NULL)::integer,
     began = CASE WHEN done::text = '1:1:' THEN pg_current_snapshot() ELSE done END;
 
 -- What the row said, and for one from before the start its transaction. Another row with that id differs in them.

@@ -70,6 +70,9 @@ async fn connect_to_host(ways: &Ways, tls: &MakeRustlsConnect) -> Result<Session
     }
     connected.map_err(|error| match (error.into(), &ways.warning) {
         (Error::Setup(cause), Some(warning)) => Error::Setup(format!("{cause}; {warning}")),
+        (Error::Setup(cause), None) if cause.ends_with("password missing") => Error::Setup(
+            "Postgres asks for a password: put it in the URL, in `PGPASSWORD` or in ~/.pgpass".into(),
+        ),
         (error, _) => error,
     })
 }

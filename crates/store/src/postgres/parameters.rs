@@ -46,6 +46,7 @@ const KNOWN: [(&str, &str); 35] = [
     ("tcp_user_timeout", ""),
     ("user", "PGUSER"),
 ];
+const MODES: [&str; 6] = ["disable", "allow", "prefer", "require", "verify-ca", "verify-full"];
 /// They tune another tool's pool or driver, and ask for no protection. An encrypted key is refused when it is read.
 const WITHOUT_EFFECT: &str = "client_encoding connection_limit gssdelegation gsslib krbsrvname max_connection_lifetime \
     max_idle_connection_lifetime max_protocol_version min_protocol_version pgbouncer pool_max_conns pool_min_conns \
@@ -86,15 +87,15 @@ pub(super) fn gather(text: &str, environment: &Environment) -> Result<Parameters
 
 fn in_libpqs_words(mut found: Parameters) -> Result<Parameters, String> {
     // As JDBC, asyncpg, older libpq and node-postgres write it.
-    let asked = ["ssl", "requiressl"].map(|key| found.remove(key)).into_iter().flatten().next();
-    if let Some(mode) = found.remove("sslmode").or(asked) {
-        let mode = match mode.as_str() {
-            "true" | "1" | "no-verify" => "require",
-            "false" | "0" => "prefer",
-            other => other,
-        };
-        found.insert("sslmode".into(), mode.into());
-    }
+    let asked = ["sslmode", "ssl", "requiressl"].map(|key| found.remove(key));
+    let modes = asked.iter().flatten().map(|mode| match mode.as_str() {
+        "true" | "1" | "no-verify" => "require",
+        "false" | "0" => "prefer",
+        other => other,
+    });
+    // Of several the strongest counts, and one that is unknown is refused later.
+    let strength = |mode: &&str| MODES.iter().position(|known| known == mode).unwrap_or(MODES.len());
+    found.extend(modes.max_by_key(strength).map(|mode| ("sslmode".into(), mode.into())));
     // Prisma's.
     match found.remove("sslaccept").as_deref() {
         Some("strict") => _ = found.insert("sslmode".into(), "verify-full".into()),

@@ -141,6 +141,7 @@ impl Subscriber for Consumer {
     async fn close(self) {
         let _ = self.connection.client.flush().await;
         let _ = self.backlog(0).await;
+        self.subjects.iter().for_each(|durable| durable.trail.close());
     }
 }
 
@@ -175,8 +176,8 @@ async fn durable(
         max_deliver: -1,
         ..Default::default()
     };
-    let has_consumer = stream.consumer_info(&name).await.is_ok();
-    let trail = Trail::resume(subject, &interest.places, stream.cached_info(), has_consumer).await;
+    let earlier = stream.consumer_info(&name).await.ok();
+    let trail = Trail::resume(subject, &interest.places, stream.cached_info(), earlier.as_ref()).await;
     let consumer: PullConsumer = stream.get_or_create_consumer(&name, config).await.map_err(describe)?;
     trail.begin(stream.cached_info(), consumer.cached_info());
     Ok(Durable { stream, consumer, trail, acknowledged: AtomicU64::new(0) })

@@ -20,10 +20,20 @@ pub(super) struct Trail {
 struct State {
     given: u64,
     acknowledged: u64,
+    /// The last message that the route got. The server forgets that it is owed, if the stream removes it.
+    newest: u64,
     /// The start of the first stretch that was not given, since the last look. It may be other subjects'.
     jump: Option<u64>,
     /// No message has come since a look that found none owed.
     is_idle: bool,
+}
+
+fn settled(consumer: &consumer::Info) -> u64 {
+    if consumer.num_ack_pending == 0 {
+        consumer.delivered.stream_sequence
+    } else {
+        consumer.ack_floor.stream_sequence
+    }
 }
 
 fn birth(stream: &stream::Info) -> i128 {
@@ -50,11 +60,15 @@ impl Trail {
         subject: &str,
         places: &Arc<Places>,
         stream: &stream::Info,
-        has_consumer: bool,
+        consumer: Option<&consumer::Info>,
     ) -> Self {
         let trail = Self { subject: subject.to_owned(), places: places.clone(), state: Mutex::default() };
-        if let Some(passed) = places.get::<u64>(subject) {
-            let is_another = !has_consumer && places.get(&trail.birth_key()) != Some(birth(stream));
+        let (stored, of_server) = (places.get::<u64>(subject), consumer.map(settled));
+        // After a crash the stored place is behind, and here the route's own acknowledgements have removed messages since.
+        let is_behind = stream.config.retention != RetentionPolicy::Limits
+            && places.get::<bool>(&trail.key("open")).is_some();
+        if let Some(passed) = if is_behind { stored.max(of_server) } else { stored.or(of_server) } {
+            let is_another = consumer.is_none() && places.get(&trail.key("created")) != Some(birth(stream));
             let gap = match is_another || stream.state.last_sequence < passed {
                 true => Some(format!(
                     "the stream `{}` was deleted and made again, or has lost its end",
@@ -67,20 +81,23 @@ impl Trail {
                 places.remove(subject);
             }
         }
-        places.set(&trail.birth_key(), birth(stream));
+        places.set(&trail.key("created"), birth(stream));
+        places.set(&trail.key("open"), true);
         trail
     }
 
     pub fn begin(&self, stream: &stream::Info, consumer: &consumer::Info) {
-        let owes_none = consumer.num_ack_pending == 0;
-        let settled =
-            if owes_none { consumer.delivered.stream_sequence } else { consumer.ack_floor.stream_sequence };
-        self.pass(settled.max(stream.state.first_sequence.saturating_sub(1)));
+        self.pass(settled(consumer).max(stream.state.first_sequence.saturating_sub(1)));
+    }
+
+    pub fn close(&self) {
+        self.places.remove(&self.key("open"));
     }
 
     pub fn give(&self, sequence: u64) {
         let mut state = self.state();
         state.jump = state.jump.or((sequence > state.given + 1).then_some(state.given + 1));
+        state.newest = state.newest.max(sequence);
         (state.given, state.is_idle) = (state.given.max(sequence), false);
     }
 
@@ -109,7 +126,9 @@ impl Trail {
 
     /// The consumer must be asked after the stream.
     pub async fn look(&self, jump: Option<u64>, stream: &stream::Info, consumer: &consumer::Info) {
-        let owes_none = consumer.num_pending == 0 && consumer.num_ack_pending == 0;
+        let is_settled = |state: &State| state.acknowledged >= state.newest;
+        let owes_none =
+            consumer.num_pending == 0 && consumer.num_ack_pending == 0 && is_settled(&self.state());
         let gap = {
             let mut state = self.state();
             // A reader that waits is given each message at once.
@@ -124,8 +143,8 @@ impl Trail {
         self.acknowledge(if owes_none { stream.state.last_sequence } else { acknowledged });
     }
 
-    fn birth_key(&self) -> String {
-        format!("{} created", self.subject)
+    fn key(&self, what: &str) -> String {
+        format!("{} {what}", self.subject)
     }
 
     fn state(&self) -> MutexGuard<'_, State> {

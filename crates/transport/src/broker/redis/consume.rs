@@ -273,7 +273,7 @@ impl Consumer {
                 .await;
             self.places.set(stream, text(extent.last_deleted().max(reported)));
         }
-        if let Some(gone) = extent.trimmed() {
+        if let Some(gone) = extent.trimmed().or(extent.uncounted()) {
             let mut correct = cmd("XGROUP");
             correct
                 .arg("SETID")

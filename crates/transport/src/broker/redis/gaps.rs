@@ -69,6 +69,12 @@ impl Extent {
         id(&self.stream, "last-generated-id").unwrap_or_default()
     }
 
+    /// How many entries the group has passed, if it is at the end and Redis has no count for it.
+    pub fn uncounted(&self) -> Option<u64> {
+        let has_count = field::<u64>(&self.group, "entries-read").is_some();
+        self.count_up_to(self.last_given().filter(|given| !has_count && *given >= self.end())?)
+    }
+
     /// If entries were removed before the group got them, how many are gone in all.
     pub fn trimmed(&self) -> Option<u64> {
         let given = self.last_given().filter(|given| *given < self.end())?;
