@@ -32,8 +32,12 @@ class Evidence:
             self.effects[transfer].append(effect)
         self.events = dict(rows(url_a, b"SELECT id, topic FROM estorno.outbox"))
         self.unsent = rows(url_a, b"SELECT id FROM marked WHERE NOT sent UNION ALL SELECT id FROM deleted")
-        self.tables = [name for (name,) in rows(url_a, b"SELECT split_part(name, '.', 2) FROM estorno.sources")]
-        self.gaps = rows(url_a, b"SELECT name, gap FROM estorno.routes UNION SELECT name, gap FROM estorno.sources")
+        self.tables = [
+            name for (name,) in rows(url_a, b"SELECT split_part(name, '.', 2) FROM estorno.sources")
+        ]
+        self.gaps = rows(
+            url_a, b"SELECT name, gap FROM estorno.routes UNION SELECT name, gap FROM estorno.sources"
+        )
         self.sagas = dict(rows(url_a, b"SELECT id, state FROM estorno.sagas"))
         self.trespasses = rows(url_a, b"SELECT * FROM trespasses")
         self.arrivals = rows(url_b, b"SELECT event, key, number FROM arrivals ORDER BY seq")

@@ -100,8 +100,12 @@ def emit(database: psycopg.Connection[Any], name: str, transfer: Transfer, table
         database.execute("INSERT INTO ledger VALUES (%s, 'send', %s, %s)", [name, payer, -cents])
     row = [name, str(payer), json.dumps(transfer)]
     if topic in tables:
-        database.execute(SQL("INSERT INTO {} (id, payer, body) VALUES (%s, %s, %s)").format(Identifier(topic)), row)
+        database.execute(
+            SQL("INSERT INTO {} (id, payer, body) VALUES (%s, %s, %s)").format(Identifier(topic)), row
+        )
     else:
-        database.execute("INSERT INTO estorno.outbox (id, key, payload, topic) VALUES (%s, %s, %s, %s)", [*row, topic])
+        database.execute(
+            "INSERT INTO estorno.outbox (id, key, payload, topic) VALUES (%s, %s, %s, %s)", [*row, topic]
+        )
     if topic == "fleeting":
         database.execute("DELETE FROM fleeting WHERE id = %s", [name])

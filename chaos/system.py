@@ -106,7 +106,9 @@ class System:
         if number == 0:
             # The slot must exist before the bank deletes its first row.
             environment = os.environ | variables
-            subprocess.run([estorno, "migrate"], cwd=self.folder, env=environment, check=True, capture_output=True)
+            subprocess.run(
+                [estorno, "migrate"], cwd=self.folder, env=environment, check=True, capture_output=True
+            )
         return Server(name, [str(estorno), "run"], self.folder, variables=variables)
 
     def is_settled(self) -> bool:
