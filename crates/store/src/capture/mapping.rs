@@ -224,8 +224,9 @@ impl Table {
             self.columns.get("created_at").map_or(time.into(), |column| self.in_its_zone(column, time));
         // A row from before the start is listed by its event's id if it has none. Format 1 did that for a number too.
         let unlinked = if id == text("id") { "true".into() } else { is_unlinked(&id) };
+        // An id with another collation could not be looked up by the outbox's index.
         format!(
-            "SELECT {id} AS id, {topic} AS topic, {key} AS key, {event_type} AS type,
+            "SELECT {id} COLLATE \"default\" AS id, {topic} AS topic, {key} AS key, {event_type} AS type,
                  coalesce({own_type}, '{content_type}') AS content_type, {headers} AS headers,
                  {correlation_id} AS correlation_id, {causation_id} AS causation_id,
                  coalesce({time}, statement_timestamp()) AS created_at, {payload} AS payload, {bytes} AS payload_bytes,

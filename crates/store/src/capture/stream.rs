@@ -43,7 +43,8 @@ const OUTBOX_COLUMNS: [&str; 12] = [
     "payload",
     "payload_bytes",
 ];
-const BATCH_ROWS: usize = 4096;
+/// With more, the copy's estimated cost makes Postgres compile it, which takes as long as running it.
+const BATCH_ROWS: usize = 2048;
 const BATCH_BYTES: usize = 4 << 20;
 const VISIBILITY_GAP: Duration = Duration::from_millis(2);
 /// Storing a position writes WAL, so with no rows to copy it is done only once there is this much to free.
