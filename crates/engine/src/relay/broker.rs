@@ -50,31 +50,34 @@ pub(super) struct BrokerFeed<'a> {
 /// A signal may still be in this database's outbox, on its way to the broker. So the route has caught up to a time
 /// only once it has read all that the broker had when the outbox's routes had passed that time.
 struct Progress<'a> {
-    store: &'a Store,
     routes_to_the_broker: Vec<&'a str>,
     /// The time that those routes had passed, and when that was known.
     sent: Option<(Timestamp, Timestamp)>,
 }
 
 impl<'a> Progress<'a> {
-    fn new(store: &'a Store, config: &'a Config, intake: &Intake) -> Self {
+    fn new(config: &'a Config, intake: &Intake) -> Self {
         let feeds_it = |route: &&Route| {
             route.from.is_none()
                 && matches!(&route.to, Destination::Broker(broker) if broker.kind == intake.broker.kind)
         };
         let routes = config.routes.iter().filter(feeds_it);
-        Self { store, routes_to_the_broker: routes.map(|route| route.name.as_str()).collect(), sent: None }
+        Self { routes_to_the_broker: routes.map(|route| route.name.as_str()).collect(), sent: None }
     }
 
-    async fn report(&mut self, subscription: &Subscription, session: &RouteSession) -> Result<()> {
+    async fn report(
+        &mut self,
+        store: &Store,
+        subscription: &Subscription,
+        session: &RouteSession,
+    ) -> Result<()> {
         if let Some((time, _)) =
             self.sent.take_if(|(_, known_at)| subscription.caught_up_at() >= Some(*known_at))
         {
             session.note_caught_up(time).await?;
         }
         if self.sent.is_none() {
-            self.sent =
-                Some((self.store.outbox_horizon(&self.routes_to_the_broker).await?.at, Timestamp::now()));
+            self.sent = Some((store.outbox_horizon(&self.routes_to_the_broker).await?.at, Timestamp::now()));
         }
         Ok(())
     }
@@ -116,7 +119,7 @@ impl<'a> BrokerFeed<'a> {
             refreshed: Instant::now(),
             uncounted: 0,
             counted: Instant::now(),
-            progress: reports_progress.then(|| Progress::new(&context.store, config, intake)),
+            progress: reports_progress.then(|| Progress::new(config, intake)),
         })
     }
 
@@ -147,7 +150,7 @@ impl<'a> BrokerFeed<'a> {
 
     /// The broker's reader waits for a gap to be stored.
     async fn store_places(&mut self) -> Result<()> {
-        let gap = self.places.unstored_gap().map(|cause| fit_to_show(&cause, self.route, self.environment));
+        let gap = unstored_gap(&self.places, self.route, self.environment);
         let is_due = self.noted.is_none_or(|noted| noted.elapsed() >= COUNT_GAP);
         if gap.is_some() || (is_due && self.places.all() != self.session.places) {
             self.session.note_places(self.places.all(), gap.as_deref()).await?;
@@ -238,7 +241,7 @@ impl Feed for BrokerFeed<'_> {
             self.backlog = Some(backlog);
         }
         if let Some(progress) = &mut self.progress {
-            progress.report(&self.subscription, &self.session).await?;
+            progress.report(self.store, &self.subscription, &self.session).await?;
         }
         self.session.refresh().await
     }
@@ -251,15 +254,11 @@ impl Feed for BrokerFeed<'_> {
     async fn close(mut self) {
         self.subscription.close().await;
         // If this fails, the next owner has an older place, and may report a gap that is none.
-        let _ = self
-            .session
-            .note_places(
-                self.places.all(),
-                self.places
-                    .unstored_gap()
-                    .map(|cause| fit_to_show(&cause, self.route, self.environment))
-                    .as_deref(),
-            )
-            .await;
+        let gap = unstored_gap(&self.places, self.route, self.environment);
+        let _ = self.session.note_places(self.places.all(), gap.as_deref()).await;
     }
+}
+
+fn unstored_gap(places: &Places, route: &Route, environment: &Environment) -> Option<String> {
+    places.unstored_gap().map(|cause| fit_to_show(&cause, route, environment))
 }
