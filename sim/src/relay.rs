@@ -58,7 +58,7 @@ impl<'a> Session<'a> {
         let claim = fence.clone();
         let opened = node.world.ask(move |store, world| {
             let row = store.open_route(route, &claim, world)?;
-            let next_position = row.held.keys().last().map_or(0, |last| last + 1);
+            let next_position = row.held.keys().last().map_or(1, |last| last + 1);
             let dispatcher = Dispatcher::new(RETRY, CONCURRENCY, row.held_lanes(), next_position);
             Some((row.version, row.cursor, row.held.values().map(|held| held.seq).collect(), dispatcher))
         });
@@ -110,12 +110,11 @@ impl<'a> Session<'a> {
         let page = self.dispatcher.room().map_or(0, |_| self.node.world.roll(1..12) as usize);
         let found = self.node.world.ask(move |store, _| {
             let row = Some(&store.routes[route]).filter(|row| row.version == version)?;
-            let load = |&Load { lane, rows }| {
-                let held = row.held.values().filter(|held| held.lane == lane).take(rows);
-                Loaded {
-                    lane,
-                    rows: Some(held.map(|held| (event(store, held.seq as usize), held.clone())).collect()),
-                }
+            let load = |&Load { lane, after, rows }| {
+                let held = row.held.range(after + 1..).filter(|(_, held)| held.lane == lane).take(rows);
+                let held =
+                    Vec::from_iter(held.map(|(_, held)| (event(store, held.seq as usize), held.clone())));
+                Loaded { lane, has_more: held.len() == rows, rows: held }
             };
             let events = (from..store.outbox.len()).take(page).map(|seq| event(store, seq));
             Some((Vec::from_iter(loads.iter().map(load)), Vec::from_iter(events)))

@@ -102,7 +102,8 @@ impl Node {
 
 impl<'a> Task<'a> {
     fn new(node: &'a Rc<Node>, number: usize, row: SagaRow, fence: &'a Fence) -> Self {
-        let saga = Saga { progress: row.progress.clone(), ..node.begin(number, row.started_at) };
+        let mut saga = node.begin(number, row.started_at);
+        saga.progress = row.progress.clone();
         Self { node, number, saga, row, fence, in_flight: 0, outcomes: Tray::new() }
     }
 

@@ -158,13 +158,9 @@ impl RouteRow {
     pub fn held_lanes(&self) -> Vec<HeldLane> {
         let mut lanes = BTreeMap::new();
         for row in self.held.values() {
-            let lane = lanes.entry(row.lane).or_insert(HeldLane {
-                lane: row.lane,
-                rows: 0,
-                parked: false,
-                retry_at: None,
-            });
-            (lane.rows, lane.retry_at) = (lane.rows + 1, lane.retry_at.max(row.retry_at));
+            let lane =
+                lanes.entry(row.lane).or_insert(HeldLane { lane: row.lane, parked: false, retry_at: None });
+            lane.retry_at = lane.retry_at.max(row.retry_at);
         }
         lanes.into_values().collect()
     }

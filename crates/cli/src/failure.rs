@@ -26,17 +26,20 @@ impl Failure {
         Self::Usage(vec![message.into()])
     }
 
-    pub fn report(self) -> ExitCode {
-        let (status, messages) = match self {
-            Self::Usage(messages) => (2, messages),
+    pub fn messages(&self) -> &[String] {
+        match self {
+            Self::Usage(messages) => messages,
             Self::Failed(message)
             | Self::Missing(message)
             | Self::Unavailable(message)
-            | Self::Broken(message) => (1, vec![message]),
-            Self::Found => (1, Vec::new()),
-        };
-        messages.iter().for_each(|message| eprintln!("error: {message}"));
-        status.into()
+            | Self::Broken(message) => std::slice::from_ref(message),
+            Self::Found => &[],
+        }
+    }
+
+    pub fn report(self) -> ExitCode {
+        self.messages().iter().for_each(|message| eprintln!("error: {message}"));
+        if matches!(self, Self::Usage(_)) { 2.into() } else { 1.into() }
     }
 }
 

@@ -7,6 +7,8 @@ use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
+pub(crate) const UNSET_VARIABLE: &str = "the environment variable";
+
 /// The variables of the process. It has no `Debug`, because it holds secrets.
 #[derive(Clone, Default)]
 pub struct Environment(HashMap<String, String>);
@@ -19,10 +21,7 @@ impl<K: Into<String>, V: Into<String>> FromIterator<(K, V)> for Environment {
 
 impl Environment {
     pub fn get(&self, name: &str) -> Result<&str, String> {
-        self.0
-            .get(name)
-            .map(String::as_str)
-            .ok_or_else(|| format!("the environment variable {name} is not set"))
+        self.0.get(name).map(String::as_str).ok_or_else(|| format!("{UNSET_VARIABLE} {name} is not set"))
     }
 
     /// Puts `${NAME}` back wherever `message` quotes the value of one of `names`.

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use jiff::Timestamp;
 
 use crate::{
-    expression::{Known, Scope},
+    expression::{Known, Scope, may_parse},
     json::Json,
     limits, text,
 };
@@ -211,7 +211,7 @@ impl Event {
 
     /// What a route's expressions see as `event`.
     pub fn scope(&self) -> Scope {
-        let payload = self.payload.as_ref().map(|bytes| {
+        let payload = self.payload.as_ref().filter(|bytes| may_parse(bytes.len())).map(|bytes| {
             Json::parse(bytes).unwrap_or_else(|_| Json::String(String::from_utf8_lossy(bytes).into_owned()))
         });
         let headers = self.headers.iter().map(|(name, value)| (name, value.as_str().into()));

@@ -18,6 +18,8 @@ pub const STEPS: usize = 100;
 pub const ITEMS: usize = 1000;
 /// The outputs and computed bodies that one saga keeps.
 pub const SAGA_BYTES: usize = 16 << 20;
+/// All the sagas in a node's memory. Past it, large ones wait in the database.
+pub const LIVE_SAGA_BYTES: usize = 192 << 20;
 /// Replies, signals and repairs that one saga keeps until it can apply them.
 pub const DEFERRED: usize = 128;
 /// Events that a route to a signal has set aside. With more, it holds the timeouts of all its sagas.
@@ -42,6 +44,8 @@ pub const FILE_BYTES: usize = 1 << 20;
 pub const NAME_BYTES: usize = 64;
 pub const EXPRESSION_BYTES: usize = 4096;
 pub const EXPRESSION_DEPTH: u16 = 32;
+/// The budget of one evaluation. `expression/budget.rs` says what a step is.
+pub const EXPRESSION_STEPS: usize = 30_000_000;
 pub const ROUTE_CONCURRENCY: usize = 1024;
 pub const SOURCES: usize = 64;
 pub const ROUTE_TOPICS: usize = 256;

@@ -33,7 +33,7 @@ pub struct Received {
 }
 
 /// A route's `event_id` and `event_key`.
-#[derive(Default)]
+#[derive(Default, Clone)]
 pub struct Identity {
     pub(crate) id: Option<Expression>,
     pub(crate) key: Option<Expression>,
@@ -133,6 +133,10 @@ impl Identity {
                 Event { key, defect: Some(one_line(&cause)), ..event }
             }
         }
+    }
+
+    pub fn has_expressions(&self) -> bool {
+        self.id.is_some() || self.key.is_some()
     }
 
     /// Whether its id is one that its producer chose, and that another may choose too.

@@ -23,6 +23,13 @@ pub struct Problem {
     pub line: Option<(usize, String)>,
 }
 
+impl Problem {
+    /// The file may be valid where that variable is set.
+    pub fn is_for_want_of_a_variable(&self) -> bool {
+        self.message.contains(crate::environment::UNSET_VARIABLE)
+    }
+}
+
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.line {

@@ -16,13 +16,13 @@ use crate::{
 /// Everything but RFC 3986's unreserved characters.
 pub const URL_COMPONENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Clone, PartialEq)]
 enum Part {
     Fixed(Unresolved),
     Computed(Expression),
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Template(Vec<Part>);
 
 impl Template {

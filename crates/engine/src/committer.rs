@@ -2,33 +2,48 @@
 
 use std::time::Instant;
 
-use estorno_store::{Error, KeyWrite, Letter, Result, SagaWrite, Store};
+use estorno_store::{Error, KeyChange, KeyWrite, Letter, Result, SagaWrite, Store};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::telemetry::note_commit;
 
 const GROUP: usize = 512;
+/// A statement is in memory several times over while it is sent.
+const GROUP_BYTES: usize = 2 << 20;
 
 type Reply = oneshot::Sender<Result<bool>>;
 
 pub(crate) trait Write: Sized + Send + Sync + 'static {
+    fn size(&self) -> usize;
     /// Commits the group, and says of each write whether it applied.
     fn commit(store: &Store, group: &[Self]) -> impl Future<Output = Result<Vec<bool>>> + Send;
 }
 
 impl Write for SagaWrite {
+    fn size(&self) -> usize {
+        self.size()
+    }
+
     async fn commit(store: &Store, group: &[Self]) -> Result<Vec<bool>> {
         store.write_sagas(group).await
     }
 }
 
 impl Write for KeyWrite {
+    fn size(&self) -> usize {
+        if let KeyChange::Finish(stored) = &self.change { stored.body.len() } else { 0 }
+    }
+
     async fn commit(store: &Store, group: &[Self]) -> Result<Vec<bool>> {
         store.write_keys(group).await
     }
 }
 
 impl Write for Letter {
+    fn size(&self) -> usize {
+        self.mail.size()
+    }
+
     async fn commit(store: &Store, group: &[Self]) -> Result<Vec<bool>> {
         Ok(vec![true; store.post(group).await?.len()])
     }
@@ -39,11 +54,18 @@ pub(crate) struct Committer<W>(mpsc::Sender<(W, Reply)>);
 impl<W: Write> Committer<W> {
     /// Its task ends when it is dropped.
     pub fn spawn(store: Store) -> Self {
-        let (sender, mut queue) = mpsc::channel(GROUP);
+        let (sender, mut queue) = mpsc::channel::<(W, Reply)>(GROUP);
         tokio::spawn(async move {
-            let mut group = Vec::new();
-            while queue.recv_many(&mut group, GROUP).await > 0 {
-                let (writes, replies): (Vec<_>, Vec<Reply>) = group.drain(..).unzip();
+            while let Some(first) = queue.recv().await {
+                let (mut group, mut bytes) = (Vec::new(), 0);
+                for queued in std::iter::once(first).chain(std::iter::from_fn(|| queue.try_recv().ok())) {
+                    bytes += W::size(&queued.0);
+                    group.push(queued);
+                    if group.len() == GROUP || bytes >= GROUP_BYTES {
+                        break;
+                    }
+                }
+                let (writes, replies): (Vec<_>, Vec<Reply>) = group.into_iter().unzip();
                 let started = Instant::now();
                 let results = commit(&store, &writes).await;
                 note_commit(started.elapsed());

@@ -68,25 +68,35 @@ impl Project {
         environment: &Environment,
     ) -> Result<Self, Vec<Problem>> {
         let config = config.map_err(|problem| vec![problem])?;
-        // This connects to nothing.
-        for database in [&config.database].into_iter().chain(&config.capture.wal_database) {
-            Store::open(database, environment).map_err(|error| vec![problem(path, error.to_string())])?;
-        }
+        check_addresses(&config, path, environment).map_err(|problem| vec![problem])?;
         let sagas = load_sagas(&config.sagas, Some(environment))?;
-        for route in &config.routes {
-            let blame = |cause| vec![problem(path, format!("the route `{}`: {cause}", route.name))];
-            if let Some(intake) = &route.from {
-                drop(estorno_transport::subscriber(&intake.broker, route.timeout).map_err(blame)?);
-            }
-            if let Destination::Broker(broker) = &route.to {
-                estorno_transport::publisher(broker, route.timeout).map_err(blame)?;
-            }
-        }
         for (name, definition) in &sagas {
             check_loops(&config, name, definition).map_err(|message| vec![problem(path, message)])?;
         }
         Ok(Self { flows: load_flows(&config.flows, &config.others)?, config: config.into(), sagas })
     }
+}
+
+/// The configuration alone, without its sagas and flows.
+pub fn check_config(path: &Path, environment: &Environment) -> Result<(), Problem> {
+    check_addresses(&parse_config(path, environment, Config::parse)?, path, environment)
+}
+
+/// This connects to nothing.
+fn check_addresses(config: &Config, path: &Path, environment: &Environment) -> Result<(), Problem> {
+    for database in [&config.database].into_iter().chain(&config.capture.wal_database) {
+        Store::open(database, environment).map_err(|error| problem(path, error.to_string()))?;
+    }
+    for route in &config.routes {
+        let blame = |cause| problem(path, format!("the route `{}`: {cause}", route.name));
+        if let Some(intake) = &route.from {
+            drop(estorno_transport::subscriber(&intake.broker, route.timeout).map_err(blame)?);
+        }
+        if let Destination::Broker(broker) = &route.to {
+            estorno_transport::publisher(broker, route.timeout).map_err(blame)?;
+        }
+    }
+    Ok(())
 }
 
 pub(crate) fn routes_starting<'a>(config: &'a Config, saga: &'a str) -> impl Iterator<Item = &'a Route> {

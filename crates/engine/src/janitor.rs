@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use estorno_core::config::Retention;
 
-use crate::{Context, throttle::Throttle};
+use crate::{Context, throttle::Throttle, troubles::Subject};
 
 pub(crate) const LEASE: &str = "janitor";
 /// A pass over a large backlog that cannot be deleted yet takes at most this share of the time.
@@ -15,17 +15,21 @@ pub(crate) async fn run(context: Context, retention: Retention) {
     let shortest = retention.outbox.min(retention.idempotency).min(retention.steps.unwrap_or(Duration::MAX));
     let gap = (shortest / 4).clamp(Duration::from_millis(500), Duration::from_secs(60));
     let throttle = Throttle::default();
+    let [purging, surveying] = ["retention", "survey"].map(|work| Subject::new(work, "", Some(LEASE)));
     let passes = async {
         loop {
             // No fence is needed: each delete checks its own conditions.
             drop(context.leases.hold(LEASE).await);
             let started = Instant::now();
-            let rest = match context.store.purge(retention).await {
+            let purged = context.store.purge(retention).await;
+            context.troubles.note(&purging, &purged);
+            let rest = match purged {
                 Ok(0) => started.elapsed() * REST_PER_WORK,
                 Ok(_) => started.elapsed(),
                 Err(error) => {
                     throttle.warn(format_args!("cannot apply retention: {error}"));
-                    gap
+                    tokio::time::sleep(gap.min(SURVEY_GAP)).await;
+                    continue;
                 }
             };
             tokio::time::sleep(rest.max(gap)).await;
@@ -35,7 +39,9 @@ pub(crate) async fn run(context: Context, retention: Retention) {
         loop {
             drop(context.leases.hold(LEASE).await);
             let started = Instant::now();
-            if let Err(error) = context.store.survey_outbox().await {
+            let surveyed = context.store.survey_outbox().await;
+            context.troubles.note(&surveying, &surveyed);
+            if let Err(error) = surveyed {
                 throttle.warn(format_args!("cannot look for unrouted events: {error}"));
             }
             tokio::time::sleep(SURVEY_GAP.max(started.elapsed() * REST_PER_WORK)).await;

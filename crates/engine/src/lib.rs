@@ -6,6 +6,7 @@ pub mod audit;
 pub mod capture;
 pub mod checkup;
 mod committer;
+pub mod effort;
 pub mod files;
 mod flows;
 mod janitor;
@@ -20,6 +21,7 @@ mod tables;
 pub mod telemetry;
 pub mod throttle;
 pub mod trace;
+mod troubles;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -32,7 +34,7 @@ use estorno_core::{
     saga::Definition,
     text::stable_hash,
 };
-use estorno_store::{Error, Result, Store};
+use estorno_store::{DEADLINE, Error, Result, Share, Store};
 use estorno_transport::HttpClient;
 use futures_util::future::BoxFuture;
 use tokio::task::JoinSet;
@@ -46,6 +48,7 @@ use crate::{
     orchestrator::{Function, Orchestrator},
     services::Services,
     throttle::Throttle,
+    troubles::Troubles,
 };
 
 /// The wait before asking a database that has just failed.
@@ -76,7 +79,15 @@ struct Context {
     client: HttpClient,
     tail: SharedTail,
     environment: Arc<Environment>,
+    troubles: Troubles,
     stop: CancellationToken,
+}
+
+impl Context {
+    /// With that share of the connections.
+    fn for_work(&self, share: Share) -> Self {
+        Self { store: self.store.for_work(share, DEADLINE), ..self.clone() }
+    }
 }
 
 impl Engine {
@@ -89,10 +100,15 @@ impl Engine {
             client: HttpClient::default(),
             tail: SharedTail::default(),
             environment: environment.into(),
+            troubles: Troubles::default(),
             stop: stop.child_token(),
         };
         Ok(Self {
-            orchestrator: Orchestrator::new(context.clone(), project.config.clone(), project.sagas),
+            orchestrator: Orchestrator::new(
+                context.for_work(Share::Sagas),
+                project.config.clone(),
+                project.sagas,
+            ),
             services: Services::new(
                 &project.config.service,
                 context.store.clone(),
@@ -157,7 +173,8 @@ impl Engine {
         if !self.context.leases.has_started() {
             return Err("this node is waiting for its database");
         }
-        match tokio::time::timeout(Duration::from_secs(2), self.context.store.check_schema()).await {
+        let store = self.context.store.for_work(Share::Leases, DEADLINE);
+        match tokio::time::timeout(Duration::from_secs(2), store.check_schema()).await {
             Ok(Ok(())) => Ok(()),
             _ => Err("the database is unavailable"),
         }
@@ -198,7 +215,8 @@ impl Engine {
                     sagas = self.orchestrator.catalog.current().len(),
                     "running"
                 );
-                tokio::join!(self.work(), proxies.join_all(), tables::watch(context)).2
+                tokio::join!(self.work(), proxies.join_all(), tables::watch(context.for_work(Share::Leases)))
+                    .2
             };
             tokio::select! {
                 never = node.keep_leases() => match never {},
@@ -210,10 +228,10 @@ impl Engine {
     }
 
     async fn start(&self, node: &mut Node) -> Result<()> {
-        let (store, throttle) = (&self.context.store, Throttle::default());
+        let (store, throttle) = (self.context.store.for_work(Share::Routes, DEADLINE), Throttle::default());
         loop {
             let attempt = async {
-                tables::check(store).await?;
+                tables::check(&store).await?;
                 node.join().await?;
                 store.register_routes(&self.config.routes).await?;
                 for flow in self.flows.values() {
@@ -231,7 +249,8 @@ impl Engine {
     /// Apart from [`Self::start`], since leases must be renewed while it copies a table's history.
     async fn start_capture(&self) -> Result<()> {
         let (config, throttle) = (&self.config.capture, Throttle::default());
-        while config.is_active() && !is_up(capture::start(&self.context, config).await, &throttle).await? {}
+        let context = self.context.for_work(Share::Routes);
+        while config.is_active() && !is_up(capture::start(&context, config).await, &throttle).await? {}
         Ok(())
     }
 
@@ -249,7 +268,7 @@ impl Engine {
         for (index, route) in config.routes.iter().enumerate().filter(|(_, route)| self.can_run(route)) {
             let handler = handler_name(route).map(|name| self.handlers[name].clone());
             loops.spawn(relay::run(
-                context.clone(),
+                context.for_work(Share::Routes),
                 config.clone(),
                 index,
                 self.orchestrator.clone(),
@@ -258,16 +277,16 @@ impl Engine {
         }
         for flow in self.flows.values() {
             loops.spawn(flows::watcher::run(
-                context.clone(),
+                context.for_work(Share::Upkeep),
                 self.services.clone(),
                 flow.clone(),
                 config.retention.outbox,
             ));
         }
         loops.spawn(self.orchestrator.clone().run());
-        loops.spawn(janitor::run(context.clone(), config.retention));
+        loops.spawn(janitor::run(context.for_work(Share::Upkeep), config.retention));
         if matches!(config.database, Database::Postgres { .. }) {
-            loops.spawn(capture::run(context.clone(), config.clone()));
+            loops.spawn(capture::run(context.for_work(Share::Routes), config.clone()));
         }
         let overdue = async {
             context.stop.cancelled().await;

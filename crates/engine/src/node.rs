@@ -8,11 +8,16 @@ use std::{
 };
 
 use estorno_core::leases::{Member, Move, Offer, Roster};
-use estorno_store::{Error, Result};
+use estorno_store::{DEADLINE, Result, Share};
 use jiff::Timestamp;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use crate::{Context, DATABASE_PAUSE, orchestrator::Orchestrator, throttle::Throttle};
+
+/// A renewal that goes silent must leave time for another.
+const SHORTEST_DEADLINE: Duration = Duration::from_secs(2);
+/// Between two writes that change only the node's troubles.
+const TROUBLES_GAP: Duration = Duration::from_secs(1);
 
 pub(crate) struct Node {
     context: Context,
@@ -23,6 +28,7 @@ pub(crate) struct Node {
     /// Outlasts a lost lease, as the proxy's requests do.
     process: String,
     epoch: Instant,
+    offered_at: Instant,
     /// How many nodes there were, and how many leases this one had, when it last said so.
     reported: (usize, usize),
 }
@@ -35,13 +41,21 @@ impl Node {
         lease: Duration,
     ) -> Self {
         let name = format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), std::process::id());
+        let deadline = (lease / 3).clamp(SHORTEST_DEADLINE, DEADLINE);
         Self {
             reported: (1, leases.len()),
-            offer: Offer { name, started_at: Timestamp::now(), leases, abilities: orchestrator.abilities() },
+            offer: Offer {
+                name,
+                started_at: Timestamp::now(),
+                leases,
+                abilities: orchestrator.abilities(),
+                troubles: Vec::new(),
+            },
             member: Member::new(lease),
             process: uuid::Uuid::new_v4().to_string(),
             epoch: Instant::now(),
-            context,
+            offered_at: Instant::now(),
+            context: Context { store: context.store.for_work(Share::Leases, deadline), ..context },
             orchestrator,
             lease,
         }
@@ -86,14 +100,16 @@ impl Node {
 
     async fn review(&mut self) -> Result<Vec<Move>> {
         let id = self.join().await?;
-        let Context { store, leases, stop, .. } = &self.context;
+        let Context { store, leases, troubles, stop, .. } = &self.context;
         let (abilities, must_withdraw) =
             (self.orchestrator.abilities(), stop.is_cancelled() && !self.offer.leases.is_empty());
-        if must_withdraw || abilities != self.offer.abilities {
-            let mut offer = Offer { abilities, ..self.offer.clone() };
+        let troubles = troubles.to_publish(|lease| leases.token(lease).is_some());
+        let has_news = troubles != self.offer.troubles && self.offered_at.elapsed() >= TROUBLES_GAP;
+        if must_withdraw || has_news || abilities != self.offer.abilities {
+            let mut offer = Offer { abilities, troubles, ..self.offer.clone() };
             offer.leases.retain(|_, _| !must_withdraw);
             store.change_offer(&id, &offer).await?;
-            self.offer = offer;
+            (self.offer, self.offered_at) = (offer, Instant::now());
         }
         let roster = store.roster().await?;
         let moves = self.member.review(&roster, self.epoch.elapsed(), |name| leases.is_idle(name));
@@ -120,9 +136,7 @@ impl Node {
                 () = sleep(self.member.rest()) => {}
                 () = stop.cancelled(), if !self.offer.leases.is_empty() => {}
             }
-            // Dropping the statement closes its connection, which may lead nowhere any more.
-            let timed_out = |_| Err(Error::Unavailable("timed out".into()));
-            while let Err(error) = timeout(self.lease, self.refresh()).await.unwrap_or_else(timed_out) {
+            while let Err(error) = self.refresh().await {
                 throttle.warn(format_args!("cannot renew the lease: {error}"));
                 sleep(DATABASE_PAUSE.min(self.lease / 4)).await;
             }

@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
-use estorno_store::{Error, Result, Store};
+use estorno_store::{Error, Result, Share, Store};
 
 use crate::{Context, throttle::Throttle};
 
 const CHECK_GAP: Duration = Duration::from_secs(2);
+/// It may rewrite the whole outbox.
+const ADOPTION_DEADLINE: Duration = Duration::from_secs(3600);
 
 /// Fails unless the tables are the ones that this version expects. It carries on in a copy of them.
 pub(crate) async fn check(store: &Store) -> Result<()> {
@@ -15,20 +17,20 @@ pub(crate) async fn check(store: &Store) -> Result<()> {
             tracing::warn!(
                 "this database is a copy: finding each route's place in it. Some events may repeat"
             );
-            store.adopt_copy().await.map(drop)
+            store.for_work(Share::Upkeep, ADOPTION_DEADLINE).adopt_copy().await.map(drop)
         }
         checked => checked,
     }
 }
 
-/// Stops the node, and says why, if the tables become newer than it knows.
-pub(crate) async fn watch(context: &Context) -> Result<()> {
+/// Stops the node, and says why, if the tables become newer than it knows, or unsafe to use.
+pub(crate) async fn watch(context: Context) -> Result<()> {
     let throttle = Throttle::default();
     let checks = async {
         loop {
             tokio::time::sleep(CHECK_GAP).await;
             match check(&context.store).await {
-                Err(error @ Error::Newer(_)) => return error,
+                Err(error @ Error::Superseded(_)) => return error,
                 // The lease's renewal reports that.
                 Ok(()) | Err(Error::Unavailable(_)) => {}
                 Err(error) => throttle.warn(format_args!("cannot check the tables: {error}")),

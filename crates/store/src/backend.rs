@@ -1,13 +1,17 @@
 //! What Postgres and SQLite each do their own way.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use estorno_core::{checkup::Finding, relay::Checkpoint};
+use estorno_core::{
+    checkup::Finding,
+    relay::{Checkpoint, Load},
+};
 use jiff::Timestamp;
 
 use crate::{
     Cursor, KeyWrite, Result, SagaWrite, Token,
+    access::Access,
     outbox::Window,
     sql::{Row, Statement},
 };
@@ -58,6 +62,8 @@ pub(crate) trait Dialect {
     fn is_in_hashed(&self, column: &str, list: &str) -> String;
     /// For a `FROM`: the rows `i` of the inbox that a consumer has for a list of ids, each found by its key.
     fn inbox_rows(&self, consumer: &str, list: &str) -> String;
+    /// For a `FROM`: the rows of `held` that answer these loads, for the route `$1`.
+    fn first_held(&self, loads: &[Load], statement: &mut Statement) -> String;
     /// True while `token` holds its lease, which it then does until the commit.
     fn fence(&self, token: &str) -> String;
     /// Always true. The commit is then flushed, whatever the database's default. A fence does that too.
@@ -71,6 +77,11 @@ pub(crate) trait Dialect {
 #[async_trait]
 pub(crate) trait Backend: Dialect + Send + Sync {
     fn migrations(&self) -> &'static [&'static str];
+    fn access(&self) -> Access;
+    /// Another handle on the same connections.
+    fn with_access(&self, access: Access) -> Arc<dyn Backend>;
+    /// The names of Estorno's tables, views, indexes, functions and enabled triggers, without their schema.
+    async fn objects(&self) -> Result<Vec<String>>;
     /// Zero if there are no tables.
     async fn schema_version(&self) -> Result<usize>;
     /// Applies the missing migrations in one transaction, and returns the version that it found.

@@ -7,15 +7,18 @@ pub enum Error {
     /// Try again later. If it was a write, it may have committed.
     #[error("the database is unavailable: {0}")]
     Unavailable(String),
+    /// The server, the database or the role has all the connections that it may.
+    #[error("{0}")]
+    Crowded(String),
     /// The database refused the statement, and nothing was written.
     #[error("the database refused a statement: {0}")]
     Rejected(String),
     /// Waiting will not help: wrong credentials, no tables, a second process on one SQLite file.
     #[error("{0}")]
     Setup(String),
-    /// A later version has upgraded the tables.
+    /// A later version has upgraded the tables, or their file was replaced in an unsafe way. A node must stop.
     #[error("{0}")]
-    Newer(String),
+    Superseded(String),
     #[error(
         "this database was copied from another, so its routes' progress must be found again: once the copy is \
          complete, run `estorno migrate` or `estorno run`"

@@ -1,11 +1,11 @@
-//! Finding events and repairing their deliveries, for operators.
+//! Finding events and their deliveries, for operators.
 
 use estorno_core::{event::Event, limits};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Bookmark, Error, Listed, Result, Store,
+    Bookmark, Listed, Result, Store,
     backend::IS_REPLAYING,
     copies::{COPIED_EVENT, WITH_COPY, take_copy},
     flows::IS_A_ROUTE,
@@ -82,7 +82,7 @@ impl Listed for EventSummary {
 }
 
 /// Every condition that is set must hold.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct EventFilter {
     pub ids: Vec<String>,
     pub route: Option<String>,
@@ -95,17 +95,21 @@ pub struct EventFilter {
 }
 
 /// Names a held event whose outbox row was deleted, or that came with no id, so that it can still be repaired.
-const HELD_ID: &str =
+pub(crate) const HELD_ID: &str =
     "coalesce(o.id, CASE WHEN h.seq > 0 THEN 'deleted-' || h.seq ELSE 'no-id-' || h.route || h.seq END)";
-const HELD: &str = "estorno.held h JOIN estorno.routes r ON r.id = h.route";
-const WITH_OUTBOX: &str = "AND h.seq > 0 LEFT JOIN estorno.outbox o ON o.seq = h.seq";
-const AFRESH: &str = "state = 'waiting', attempts = 0, retry_at = NULL";
-const HAS_NO_ROW_ASIDE: &str =
+pub(crate) const HELD: &str = "estorno.held h JOIN estorno.routes r ON r.id = h.route";
+pub(crate) const WITH_OUTBOX: &str = "AND h.seq > 0 LEFT JOIN estorno.outbox o ON o.seq = h.seq";
+pub(crate) const HAS_NO_ROW_ASIDE: &str =
     "NOT EXISTS (SELECT 1 FROM estorno.held h WHERE h.route = r.id AND h.seq = o.seq)";
 
 impl Store {
     /// The filter as SQL over `o` and, if it names a route, `r`.
-    async fn conditions(&self, filter: &EventFilter, id: &str, statement: &mut Statement) -> Result<String> {
+    pub(crate) async fn conditions(
+        &self,
+        filter: &EventFilter,
+        id: &str,
+        statement: &mut Statement,
+    ) -> Result<String> {
         let mut conditions = vec!["1 = 1".to_owned()];
         if !filter.ids.is_empty() {
             conditions.push(self.0.is_in(id, &statement.bind(Param::texts(&filter.ids))));
@@ -255,86 +259,5 @@ impl Store {
         let copy =
             sql!("SELECT {COPIED_EVENT} FROM estorno.held h {WITH_COPY} WHERE {HELD_ID} = $1 LIMIT 1", id);
         Ok(self.0.read(copy).await?.decode(take_copy)?.pop())
-    }
-
-    /// Gives held and parked events a fresh allowance of attempts, starting now. Returns how many.
-    pub async fn retry_events(&self, filter: &EventFilter) -> Result<usize> {
-        self.change_held(filter, &[WITH_OUTBOX, WITH_COPY], AFRESH, "'held', 'parked'").await
-    }
-
-    /// Gives up on parked events, or on any set aside that are named by id. Returns how many.
-    pub async fn discard_events(&self, filter: &EventFilter) -> Result<usize> {
-        let states = if filter.ids.is_empty() { "'parked'" } else { "'waiting', 'held', 'parked'" };
-        self.change_held(filter, &[WITH_OUTBOX, WITH_COPY], "state = 'discarded', retry_at = NULL", states)
-            .await
-    }
-
-    async fn change_held(
-        &self,
-        filter: &EventFilter,
-        kinds: &[&str],
-        change: &str,
-        states: &str,
-    ) -> Result<usize> {
-        let mut update = sql!("");
-        let conditions = self.conditions(filter, HELD_ID, &mut update).await?;
-        let of_kind = |with_event| {
-            format!(
-                "SELECT h.route, h.position FROM {HELD} {with_event} WHERE h.state IN ({states}) AND {conditions}"
-            )
-        };
-        let rows = kinds.iter().map(of_kind).collect::<Vec<_>>().join(" UNION ALL ");
-        let tell_owners = self.tell_owners(&format!("SELECT route FROM ({rows}) chosen"), &update);
-        update.sql = format!(
-            "UPDATE estorno.held SET {change} WHERE (route, position) IN (SELECT * FROM ({rows}) chosen) RETURNING 1"
-        );
-        Ok(self.0.transact(vec![tell_owners, update]).await?[1].len())
-    }
-
-    /// Goes first in its transaction: owners too lock the route before its rows, so there is no deadlock.
-    fn tell_owners(&self, routes: &str, change: &Statement) -> Statement {
-        let tell = sql!("UPDATE estorno.routes SET revision = revision + 1 WHERE id IN ({routes})");
-        Statement { params: change.params.clone(), ..tell }
-    }
-
-    /// Deletes events that match no route. Returns how many.
-    pub async fn discard_unrouted(&self, filter: &EventFilter) -> Result<usize> {
-        if filter.route.is_some() {
-            return Err(Error::Refused("an unrouted event has no route to filter by".into()));
-        }
-        let mut delete = sql!("");
-        let (conditions, routed) = (self.conditions(filter, "o.id", &mut delete).await?, self.routed());
-        delete.sql = format!(
-            "DELETE FROM estorno.outbox AS o WHERE NOT {routed} AND {conditions}
-                 AND NOT EXISTS (SELECT 1 FROM estorno.held h WHERE h.seq = o.seq AND h.state <> 'discarded')
-             RETURNING 1"
-        );
-        Ok(self.0.write(delete).await?.len())
-    }
-
-    /// Sends delivered or discarded events again. Returns how many deliveries that makes.
-    pub async fn replay_events(&self, filter: &EventFilter) -> Result<usize> {
-        let mut insert = sql!("");
-        let conditions = self.conditions(filter, "o.id", &mut insert).await?;
-        let passed = self.0.passed();
-        // A route gets what is from before its start only if it is named.
-        let matches = if filter.route.is_some() { self.0.topic_matches("r.patterns") } else { self.owed() };
-        let rows = format!(
-            "FROM estorno.routes r, estorno.outbox o WHERE {passed} AND {matches} AND {conditions} AND NOT {IS_REPLAYING}
-             AND NOT EXISTS (SELECT 1 FROM estorno.held h WHERE h.route = r.id AND h.seq = o.seq AND h.state <> 'discarded')"
-        );
-        let tell_owners = self.tell_owners(&format!("SELECT r.id {rows}"), &insert);
-        let count = Statement { params: insert.params.clone(), ..sql!("SELECT count(*) {rows}") };
-        insert.sql = format!(
-            "INSERT INTO estorno.replays (route, seq) SELECT r.id, o.seq {rows} ON CONFLICT DO NOTHING"
-        );
-        let undiscard = sql!(
-            "DELETE FROM estorno.held AS h WHERE h.state = 'discarded'
-             AND EXISTS (SELECT 1 FROM estorno.replays p WHERE p.route = h.route AND p.seq = h.seq)"
-        );
-        let mut results = self.0.transact(vec![tell_owners, count, insert, undiscard]).await?;
-        let from_outbox: usize = results.swap_remove(1).one()?.take()?;
-        let afresh = format!("{AFRESH}, error = NULL, replayed = true");
-        Ok(from_outbox + self.change_held(filter, &[WITH_COPY], &afresh, "'discarded'").await?)
     }
 }

@@ -3,6 +3,7 @@
 //! The modules at this level hold SQL that both databases share. What differs is behind `Backend`, in
 //! `postgres/` and `sqlite/`. This crate is internal and its API changes between releases.
 
+mod access;
 mod agenda;
 mod audit;
 mod backend;
@@ -18,8 +19,10 @@ mod leases;
 mod lineage;
 mod mail;
 mod outbox;
+mod pieces;
 mod postgres;
 mod producers;
+mod repair;
 mod retention;
 mod routes;
 mod saga_list;
@@ -30,9 +33,11 @@ mod sql;
 mod sqlite;
 mod survey;
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-pub use agenda::{Agenda, Owned};
+use access::Access;
+pub use access::{DEADLINE, Share};
+pub use agenda::{Agenda, Floor, Owned};
 pub use audit::{Owed, Stretch};
 use backend::Backend;
 pub use bookmark::{Bookmark, Listed};
@@ -49,7 +54,7 @@ pub use outbox::Cursor;
 pub use routes::RouteStatus;
 pub use saga_list::{SagaCounts, SagaFilter, SagaSummary};
 pub use sagas::{MAIL_BATCH, SHARDS, SagaKey, SagaWrite, StoredSaga};
-pub use session::{Page, RouteSession};
+pub use session::{Changes, Page, RouteSession};
 pub use signal_routes::{HeldEvent, Horizon, SignalRoute, SignalTarget};
 use sql::{Rows, sql};
 
@@ -79,6 +84,11 @@ impl Store {
             Database::Sqlite { path } => Ok(Self(Arc::new(sqlite::Sqlite::open(path, true)))),
             Database::Postgres { .. } => Self::open(database, environment),
         }
+    }
+
+    /// A handle for one kind of a node's work, whose statements each get `deadline`.
+    pub fn for_work(&self, share: Share, deadline: Duration) -> Self {
+        Self(self.0.with_access(Access { share, deadline }))
     }
 
     /// The database's time.
@@ -129,6 +139,23 @@ impl Store {
         self.0.check_origin().await
     }
 
+    /// What the migrations made and the database no longer has, each as in "the table `steps`".
+    pub async fn missing_objects(&self) -> Result<Vec<String>> {
+        let (present, sql) = (self.0.objects().await?, self.upgrade_sql(0));
+        let made = sql.lines().filter_map(|line| {
+            let rest = line.strip_prefix("CREATE ")?;
+            let mut words = rest.split([' ', '(']).filter(|word| !["CONSTRAINT", "UNIQUE"].contains(word));
+            let kind = words
+                .next()
+                .filter(|kind| ["TABLE", "VIEW", "INDEX", "FUNCTION", "TRIGGER"].contains(kind))?;
+            Some((kind.to_lowercase(), words.next()?))
+        });
+        let missing =
+            made.filter(|(_, name)| !present.iter().any(|own| own == name.trim_start_matches("estorno.")));
+        let missing = BTreeSet::from_iter(missing.map(|(kind, name)| format!("the {kind} `{name}`")));
+        Ok(missing.into_iter().collect())
+    }
+
     fn check_version(&self, found: usize) -> Result<()> {
         let known = self.0.migrations().len();
         let message = match found {
@@ -138,7 +165,7 @@ impl Store {
                 format!("the tables are at version {found}, not {known}: run `estorno migrate`")
             }
             _ => {
-                return Err(Error::Newer(format!(
+                return Err(Error::Superseded(format!(
                     "the tables are at version {found}, newer than this binary's {known}: upgrade Estorno"
                 )));
             }

@@ -11,7 +11,7 @@ use crate::{
     sql::{Rows, Statement, millis, sql},
 };
 
-const BATCH: usize = 2000;
+const BATCH: usize = 1000;
 
 impl Store {
     /// One pass over every table. Returns how many rows it deleted.

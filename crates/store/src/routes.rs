@@ -34,6 +34,11 @@ pub struct RouteStatus {
     /// Since the route was registered, repeats included.
     pub delivered: u64,
     pub oldest_undelivered: Option<Timestamp>,
+    /// Since when it has owed events that it could deliver, and has not moved.
+    #[serde(skip)]
+    pub still_since: Option<Timestamp>,
+    #[serde(skip)]
+    pub reads_a_broker: bool,
 }
 
 impl RouteStatus {
@@ -105,8 +110,8 @@ impl Store {
                 .map(|from| format!("{}-{:08x}", from.default_group, rand::random::<u32>()));
             // One statement for each: a snapshot may be stored only by a transaction that began after it.
             let insert = sql!(
-                "INSERT INTO estorno.routes (name, topics, patterns, start_at, broker_group, {columns})
-                 VALUES ($1, $2, $3, $4, $5, {values}) ON CONFLICT DO NOTHING",
+                "INSERT INTO estorno.routes (name, topics, patterns, start_at, broker_group, moved_at, {columns})
+                 VALUES ($1, $2, $3, $4, $5, estorno.clock(0), {values}) ON CONFLICT DO NOTHING",
                 route.name.as_str(),
                 topics_json(route),
                 Param::texts(self.patterns(route)),
@@ -183,17 +188,19 @@ impl Store {
                      LEFT JOIN estorno.copies c ON c.route = h.route AND c.position = h.position
                  WHERE r.name = $1 AND h.state <> 'discarded'
              )
-             SELECT r.topics, r.paused, r.error, r.gap,
+             SELECT r.broker_group IS NOT NULL, r.topics, r.paused, r.error, r.gap,
                  r.backlog + pending.events + (SELECT count(*) FROM estorno.replays WHERE route = r.id),
                  aside.waiting, aside.held, aside.parked, r.delivered, aside.oldest,
                  CASE WHEN pending.events < {cap} THEN pending.oldest
-                     ELSE (SELECT o.created_at FROM estorno.outbox o WHERE {is_pending} ORDER BY {order} LIMIT 1) END
+                     ELSE (SELECT o.created_at FROM estorno.outbox o WHERE {is_pending} ORDER BY {order} LIMIT 1) END,
+                 r.moved_at
              FROM estorno.routes r, pending, aside WHERE r.name = $1",
             name.as_str()
         );
         let Some(mut row) = backend.read(statement).await?.pop() else { return Ok(None) };
-        Ok(Some(RouteStatus {
+        let mut status = RouteStatus {
             name,
+            reads_a_broker: row.take()?,
             topics: row.take_json()?,
             paused: row.take()?,
             error: row.take()?,
@@ -203,8 +210,18 @@ impl Store {
             held: row.take()?,
             parked: row.take()?,
             delivered: row.take()?,
-            oldest_undelivered: [row.take().ok(), row.take().ok()].into_iter().flatten().min(),
-        }))
+            oldest_undelivered: None,
+            still_since: None,
+        };
+        let [aside, pending, moved_at]: [Option<Timestamp>; 3] = [(); 3].map(|()| row.take().ok());
+        status.oldest_undelivered = aside.into_iter().chain(pending).min();
+        status.still_since = match status {
+            RouteStatus { paused: true, .. } => None,
+            RouteStatus { pending: 1.., .. } => pending.max(moved_at),
+            RouteStatus { waiting: 1.., held: 0, parked: 0, .. } => aside.max(moved_at),
+            _ => None,
+        };
+        Ok(Some(status))
     }
 
     /// SQL: the route `r` is meant to deliver the event `o`.
@@ -228,7 +245,7 @@ impl Store {
     pub async fn set_route_paused(&self, name: &str, paused: bool) -> Result<()> {
         self.check_route_exists(name).await?;
         let update = sql!(
-            "UPDATE estorno.routes SET paused = $2, revision = revision + 1 WHERE name = $1",
+            "UPDATE estorno.routes SET paused = $2, revision = revision + 1, moved_at = estorno.clock(0) WHERE name = $1",
             name,
             paused
         );

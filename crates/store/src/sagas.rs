@@ -2,13 +2,13 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use estorno_core::saga::{Entry, Mail, Outgoing, Progress, Run, UnusedSignal};
+use estorno_core::saga::{Entry, Mail, Outgoing, Part, Parts, Place, Progress, Run, UnusedSignal};
 use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::value::RawValue;
 
 use crate::{
-    Result, Store, Token,
+    Error, Result, Store, Token,
     sql::{Row, Rows, sql, to_json},
 };
 
@@ -19,7 +19,9 @@ pub const SHARDS: i64 = 16;
 const HISTORY_PARTS: usize = 300;
 /// Applied in one transition.
 pub const MAIL_BATCH: usize = 64;
-const SAGA_COLUMNS: &str = "name, id, nonce, shard, definition, correlation_id, input, started_at, progress, state, stuck, wake_at, ended_at, takes_replies, waits_for";
+const SAGA_COLUMNS: &str = "name, id, nonce, shard, definition, correlation_id, input, started_at, progress,
+    (SELECT '[' || string_agg('[' || step || ',' || item || ',' || body || ']', ',') || ']' FROM estorno.parts WHERE name = $1 AND id = $2),
+    state, stuck, wake_at, ended_at, takes_replies, waits_for";
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, utoipa::ToSchema)]
 pub struct SagaKey {
@@ -34,10 +36,12 @@ pub struct StoredSaga {
     /// The hash of its definition. It is empty from `saga_start` until a node first runs the saga.
     pub definition: String,
     pub progress: Progress,
+    /// Those that the table `parts` has.
+    pub parts: Parts,
     /// When it next needs its owner. `None` once it has ended.
     pub wake_at: Option<Timestamp>,
     pub ended_at: Option<Timestamp>,
-    /// The participant that has no room for its next call.
+    /// The queue in which it waits for room for its next call. One for retries has a number below zero.
     pub waits_for: Option<i64>,
     pub version: i64,
 }
@@ -48,6 +52,7 @@ pub struct SagaWrite {
     pub saga: Arc<StoredSaga>,
     /// The shard's lease. Only an insert with no call in flight may go without.
     pub fence: Option<Token>,
+    pub changed_parts: Vec<(Place, Option<Part>)>,
     pub events: Vec<Outgoing>,
     pub taken_mail: Vec<i64>,
     /// What this transition moves out of the progress.
@@ -56,15 +61,35 @@ pub struct SagaWrite {
 }
 
 impl SagaWrite {
-    pub fn new(saga: Arc<StoredSaga>, fence: Option<Token>) -> Self {
+    /// `saga` comes with the parts of the version before.
+    pub fn new(saga: StoredSaga, fence: Option<Token>) -> Self {
+        let parts = saga.progress.parts();
         Self {
-            saga,
+            changed_parts: parts.changes_from(&saga.parts),
+            saga: StoredSaga { parts, ..saga }.into(),
             fence,
             events: Vec::new(),
             taken_mail: Vec::new(),
             history: Vec::new(),
             strays: Vec::new(),
         }
+    }
+
+    /// About how many bytes it sends.
+    pub fn size(&self) -> usize {
+        let StoredSaga { run, progress, version, .. } = &*self.saga;
+        let parts = self.changed_parts.iter().filter_map(|(_, part)| part.as_ref().map(Part::size));
+        let events = self.events.iter().map(|event| event.payload.len());
+        let strays = self.strays.iter().map(|signal| signal.body.get().len());
+        let input = if *version == 0 { run.input.get().len() } else { 0 };
+        input + progress.without_parts().size() + parts.chain(events).chain(strays).sum::<usize>()
+    }
+
+    /// Each as its step, its item and its JSON, which is `None` for one to delete.
+    pub(crate) fn part_rows(&self) -> impl Iterator<Item = (i64, i64, Option<String>)> {
+        self.changed_parts.iter().map(|(Place { step, item }, part)| {
+            (*step as i64, item.map_or(-1, |item| item as i64), part.as_ref().map(Part::to_json))
+        })
     }
 
     pub(crate) fn history_json(&self) -> Option<String> {
@@ -78,7 +103,7 @@ impl StoredSaga {
     }
 
     pub(crate) fn progress_json(&self) -> String {
-        to_json(&self.progress)
+        to_json(&self.progress.without_parts())
     }
 
     fn take(row: &mut Row) -> Result<Self> {
@@ -86,7 +111,8 @@ impl StoredSaga {
             (row.take()?, row.take()?, row.take()?, row.take()?, row.take()?);
         let (correlation_id, input) = (row.take()?, row.take_json::<Box<RawValue>>()?.into());
         let run = Run { name, id, nonce, correlation_id, input, started_at: row.take()? };
-        let progress = row.take_json()?;
+        let mut progress: Progress = row.take_json()?;
+        let parts = take_parts(row, &mut progress)?;
         let _copies_of_progress: (String, Option<String>) = (row.take()?, row.take()?);
         let (wake_at, ended_at, _takes_replies) = (row.take()?, row.take()?, row.take::<bool>()?);
         Ok(Self {
@@ -94,12 +120,26 @@ impl StoredSaga {
             shard,
             definition,
             progress,
+            parts,
             wake_at,
             ended_at,
             waits_for: row.take()?,
             version: row.take()?,
         })
     }
+}
+
+fn take_parts(row: &mut Row, progress: &mut Progress) -> Result<Parts> {
+    let Some(rows) = row.take::<Option<String>>()? else { return Ok(Parts::default()) };
+    let parse = |(step, item, json): (usize, i64, &RawValue)| {
+        let place = Place { step, item: item.try_into().ok() };
+        Some((place, Part::parse(place, json.get()).ok()?))
+    };
+    let parts =
+        serde_json::from_str::<Vec<_>>(&rows).ok().and_then(|rows| rows.into_iter().map(parse).collect());
+    parts
+        .and_then(|parts| progress.join(parts))
+        .ok_or_else(|| Error::Corrupt("a saga's parts do not fit it".into()))
 }
 
 impl Store {

@@ -1,6 +1,6 @@
 //! `stdout:` routes: one CloudEvent in JSON on each line.
 
-use std::{collections::BTreeMap, io::Write, sync::LazyLock};
+use std::{collections::BTreeMap, io::Write, sync::LazyLock, time::Duration};
 
 use async_trait::async_trait;
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -20,6 +20,7 @@ static OUTPUT: LazyLock<mpsc::Sender<Line>> = LazyLock::new(|| {
     std::thread::spawn(move || {
         let mut lines = Vec::new();
         while queue.blocking_recv_many(&mut lines, LINES_PER_WRITE) > 0 {
+            lines.retain(|(_, reply)| !reply.is_closed());
             let text: String = lines.iter().map(|(line, _)| line.as_str()).collect();
             let written = std::io::stdout().write_all(text.as_bytes()).map_err(|error| error.to_string());
             lines.drain(..).for_each(|(_, reply)| _ = reply.send(written.clone()));
@@ -28,7 +29,9 @@ static OUTPUT: LazyLock<mpsc::Sender<Line>> = LazyLock::new(|| {
     sender
 });
 
-pub struct Stdout;
+pub struct Stdout {
+    pub timeout: Duration,
+}
 
 fn line(envelope: Envelope) -> String {
     let event = envelope.event;
@@ -59,10 +62,12 @@ fn line(envelope: Envelope) -> String {
 impl Transport for Stdout {
     async fn send(&self, envelope: Envelope<'_>) -> Result<(), Failure> {
         let (reply, written) = oneshot::channel();
-        let _ = OUTPUT.send((line(envelope), reply)).await;
-        written
-            .await
-            .expect("the writing thread never ends")
-            .map_err(|error| Failure::new(Fault::Unreachable, format!("cannot write to stdout: {error}")))
+        let write = async {
+            let _ = OUTPUT.send((line(envelope), reply)).await;
+            written.await.expect("the writing thread never ends")
+        };
+        let late = |_| Err(format!("nothing has read it for {:?}", self.timeout));
+        let written = tokio::time::timeout(self.timeout, write).await.unwrap_or_else(late);
+        written.map_err(|error| Failure::new(Fault::Unreachable, format!("cannot write to stdout: {error}")))
     }
 }

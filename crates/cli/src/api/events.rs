@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use axum::{Json, extract::State};
-use estorno_store::{EventFilter, EventSummary, Store};
+use estorno_store::{DeliveryState, EventFilter, EventSummary, Store};
 use jiff::Timestamp;
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
@@ -50,6 +50,8 @@ pub struct Selection {
     until: Option<String>,
     #[serde(default)]
     all: bool,
+    /// For `discard`: any of pending, waiting, held and parked.
+    states: Option<Vec<DeliveryState>>,
 }
 
 fn time(text: &Option<String>) -> Result<Option<Timestamp>, Problem> {
@@ -100,7 +102,7 @@ pub async fn get(State(operator): State<Arc<Operator>>, Named(id): Named<String>
 
 /// Retry, discard or replay events
 ///
-/// `retry` takes held and parked ones. `discard` takes parked ones, or any that are set aside and named in `ids`.
+/// `retry` takes held and parked ones. `discard` takes parked ones, or those in `states`, or any undelivered ones that are named in `ids`.
 /// `discard-unrouted` deletes those that match no route. `replay` takes delivered and discarded ones.
 #[utoipa::path(post, path = "/v1/event-repairs/{repair}", operation_id = "repair_events", tag = "events",
     params(("repair" = inline(EventRepair), Path)), request_body = Selection,
@@ -111,7 +113,7 @@ pub async fn get(State(operator): State<Arc<Operator>>, Named(id): Named<String>
 pub async fn repair(
     State(operator): State<Arc<Operator>>,
     Named(repair): Named<EventRepair>,
-    Sent(Selection { ids, route, topic, key, since, until, all }): Sent<Selection>,
+    Sent(Selection { ids, route, topic, key, since, until, all, states }): Sent<Selection>,
 ) -> Answer<BTreeMap<&'static str, usize>> {
     // An empty list would otherwise leave the other conditions to choose every event.
     let has_condition = [&route, &topic, &key, &since, &until].iter().any(|condition| condition.is_some());
@@ -129,5 +131,5 @@ pub async fn repair(
         until: time(&until)?,
         after: None,
     };
-    Ok(Json([operator.repair_events(repair, &filter).await?].into()))
+    Ok(Json([operator.repair_events(repair, &filter, states.as_deref()).await?].into()))
 }

@@ -52,7 +52,7 @@ pub async fn run(options: &Options, args: Args) -> Outcome {
     if args.since.zip(args.until).is_some_and(|(since, until)| since >= until) {
         return Err(Failure::usage("--since must come before --until"));
     }
-    let Operator { services, basics } = super::operator(options).await?;
+    let Operator { services, basics, .. } = super::operator(options).await?;
     let audit = Audit {
         services: &services,
         basics: &basics,

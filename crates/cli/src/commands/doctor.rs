@@ -17,24 +17,34 @@ use serde_json::json;
 use crate::{
     Options,
     failure::{Failure, Outcome},
-    operator::{Operator, concern::Subject, status::Status},
+    operator::{
+        Operator,
+        concern::{Concern, Subject},
+        status::Status,
+    },
     output::{count, word},
 };
 
 pub async fn run(options: &Options) -> Outcome {
     let environment = files::environment();
     let basics = files::load_basics(&options.config, &environment)?;
-    let operator = super::with_peers(super::open(&basics.database, &environment)?, basics);
+    let operator = super::with_peers(super::open(&basics.database, &environment)?, basics, options);
     let project = Project::load(&options.config, &environment);
     let mut findings = or_ok("configuration", configuration(&project), "the files are valid");
     let (of_database, has_tables) = database(&operator).await;
     findings.extend(of_database);
     let mut topics = Vec::new();
     if has_tables {
-        let status = operator.status().await?;
-        findings.extend(wal(&operator.basics.capture, &status, &environment).await);
-        findings.extend(stored_state(&status));
-        topics = operator.store().recent_topics().await?;
+        match operator.status().await {
+            Ok(status) => {
+                findings.extend(wal(&operator.basics.capture, &status, &environment).await);
+                findings.extend(stored_state(&status));
+                topics = operator.store().recent_topics().await?;
+            }
+            Err(failure) => {
+                findings.extend(failure.messages().iter().map(|cause| Grade::Problem.of("progress", cause)))
+            }
+        }
     }
     if let Ok(project) = &project {
         findings.extend(checkup::examine(project, &environment, &topics).await);
@@ -75,12 +85,18 @@ async fn database(operator: &Operator) -> (Vec<Finding>, bool) {
     if findings.iter().any(|finding| finding.result == Grade::Problem) {
         return (findings, false);
     }
-    let checked = operator.store().check_schema().await;
-    findings.push(match &checked {
-        Ok(()) => Grade::Ok.of("tables", "they are at this binary's version"),
-        Err(error) => with_its_own_fix("tables", &error.to_string()),
-    });
-    (findings, checked.is_ok())
+    let checked =
+        async { operator.store().check_schema().await.and(operator.store().missing_objects().await) };
+    let problems = match checked.await {
+        Ok(missing) => Vec::from_iter(missing.iter().map(|missing| {
+            let concern = Concern::of_lost(missing);
+            Finding { fix: concern.advice(), ..Grade::Problem.of("tables", concern.what) }
+        })),
+        Err(error) => vec![with_its_own_fix("tables", &error.to_string())],
+    };
+    let has_tables = problems.is_empty();
+    findings.extend(or_ok("tables", problems, "they are all there, at this binary's version"));
+    (findings, has_tables)
 }
 
 /// The store's errors end in what to do, after their last colon.
@@ -130,6 +146,7 @@ fn stored_state(status: &Status) -> Vec<Finding> {
                      `estorno events discard --unrouted --topic TOPIC`";
     let no_unrouted =
         if status.unrouted > 0 { "a route that has yet to run may match them" } else { "there are none" };
+    let stalls = status.stalls.iter().map(|stall| Grade::Problem.of("progress", stall.concern().what));
     let nodes = match status.nodes.len() {
         0 => Grade::Warning.of("nodes", "none is running, so nothing moves").fix("start `estorno run`"),
         nodes => Grade::Ok.of("nodes", format!("{nodes} running")),
@@ -138,6 +155,7 @@ fn stored_state(status: &Status) -> Vec<Finding> {
         of("unrouted events", |subject| *subject == Subject::Unrouted, Some(add_route), no_unrouted),
         of("orphaned routes", |subject| matches!(subject, Subject::OrphanRoute(_)), None, "there are none"),
         vec![nodes],
+        or_ok("progress", stalls, "no work is stalled"),
     ]
     .concat()
 }

@@ -36,10 +36,13 @@ pub enum Command {
     Show { id: String },
     /// Try held or parked events again now, with a fresh allowance of attempts
     Retry(Selection),
-    /// Give up on parked events, or on held or waiting ones named by id, so that their keys move on
+    /// Give up on parked events, or on any undelivered ones named by id, so that their keys move on
     Discard {
         #[command(flatten)]
         selection: Selection,
+        /// Take events in these states: any of pending, waiting, held and parked
+        #[arg(long, value_parser = parse_states, conflicts_with = "unrouted")]
+        state: Vec<Vec<DeliveryState>>,
         /// Delete events that match no route, instead
         #[arg(long, conflicts_with = "route")]
         unrouted: bool,
@@ -116,6 +119,7 @@ impl Filter {
 
 pub async fn run(options: &Options, command: Command) -> Outcome {
     let operator = super::operator(options).await?;
+    let mut states = None;
     let (repair, selection) = match command {
         Command::List { state, filter, limit } => {
             return list(options, operator.store(), &state.concat(), &filter.with_ids(Vec::new()), limit)
@@ -127,10 +131,14 @@ pub async fn run(options: &Options, command: Command) -> Outcome {
         }
         Command::Retry(selection) => (EventRepair::Retry, selection),
         Command::Replay(selection) => (EventRepair::Replay, selection),
-        Command::Discard { selection, unrouted: true } => (EventRepair::DiscardUnrouted, selection),
-        Command::Discard { selection, unrouted: false } => (EventRepair::Discard, selection),
+        Command::Discard { selection, unrouted: true, .. } => (EventRepair::DiscardUnrouted, selection),
+        Command::Discard { selection, state, .. } => {
+            states = (!state.is_empty()).then(|| state.concat());
+            (EventRepair::Discard, selection)
+        }
     };
-    let (done, changed) = operator.repair_events(repair, &selection.into_filter()?).await?;
+    let (done, changed) =
+        operator.repair_events(repair, &selection.into_filter()?, states.as_deref()).await?;
     options.report(&json!({done: changed}), || format!("{} {done}.", count(changed, "event")))
 }
 

@@ -64,12 +64,12 @@ async fn connect(options: &Options) -> Outcome<(Store, Basics)> {
 /// The same, with its peers.
 async fn operator(options: &Options) -> Outcome<Operator> {
     let (store, basics) = connect(options).await?;
-    Ok(with_peers(store, basics))
+    Ok(with_peers(store, basics, options))
 }
 
-fn with_peers(store: Store, basics: Basics) -> Operator {
+fn with_peers(store: Store, basics: Basics, options: &Options) -> Operator {
     let services = Services::new(&basics.service, store, &basics.others.peers, &files::environment());
-    Operator { services: services.into(), basics }
+    Operator { services: services.into(), basics, config_path: options.config.clone() }
 }
 
 /// A file, or stdin for `-`.

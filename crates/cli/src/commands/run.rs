@@ -43,7 +43,11 @@ pub async fn run(options: &Options) -> Outcome {
         .await
         .doing(format_args!("listen on {} (the key `listen`)", config.listen))?;
     tracing::info!("listening on http://{}", listener.local_addr().doing("read the address")?);
-    let operator = Arc::new(Operator { services: engine.services().clone(), basics });
+    let operator = Arc::new(Operator {
+        services: engine.services().clone(),
+        basics,
+        config_path: options.config.clone(),
+    });
     let app = App { engine: engine.clone(), history: History::keep(engine.clone()), operator, meters };
     let service = TowerToHyperService::new(api::router(app, &config));
     let server = tokio::spawn(estorno_transport::serve(

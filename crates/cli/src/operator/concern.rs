@@ -15,6 +15,7 @@ pub struct Concern {
 pub enum Subject {
     Nodes,
     Files,
+    Tables,
     Capture,
     Route(String),
     GapOf(String),
@@ -35,6 +36,11 @@ impl Subject {
 }
 
 impl Concern {
+    /// For a table, or another thing that the migrations made.
+    pub fn of_lost(object: &str) -> Self {
+        Subject::Tables.concern(format!("The database has lost {object}"))
+    }
+
     /// What to do at a shell.
     pub fn advice(&self) -> Option<String> {
         let see = |command: &str| Some(format!("see `estorno {command}`"));
@@ -46,6 +52,9 @@ impl Concern {
             Subject::GapOf(route) => Some(format!(
                 "have their producer send them again, and run `estorno routes accept-gap {route}`"
             )),
+            Subject::Tables => {
+                Some("restore it from a backup, or make it as `estorno migrate --print` shows".into())
+            }
             Subject::Keys => see("idempotency show"),
             Subject::OrphanFlow(flow) => Some(format!("put it back, or run `estorno flows forget {flow}`")),
             Subject::OrphanRoute(route) => Some(format!(

@@ -18,6 +18,9 @@ use crate::{
 /// What a list shows unless it is told otherwise.
 pub const NEEDING_ATTENTION: &str = "parked,held,waiting,unrouted";
 
+const UNDELIVERED: [DeliveryState; 4] =
+    [DeliveryState::Pending, DeliveryState::Waiting, DeliveryState::Held, DeliveryState::Parked];
+
 #[derive(Serialize, ToSchema)]
 #[schema(as = Event)]
 pub struct EventReport {
@@ -81,8 +84,16 @@ impl Operator {
         &self,
         repair: EventRepair,
         filter: &EventFilter,
+        states: Option<&[DeliveryState]>,
     ) -> Outcome<(&'static str, usize)> {
         let store = self.store();
+        if states.is_some_and(|states| {
+            !matches!(repair, EventRepair::Discard) || !states.iter().all(|state| UNDELIVERED.contains(state))
+        }) {
+            return Err(Failure::usage(
+                "only a discard takes states: any of pending, waiting, held and parked",
+            ));
+        }
         let (done, wanted, changed) = match repair {
             EventRepair::Retry => ("retried", "held or parked", store.retry_events(filter).await?),
             EventRepair::Replay => ("replayed", "delivered or discarded", store.replay_events(filter).await?),
@@ -94,10 +105,15 @@ impl Operator {
                 }
                 ("deleted", "unrouted", store.discard_unrouted(filter).await?)
             }
+            EventRepair::Discard if states.is_none() && filter.ids.is_empty() => (
+                "discarded",
+                "parked (`--state` chooses others, and unrouted ones have a repair of their own)",
+                store.discard_events(filter, &[DeliveryState::Parked]).await?,
+            ),
             EventRepair::Discard => (
                 "discarded",
-                "parked (unrouted ones have a repair of their own)",
-                store.discard_events(filter).await?,
+                "in a state for that (unrouted ones have a repair of their own)",
+                store.discard_events(filter, states.unwrap_or(&UNDELIVERED)).await?,
             ),
         };
         match changed {

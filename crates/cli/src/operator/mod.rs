@@ -7,9 +7,10 @@ pub mod flows;
 pub mod keys;
 pub mod routes;
 pub mod sagas;
+pub mod stalls;
 pub mod status;
 
-use std::sync::Arc;
+use std::{path::PathBuf, sync::Arc};
 
 use estorno_core::config::Basics;
 use estorno_engine::{
@@ -21,6 +22,8 @@ use estorno_store::Store;
 pub struct Operator {
     pub services: Arc<Services>,
     pub basics: Basics,
+    /// Of `estorno.toml`.
+    pub config_path: PathBuf,
 }
 
 impl Operator {

@@ -28,14 +28,14 @@ impl Outlook {
             return Ok(Self::default());
         }
         let definition = Arc::new(store.definition(&stored.definition).await?);
-        let saga = Saga { run: stored.run.clone(), definition, progress: stored.progress.clone() };
+        let saga = Saga::new(stored.run.clone(), definition, stored.progress.clone());
         // `status` reports a file that is invalid.
         let present = present_definition(basics, &stored.run.name, async || {
             Ok(store.published_definition(&stored.run.name).await?)
         })
         .await;
         Ok(Self {
-            next_calls: saga.upcoming_calls(Timestamp::now()),
+            next_calls: estorno_engine::effort::evaluate(move || saga.upcoming_calls(Timestamp::now())).await,
             has_newer_file: present.is_ok_and(|present| present.hash != stored.definition),
         })
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use estorno_core::leases::{Offer, Roster, flow_lease, is_shard};
+use estorno_core::leases::{Offer, Roster, flow_lease, is_shard, route_lease};
 use estorno_engine::files;
 use estorno_store::{FlowStatus, SagaCounts, StrayCounts};
 use jiff::Timestamp;
@@ -14,10 +14,14 @@ use super::{
     capture::CaptureReport,
     concern::{Concern, Subject},
     routes::RouteReport,
+    stalls::Stall,
 };
-use crate::{failure::Outcome, output::count};
+use crate::{
+    failure::{Failure, Outcome},
+    output::{age, count},
+};
 
-const LONG_HELD: Duration = Duration::from_secs(60);
+const PATIENCE: Duration = Duration::from_secs(20);
 const RECENT: Duration = Duration::from_secs(3600);
 
 #[derive(Serialize, ToSchema)]
@@ -36,10 +40,12 @@ pub struct Status {
     pub unknown_keys: u64,
     /// Of the last hour.
     pub strays: StrayCounts,
+    /// Work that is owed, and has not moved for `stalled_after`.
+    pub stalls: Vec<Stall>,
     /// Each needs an operator, and says what to do.
     #[schema(value_type = Vec<String>)]
     pub problems: Vec<Concern>,
-    pub warnings: Vec<&'static str>,
+    pub warnings: Vec<String>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -63,7 +69,17 @@ pub fn nodes(roster: &Roster) -> Vec<NodeReport> {
 }
 
 impl Operator {
+    /// It fails rather than wait long, since a table that is locked stops the nodes too.
     pub async fn status(&self) -> Outcome<Status> {
+        let late = || {
+            Failure::Failed(format!(
+                "the status is unknown, since the database did not answer within {PATIENCE:?}: look for a lock on Estorno's tables"
+            ))
+        };
+        tokio::time::timeout(PATIENCE, self.look()).await.map_err(|_| late())?
+    }
+
+    async fn look(&self) -> Outcome<Status> {
         let (store, basics) = (self.store(), &self.basics);
         let counts = async { Ok((store.count_unrouted().await?, store.count_sagas().await?)) };
         let (routes, (unrouted, sagas)) = tokio::try_join!(self.routes(), counts)?;
@@ -71,16 +87,43 @@ impl Operator {
         let roster = store.live_roster().await?;
         let nodes = nodes(&roster);
 
-        let mut problems: Vec<_> = routes.iter().flat_map(route_problems).collect();
-        if nodes.is_empty() && self.has_waited_long(&routes).await? {
-            problems
-                .push(Subject::Nodes.concern("Work has waited for over a minute, and no node is running."));
+        let mut problems =
+            Vec::from_iter(routes.iter().flat_map(|route| route_problems(route, basics.stalled_after)));
+        let stalls = self.stalls(&routes, &roster).await?;
+        if nodes.is_empty() && (!stalls.is_empty() || self.has_waited_long(&routes).await?) {
+            let patience = age(Some(Timestamp::now() - basics.stalled_after));
+            problems.push(
+                Subject::Nodes
+                    .concern(format!("Work has waited for over {patience}, and no node is running.")),
+            );
         }
+        let is_news = |stall: &Concern| {
+            !problems.iter().any(|known| known.subject == stall.subject && known.subject != Subject::Nodes)
+        };
+        problems.extend(Vec::from_iter(stalls.iter().map(Stall::concern).filter(is_news)));
+        problems.extend(store.missing_objects().await?.iter().map(|missing| Concern::of_lost(missing)));
         let capture = self.capture().await?;
         problems.extend(
             capture.iter().flat_map(CaptureReport::problems).map(|what| Subject::Capture.concern(what)),
         );
-        let mut warnings: Vec<_> = capture.iter().filter_map(|capture| capture.status.warning()).collect();
+        let mut warnings: Vec<_> =
+            capture.iter().filter_map(|capture| capture.status.warning()).map(String::from).collect();
+        match files::check_config(&self.config_path, &files::environment()) {
+            Ok(()) => {}
+            Err(problem) if problem.is_for_want_of_a_variable() => {
+                warnings
+                    .push(format!("the configuration was not checked in full, since {}.", problem.message));
+            }
+            Err(problem) => problems.push(Subject::Files.concern(format!("No node can start: {problem}"))),
+        }
+        let is_unread = |route: &&RouteReport| {
+            route.status.reads_a_broker
+                && !route.status.paused
+                && !roster.holders.contains_key(&route_lease(&route.status.name))
+        };
+        warnings.extend(routes.iter().filter(is_unread).map(|route| {
+            format!("no node runs the route `{}`, so what waits in its broker is unknown.", route.status.name)
+        }));
         // A route that has yet to start may match them.
         if unrouted > 0 && new_routes.is_empty() {
             problems
@@ -100,13 +143,14 @@ impl Operator {
         }));
         let strays = store.count_strays(RECENT).await?;
         if strays.replies > 0 {
-            warnings
-                .push("replies that name no saga's call came in the last hour: see `estorno sagas strays`.");
+            warnings.push(
+                "replies that name no saga's call came in the last hour: see `estorno sagas strays`.".into(),
+            );
         }
         if strays.signals > 0 {
             warnings.push(
                 "signals came too late, or fitted no step, in the last hour, and any of them may be a payment: see \
-                 `estorno sagas strays`.",
+                 `estorno sagas strays`.".into(),
             );
         }
 
@@ -147,14 +191,15 @@ impl Operator {
             flows,
             unknown_keys,
             strays,
+            stalls,
             problems,
             warnings,
         })
     }
 
     async fn has_waited_long(&self, routes: &[RouteReport]) -> Outcome<bool> {
-        let long_ago = Timestamp::now() - LONG_HELD;
-        let is_late = |route: &RouteReport| route.status.lag() > LONG_HELD;
+        let long_ago = Timestamp::now() - self.basics.stalled_after;
+        let is_late = |route: &RouteReport| route.status.lag() > self.basics.stalled_after;
         Ok(routes.iter().any(is_late) || self.store().count_backlog(long_ago, 1).await? > 0)
     }
 }
@@ -170,7 +215,10 @@ fn flow_problems(FlowStatus { name, overdue, error, .. }: &FlowStatus) -> impl I
     blind.into_iter().chain(overdue)
 }
 
-fn route_problems(RouteReport { status, configured, .. }: &RouteReport) -> impl Iterator<Item = Concern> {
+fn route_problems(
+    RouteReport { status, configured, .. }: &RouteReport,
+    stalled_after: Duration,
+) -> impl Iterator<Item = Concern> {
     let name = &status.name;
     let about = |subject: fn(String) -> Subject, what: String| {
         subject(name.clone()).concern(format!("The route `{name}` {what}"))
@@ -182,7 +230,7 @@ fn route_problems(RouteReport { status, configured, .. }: &RouteReport) -> impl 
     let parked = (status.parked > 0)
         .then(|| about(Subject::EventsOf, format!("has {}", count(status.parked, "parked event"))));
     // Such an event may never be parked, as when nothing takes its topic.
-    let held = (status.held > 0 && status.lag() > LONG_HELD && status.error.is_none())
+    let held = (status.held > 0 && status.lag() > stalled_after && status.error.is_none())
         .then(|| about(Subject::EventsOf, format!("is late, with {}", count(status.held, "held event"))));
     let orphaned = (!configured).then(|| {
         about(

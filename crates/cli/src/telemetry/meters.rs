@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use estorno_core::retry::until;
+use jiff::Timestamp;
 use metrics::{describe_gauge, gauge};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 
@@ -59,6 +61,16 @@ fn set(name: &str, help: &'static str, labels: &[(&'static str, &str)], value: f
 fn set_all(status: &Status) {
     set("nodes", "Nodes that are running.", &[], status.nodes.len() as f64);
     set("problems", "What `estorno status` says needs an operator.", &[], status.problems.len() as f64);
+    for stall in &status.stalls {
+        let (work, age) = (("work", &*stall.work), until(Timestamp::now(), stall.since).as_secs_f64());
+        set(
+            "stalled_seconds",
+            "How long work that is owed has not moved. It is absent otherwise.",
+            &[work],
+            age,
+        );
+        set("stall_info", "The last error of such work.", &[work, ("error", &stall.error)], 1.);
+    }
     for report in &status.routes {
         let (route, label) = (&report.status, ("route", report.status.name.as_str()));
         let age = route.lag().as_secs_f64();

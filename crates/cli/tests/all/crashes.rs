@@ -1,9 +1,12 @@
 //! The promises hold across `kill -9`, a frozen node and a crash of the database.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    sync::Arc,
+};
 
 use estorno_core::text::stable_hash;
-use tokio::task::JoinSet;
+use tokio::{sync::Semaphore, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -34,8 +37,10 @@ fn is_refused(saga: &str) -> bool {
 }
 
 /// Counts up an account and emits the count, under the account's lock. One transaction in seven rolls back.
-async fn write_until(stop: CancellationToken, session: Session, writer: usize) {
-    for turn in (writer..100_000).take_while(|_| !stop.is_cancelled()) {
+async fn write(turns: Arc<Semaphore>, session: Session, writer: usize) {
+    for turn in writer.. {
+        let Ok(permit) = turns.acquire().await else { break };
+        permit.forget();
         let (account, end) = (turn % 9, if turn % 7 == 0 { "ROLLBACK" } else { "COMMIT" });
         session
             .run(&format!(
@@ -57,17 +62,20 @@ async fn repeated_kills_under_load_lose_invent_and_misorder_nothing(database: Da
     ));
     app.run("CREATE TABLE accounts (id integer PRIMARY KEY, changes integer DEFAULT 0)").await;
     app.run("INSERT INTO accounts (id) VALUES (0), (1), (2), (3), (4), (5), (6), (7), (8)").await;
-    let (stop, mut writers) = (CancellationToken::new(), JoinSet::new());
+    // Writers that never waited would leave a slow machine with more to drain than it can.
+    let (turns, mut writers) = (Arc::new(Semaphore::new(0)), JoinSet::new());
     for writer in 0..4 {
-        writers.spawn(write_until(stop.clone(), project.database.session().await, writer));
+        writers.spawn(write(turns.clone(), project.database.session().await, writer));
     }
     for round in 0..8 {
-        let node = project.launch().await;
-        consumer.wait_for_calls(consumer.calls().len() + 20 + 13 * round).await;
-        participant.wait_for_calls(participant.calls().len() + 30).await;
+        let (events, calls) = (consumer.calls().len(), participant.calls().len());
+        let node = project.start().await;
+        turns.add_permits(140);
+        consumer.wait_for_calls(events + 20 + 13 * round).await;
+        participant.wait_for_calls(calls + 30).await;
         node.kill().await;
     }
-    stop.cancel();
+    turns.close();
     writers.join_all().await;
     let _node = project.start().await;
     project.wait_until_drained().await;

@@ -1,6 +1,6 @@
 //! The conformance suite: what every store must do, through the store's own operations.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use estorno_core::{
     config::{Config, Retention, Route},
@@ -84,12 +84,13 @@ fn saga(id: &str, version: i64, fence: Option<Token>) -> SagaWrite {
         shard: 0,
         definition: "hash".into(),
         progress,
+        parts: Default::default(),
         wake_at,
         ended_at: None,
         waits_for: None,
         version,
     };
-    SagaWrite::new(Arc::new(saga), fence)
+    SagaWrite::new(saga, fence)
 }
 
 async fn migrating_twice_changes_nothing_and_newer_tables_are_refused(database: Database) {

@@ -50,6 +50,7 @@ struct File {
     sagas: Option<Text>,
     flows: Option<Text>,
     lease: Option<Text>,
+    stalled_after: Option<Text>,
     #[serde(default)]
     outbox: OutboxTable,
     #[serde(default)]
@@ -100,6 +101,8 @@ pub struct Basics {
     pub route_names: Vec<String>,
     pub capture: Capture,
     pub retention: Retention,
+    /// Work that is owed and has not moved for this long is reported.
+    pub stalled_after: Duration,
 }
 
 #[derive(Clone)]
@@ -119,6 +122,7 @@ pub struct Config {
     pub token: Option<String>,
     pub read_token: Option<String>,
     pub lease: Duration,
+    pub stalled_after: Duration,
     pub retention: Retention,
     pub capture: Capture,
     pub capacity: Capacity,
@@ -181,7 +185,12 @@ impl Basics {
             Ok(Folder { path: folder.join(named.as_deref().unwrap_or(default)), named: named.is_some() })
         };
         let database = reader.read(&file.database, |url| Database::parse(&url, folder))?;
+        let stalled_after = reader.optional(&file.stalled_after, |text| match parse_duration(&text)? {
+            patience if patience >= Duration::from_secs(1) => Ok(patience),
+            _ => Err("`stalled_after` must be at least 1s".to_owned()),
+        })?;
         Ok(Self {
+            stalled_after: stalled_after.unwrap_or(Duration::from_secs(60)),
             capture: Capture::read(file, reader, &database)?,
             // Only a label here, so an unset variable is no reason to fail.
             service: reader
@@ -204,7 +213,7 @@ impl Config {
     pub fn parse(source: Source, folder: &Path, environment: &Environment) -> Result<Self, Problem> {
         let file: File = source.parse()?;
         let reader = Reader { source, environment };
-        let Basics { database, sagas, flows, others, retention, capture, .. } =
+        let Basics { database, sagas, flows, others, retention, capture, stalled_after, .. } =
             Basics::read(&file, reader, folder)?;
         capture.wal_database.as_ref().map_err(Problem::clone)?;
         others.peers.iter().try_for_each(|peer| peer.database.as_ref().map(drop).map_err(Problem::clone))?;
@@ -237,6 +246,7 @@ impl Config {
             listen: listen.unwrap_or(SocketAddr::from(([127, 0, 0, 1], 7070))),
             lease: lease.unwrap_or(Duration::from_secs(10)),
             retention,
+            stalled_after,
             capacity: Capacity::read(&file, reader)?,
             proxies: (1..)
                 .zip(&file.proxy)

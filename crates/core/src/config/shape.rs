@@ -4,6 +4,7 @@ use std::{borrow::Cow, cell::LazyCell};
 
 use crate::{environment::Environment, event::Event, expression::Expression, limits, template::Template};
 
+#[derive(Clone)]
 pub struct Shape {
     pub(super) topic: Option<Template>,
     pub(super) body: Option<Expression>,
@@ -14,12 +15,24 @@ pub struct Shape {
 
 pub struct Shaped<'a> {
     pub event: Cow<'a, Event>,
-    pub headers: Vec<(&'a str, String)>,
+    /// In the order of [`Shape::header_names`].
+    pub header_values: Vec<String>,
     pub exchange: Option<String>,
     pub routing_key: Option<String>,
 }
 
+impl Shaped<'_> {
+    pub fn into_owned(self) -> Shaped<'static> {
+        let Self { event, header_values, exchange, routing_key } = self;
+        Shaped { event: Cow::Owned(event.into_owned()), header_values, exchange, routing_key }
+    }
+}
+
 impl Shape {
+    pub fn header_names(&self) -> impl Iterator<Item = &str> {
+        self.headers.iter().map(|(name, _)| name.as_str())
+    }
+
     /// The topic, subject, stream or queue that a topic's events go to. `None` if an exchange says, or each event.
     pub fn place(&self, topic: &str, environment: &Environment) -> Option<String> {
         let chosen = self.routing_key.as_ref().or(self.topic.as_ref());
@@ -64,10 +77,10 @@ impl Shape {
             shaped.to_mut().payload = Some(json.into());
             shaped.to_mut().content_type = "application/json".into();
         }
-        let headers = self.headers.iter().map(|(name, template)| Ok((name.as_str(), render(template)?)));
+        let headers = self.headers.iter().map(|(_, template)| render(template));
         Ok(Shaped {
             event: shaped,
-            headers: headers.collect::<Result<_, String>>()?,
+            header_values: headers.collect::<Result<_, String>>()?,
             exchange: optional(&self.exchange)?,
             routing_key: optional(&self.routing_key)?,
         })

@@ -16,6 +16,7 @@ use num_traits::{ToPrimitive, Zero};
 
 use super::{
     CEL,
+    budget::{spend_on_surface, spend_to_keep},
     values::{Number, refuse_lost},
 };
 use crate::{
@@ -78,7 +79,7 @@ pub(super) fn declare(env: &mut Env) {
     }
 }
 
-fn failure(message: impl Into<String>) -> ExecutionError {
+pub(super) fn failure(message: impl Into<String>) -> ExecutionError {
     ExecutionError::FunctionError { function: PREFIX.to_owned(), message: message.into() }
 }
 
@@ -148,6 +149,9 @@ fn numbers(left: &dyn Val, right: &dyn Val) -> Option<(Number, Number)> {
 
 fn calculate<'b, 'v>(operator: Operator, pair: Arguments<'b, 'v>) -> Computed<'b, 'v> {
     let (left, right) = (&*pair[0], &*pair[1]);
+    if left.downcast_ref::<CelInt>().is_none() && left.downcast_ref::<Number>().is_none() {
+        spend_to_keep(left).and_then(|()| spend_to_keep(right)).map_err(failure)?;
+    }
     // CEL's own succeeds on two numbers only if they are integers of one type, and the result fits that type.
     match (operator.as_cel(left, right), || numbers(left, right)) {
         (Some(Ok(result)), _) => Ok(CowVal::Owned(result.into_owned())),
@@ -173,13 +177,14 @@ fn order_of_numbers(left: &dyn Val, right: &dyn Val) -> Result<Option<Ordering>,
 
 fn compare<'b, 'v>(pair: Arguments<'b, 'v>, holds: fn(Ordering) -> bool) -> Computed<'b, 'v> {
     let (left, right) = (&*pair[0], &*pair[1]);
+    spend_on_surface(left).map_err(failure)?;
     let order =
         order_of_numbers(left, right).map_err(failure)?.or_else(|| left.as_comparer()?.compare(right).ok());
     boolean(Ok(holds(order.ok_or_else(|| mismatch("compare", &pair))?)))
 }
 
 fn are_equal<'v>(left: &(dyn Val + 'v), right: &(dyn Val + 'v)) -> Result<bool, String> {
-    refuse_lost(left).and(refuse_lost(right))?;
+    refuse_lost(left).and(refuse_lost(right)).and(spend_on_surface(left))?;
     if let Some(order) = order_of_numbers(left, right)? {
         return Ok(order.is_eq());
     }
@@ -205,6 +210,7 @@ fn is_in<'b, 'v>(pair: Arguments<'b, 'v>) -> Computed<'b, 'v> {
             list.inner().iter().try_fold(false, |found, item| Ok(found || are_equal(wanted, &**item)?)),
         );
     }
+    spend_on_surface(wanted).map_err(failure)?;
     let map = among.as_container().ok_or_else(|| mismatch("use `in` on", &pair))?;
     boolean(Ok(match wanted.downcast_ref::<Number>().map(as_index) {
         Some(Some(key)) => map.contains(&key)?,

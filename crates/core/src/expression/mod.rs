@@ -1,6 +1,7 @@
 //! CEL expressions over JSON, with exact numbers.
 
 mod arithmetic;
+mod budget;
 mod names;
 mod syntax;
 mod values;
@@ -21,8 +22,9 @@ use cel::{
     parser::PrattParser,
 };
 
-pub(crate) use self::names::Known;
+pub use self::budget::briefly;
 use self::syntax::StandIns;
+pub(crate) use self::{budget::may_parse, names::Known};
 use crate::{
     environment::{Piece, Unresolved},
     json::Json,
@@ -32,6 +34,7 @@ use crate::{
 static CEL: LazyLock<Arc<cel::Env>> = LazyLock::new(|| {
     let mut env = cel::Env::stdlib();
     arithmetic::declare(&mut env);
+    budget::declare(&mut env);
     Arc::new(env)
 });
 
@@ -76,6 +79,7 @@ impl From<String> for Failed {
     }
 }
 
+#[derive(Clone)]
 pub struct Expression {
     source: String,
     /// As it was written, for checks.
@@ -135,6 +139,7 @@ impl Expression {
         stand_ins.swap_back(&mut tree).ok_or("invalid expression: `${NAME}` goes inside quotes")?;
         let mut program = tree.clone();
         syntax::make_exact(&mut program);
+        budget::meter(&mut program);
         Ok(Self { source: source.trim().to_owned(), tree, program, variables })
     }
 
@@ -146,8 +151,13 @@ impl Expression {
         &self.source
     }
 
+    pub(crate) fn has_loop(&self) -> bool {
+        budget::has_loop(&self.tree)
+    }
+
     fn evaluate<'a>(&'a self, scope: &'a Scope) -> Result<CowVal<'a, 'static>, Failed> {
-        Value::resolve_val(&self.program, &scope.context).map_err(|error| match error {
+        let value = budget::within(|| Value::resolve_val(&self.program, &scope.context));
+        value.map_err(|cause| self.failed(&cause))?.map_err(|error| match error {
             ExecutionError::NoSuchKey(ref key) => {
                 Failed { missing_key: Some(key.to_string()), ..self.failed_in(scope, &error.to_string()) }
             }

@@ -29,7 +29,7 @@ impl Expression {
         walk(&self.tree, &mut known.to_vec())
     }
 
-    pub(super) fn may_read_step(&self, step: &str) -> bool {
+    pub(crate) fn may_read_step(&self, step: &str) -> bool {
         may_read_step(&self.tree, step)
     }
 }

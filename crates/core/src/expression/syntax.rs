@@ -122,12 +122,12 @@ fn keep_remainders(tree: &mut IdedExpr) {
     children_mut(tree).into_iter().for_each(keep_remainders);
 }
 
-fn pass_through(function: &str, tree: &mut IdedExpr) {
+pub(super) fn pass_through(function: &str, tree: &mut IdedExpr) {
     let args = vec![std::mem::take(tree)];
     tree.expr = Expr::Call(CallExpr { func_name: function.to_owned(), target: None, args });
 }
 
-fn children_mut(tree: &mut IdedExpr) -> Vec<&mut IdedExpr> {
+pub(super) fn children_mut(tree: &mut IdedExpr) -> Vec<&mut IdedExpr> {
     let entries = match &mut tree.expr {
         Expr::Select(select) => return vec![&mut select.operand],
         Expr::Call(call) => return call.target.as_deref_mut().into_iter().chain(&mut call.args).collect(),

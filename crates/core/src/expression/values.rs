@@ -10,6 +10,7 @@ use num_bigint::BigInt;
 use num_rational::BigRational;
 use num_traits::ToPrimitive;
 
+use super::budget::spend;
 use crate::{json::Json, number::Digits};
 
 /// These have the names of CEL's own types, so that `type(x) == double` holds, and match none of its functions.
@@ -49,7 +50,23 @@ impl Number {
         matches!(self, Self::Whole(_) | Self::Written { is_whole: true, .. })
     }
 
+    /// About how many digits it has.
+    pub fn size(&self) -> usize {
+        match self {
+            Self::Written { digits, .. } => digits.as_str().len(),
+            Self::Whole(value) => value.bits() as usize / 3,
+            Self::Decimal(value) => (value.numer().bits() + value.denom().bits()) as usize / 3,
+        }
+    }
+
+    /// It pays for the sum that is to follow, whose cost grows with the square of the digits.
     pub fn value(&self) -> Result<BigRational, String> {
+        let value = self.fraction()?;
+        let words = (value.numer().bits() + value.denom().bits()) as usize / 64;
+        spend(10 + 4 * words * words).map(|()| value)
+    }
+
+    fn fraction(&self) -> Result<BigRational, String> {
         match self {
             Self::Written { digits, .. } => digits.value(),
             Self::Whole(value) => Ok(value.clone().into()),

@@ -47,6 +47,17 @@ pub struct Offer {
     pub leases: BTreeMap<String, u64>,
     /// The names of the sagas and the variables that it has.
     pub abilities: BTreeSet<String>,
+    pub troubles: Vec<Trouble>,
+}
+
+/// Some of a node's work that keeps failing.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Trouble {
+    /// Such as `route:NAME`, `saga:NAME` or `retention`.
+    pub work: String,
+    pub since: Timestamp,
+    /// The last one.
+    pub error: String,
 }
 
 #[derive(Debug, Clone)]

@@ -1,4 +1,7 @@
 //! Tells a failing event from a failing destination, and paces the probes of one that is down.
+//!
+//! A run of bad keys looks like an outage, and only a key that succeeds tells them apart. So a destination that
+//! still answers gets one try of each key, the newest first. That is called the sweep.
 
 use std::time::Duration;
 
@@ -9,8 +12,11 @@ use crate::retry::{Retry, after};
 
 /// This many lanes failing, with no success among them, mean that the destination is down.
 const LANES_FOR_OUTAGE: usize = 3;
-/// An untried lane may well succeed, and then the "outage" was only a few bad events. So try one this often.
-const UNTRIED_PROBE_GAP: Duration = Duration::from_secs(1);
+const LONGEST_PROBE_GAP: Duration = Duration::from_secs(1);
+/// The keys that one outage tries at the quick pace. After these, only new arrivals are swept, and more slowly.
+const QUICK_SWEEP: usize = 1000;
+const QUICK_SWEEP_GAP: Duration = Duration::from_micros(2500);
+const SLOW_SWEEP_GAP: Duration = Duration::from_millis(20);
 
 #[derive(Default)]
 pub(super) struct Health {
@@ -23,26 +29,17 @@ pub(super) struct Health {
 
 pub(super) struct Outage {
     pub error: String,
-    pub unreachable: bool,
-
-    untried: Pace,
-    tried: Pace,
-}
-
-#[derive(Clone, Copy)]
-struct Pace {
+    fault: Fault,
     probes: u32,
-    next_at: Timestamp,
+    next_probe: Timestamp,
+    /// How many more keys it may sweep at the quick pace.
+    pub quick_tries: usize,
+    next_sweep: Timestamp,
+    /// The end of a `Retry-After`.
+    quiet_until: Timestamp,
 }
 
-/// Which queue the next attempt comes from.
-pub(super) enum Pick {
-    OldestUntried,
-    /// Bad events come in runs, so every other probe is taken from the far end.
-    NewestUntried,
-    Tried,
-}
-
+#[derive(Clone, Copy, PartialEq)]
 pub(super) enum Blame {
     Event,
     /// Hold the event, but count no attempt.
@@ -81,71 +78,74 @@ impl Health {
         retry: &Retry,
         now: Timestamp,
     ) -> Blame {
-        if matches!(failure.fault, Fault::Rejected | Fault::Unsendable) {
+        let fault = failure.fault;
+        if matches!(fault, Fault::Rejected | Fault::Unsendable) {
             return Blame::Event;
         }
-        let singled_out = record.first_failure.is_some_and(|serial| self.has_succeeded_since(serial));
+        let singled_out = fault != Fault::Throttled
+            && record.first_failure.is_some_and(|serial| self.has_succeeded_since(serial));
         if !singled_out && self.suspects.len() < LANES_FOR_OUTAGE && !self.suspects.contains(&lane) {
             self.suspects.push(lane);
         }
-        let unreachable = failure.fault == Fault::Unreachable;
-        if !unreachable && self.outage.is_none() && self.suspects.len() < LANES_FOR_OUTAGE {
-            return match failure.fault {
+        if fault != Fault::Unreachable && self.outage.is_none() && self.suspects.len() < LANES_FOR_OUTAGE {
+            return match fault {
                 Fault::Failed => Blame::Event,
                 Fault::Unavailable if singled_out => Blame::Event,
                 _ => Blame::Unsure,
             };
         }
-        let pace = Pace { probes: 1, next_at: after(now, retry.delay(1, 0, None)) };
-        let outage = self.outage.get_or_insert(Outage {
+        let outage = self.outage.get_or_insert_with(|| Outage {
             error: String::new(),
-            unreachable,
-
-            untried: pace,
-            tried: pace,
+            fault,
+            probes: 1,
+            next_probe: after(now, retry.delay(1, 0, None).min(LONGEST_PROBE_GAP)),
+            quick_tries: QUICK_SWEEP,
+            next_sweep: now,
+            quiet_until: now,
         });
         outage.error.clone_from(&failure.message);
-        outage.unreachable = unreachable;
-        if failure.retry_after.is_some() {
+        outage.fault = fault;
+        if let Some(asked) = failure.retry_after {
             // Its own lane waits in full. The limit may be one tenant's, so the others wait less.
-            let asked = after(now, retry.delay(1, 0, failure.retry_after).min(retry.max_backoff));
-            for pace in [&mut outage.untried, &mut outage.tried] {
-                pace.next_at = pace.next_at.max(asked);
-            }
+            outage.quiet_until = outage.quiet_until.max(after(now, asked.min(retry.max_backoff)));
         }
         Blame::Destination
     }
 }
 
 impl Outage {
-    pub fn probe(
-        &mut self,
-        has_untried: bool,
-        has_tried: bool,
-        retry: &Retry,
-        now: Timestamp,
-    ) -> Option<Pick> {
-        let take = |pace: &mut Pace, longest: Duration| {
-            pace.probes = pace.probes.saturating_add(1);
-            pace.next_at = after(now, retry.delay(pace.probes, 0, None).min(longest));
-            pace.probes
-        };
-        if has_untried && self.untried.next_at <= now {
-            let probes = take(&mut self.untried, UNTRIED_PROBE_GAP);
-            Some(if probes % 2 == 0 { Pick::NewestUntried } else { Pick::OldestUntried })
-        } else if has_tried && self.tried.next_at <= now {
-            take(&mut self.tried, Duration::MAX);
-            Some(Pick::Tried)
-        } else {
-            None
-        }
+    pub fn is_reachable(&self) -> bool {
+        self.fault != Fault::Unreachable
     }
 
-    pub fn next_probe(&self, has_untried: bool, has_tried: bool) -> Option<Timestamp> {
-        has_untried
-            .then_some(self.untried.next_at)
-            .into_iter()
-            .chain(has_tried.then_some(self.tried.next_at))
-            .min()
+    /// When a key that has not been tried may be. `is_new` says that it has only just arrived.
+    pub fn next_sweep(&self, is_new: bool) -> Option<Timestamp> {
+        let may_sweep = self.is_reachable() && (self.quick_tries > 0 || is_new);
+        // In spite of a `Retry-After`, a new key gets the next probe.
+        let when_quiet = if is_new { self.next_probe.min(self.quiet_until) } else { self.quiet_until };
+        may_sweep.then(|| self.next_sweep.max(when_quiet))
+    }
+
+    pub fn note_sweep(&mut self, now: Timestamp) {
+        let gap = match self.quick_tries {
+            _ if now < self.quiet_until => {
+                self.next_probe = after(now, LONGEST_PROBE_GAP);
+                Duration::ZERO
+            }
+            // The broker is well, and turns a message down at no cost.
+            _ if self.fault == Fault::NoPlace => return,
+            0 => SLOW_SWEEP_GAP,
+            _ => QUICK_SWEEP_GAP,
+        };
+        (self.next_sweep, self.quick_tries) = (after(now, gap), self.quick_tries.saturating_sub(1));
+    }
+
+    pub fn next_probe(&self) -> Timestamp {
+        self.next_probe.max(self.quiet_until)
+    }
+
+    pub fn note_probe(&mut self, retry: &Retry, now: Timestamp) {
+        self.probes = self.probes.saturating_add(1);
+        self.next_probe = after(now, retry.delay(self.probes, 0, None).min(LONGEST_PROBE_GAP));
     }
 }

@@ -5,25 +5,24 @@ use std::{collections::VecDeque, sync::Arc};
 use super::{HeldRow, ledger::Ticket};
 use crate::event::Event;
 
-/// A healthy key that fails once in a false outage must not join the slow queue of the bad ones.
-const QUICK_PROBES: u8 = 3;
-
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Status {
-    /// Its first event is in memory, and is queued or in flight.
+    /// It waits for its turn, for its rows, or for the end of its backoff.
     #[default]
-    Active,
-    /// It waits for a load, which was asked for when this many of its rows were stored.
-    Loading(u64),
-    Sleeping,
+    Waiting,
+    InFlight,
     Parked,
 }
 
-/// Its order is `loaded`, then `unloaded` rows of the `held` table, then `fresh`.
+/// Its order is `loaded`, then its other rows in the `held` table, then `fresh`.
 #[derive(Default)]
 pub(super) struct Lane {
     pub loaded: VecDeque<(Arc<Event>, HeldRow)>,
-    pub unloaded: u64,
+    /// The table may have rows beyond `loaded`, and beyond any that are being loaded.
+    pub has_unloaded: bool,
+    pub is_loading: bool,
+    /// The position of its last delivered row. A load starts there, so it does not walk over deleted rows.
+    pub passed: i64,
     pub fresh: VecDeque<(Arc<Event>, Ticket)>,
     pub status: Status,
     pub record: Record,
@@ -32,19 +31,31 @@ pub(super) struct Lane {
 /// How the lane's first event has fared.
 #[derive(Default)]
 pub(super) struct Record {
-    /// Including those that did not count as attempts. It sets the backoff.
+    /// Outside an outage, including those that did not count as attempts. It sets the backoff.
     pub failures: u32,
     /// How many attempts the route had started when it first failed.
     pub first_failure: Option<u64>,
     /// Its failures during an outage.
-    pub probes: u8,
+    pub probes: u32,
+    /// Its last failure counted as an attempt.
+    pub is_blamed: bool,
+}
+
+impl Record {
+    pub fn tries(&self) -> u32 {
+        self.failures.saturating_add(self.probes)
+    }
 }
 
 impl Lane {
+    pub fn has_rows_out_of_memory(&self) -> bool {
+        self.has_unloaded || self.is_loading
+    }
+
     pub fn head(&self) -> Option<&Arc<Event>> {
         match self.loaded.front() {
             Some((event, _)) => Some(event),
-            None => self.fresh.front().filter(|_| self.unloaded == 0).map(|(event, _)| event),
+            None => self.fresh.front().filter(|_| !self.has_rows_out_of_memory()).map(|(event, _)| event),
         }
     }
 
@@ -56,15 +67,11 @@ impl Lane {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.loaded.is_empty() && self.unloaded == 0 && self.fresh.is_empty()
+        self.loaded.is_empty() && !self.has_rows_out_of_memory() && self.fresh.is_empty()
     }
 
     pub fn is_failing(&self) -> bool {
         self.record.failures > 0 || self.status == Status::Parked
-    }
-
-    pub fn was_tried(&self) -> bool {
-        self.is_failing() || self.record.probes >= QUICK_PROBES
     }
 }
 
@@ -84,5 +91,22 @@ impl Usage {
     pub fn remove(&mut self, event: &Event) {
         self.events -= 1;
         self.bytes -= event.size();
+    }
+}
+
+/// A route's events in memory, by where they came from. Each kind has a limit of its own.
+#[derive(Default)]
+pub(super) struct Memory {
+    pub live: Usage,
+    pub replayed: Usage,
+    pub loaded: Usage,
+}
+
+impl Memory {
+    pub fn of(&mut self, ticket: Ticket) -> &mut Usage {
+        match ticket {
+            Ticket::Slot(_) => &mut self.live,
+            Ticket::Replay(_) => &mut self.replayed,
+        }
     }
 }

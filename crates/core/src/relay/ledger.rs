@@ -66,13 +66,23 @@ impl<M> Ledger<M> {
         }
     }
 
+    pub fn delete_row(&mut self, position: i64) {
+        self.pending.held.insert(position, None);
+        self.pending.copies.remove(&position);
+    }
+
+    /// The lane that holds the cursor back.
+    pub fn oldest_lane(&self) -> Option<LaneId> {
+        self.slots.front()?.lane
+    }
+
     /// How many events a crash now could make the route read again.
     pub fn span(&self) -> usize {
         self.slots.len()
     }
 
-    /// The lane that holds the cursor back, if an event after it has been delivered.
+    /// The same, if an event after it has been delivered.
     pub fn overtaken_lane(&self) -> Option<LaneId> {
-        self.slots.front().filter(|_| self.first_slot < self.last_delivered)?.lane
+        self.oldest_lane().filter(|_| self.first_slot < self.last_delivered)
     }
 }

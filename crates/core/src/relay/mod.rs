@@ -6,9 +6,13 @@
 
 mod dispatcher;
 mod health;
+mod held;
 mod lane;
 mod ledger;
 mod pressure;
+mod queues;
+mod repair;
+mod turns;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -22,11 +26,14 @@ pub type LaneId = i64;
 
 fn lane_of(event: &Event) -> LaneId {
     match &event.key {
-        Some(key) => (stable_hash(key.as_bytes()) >> 1) as i64,
         // They may be of one key, so they stay in order among themselves.
         None if Identity::found_no_key(event) => 0,
-        None => -event.seq.abs() - 1,
+        key => lane_of_key(key.as_deref(), event.seq),
     }
+}
+
+fn lane_of_key(key: Option<&str>, seq: i64) -> LaneId {
+    key.map_or(-seq.abs() - 1, |key| (stable_hash(key.as_bytes()) >> 1) as i64)
 }
 
 /// Whose fault a failed attempt seems to be.
@@ -34,8 +41,10 @@ fn lane_of(event: &Event) -> LaneId {
 pub enum Fault {
     /// No connection: certainly the destination's.
     Unreachable,
-    /// The destination asks for less traffic, or has no place for the event yet. Never the event's.
+    /// The destination asks for less traffic. Never the event's.
     Throttled,
+    /// A broker has no place for the event yet. Never the event's, and other topics may well have one.
+    NoPlace,
     /// A timeout or a gateway's error: the destination's, unless other events succeed.
     Unavailable,
     /// An error that may be either's: the event's, unless several keys get it.
@@ -109,22 +118,38 @@ pub struct HeldRow {
 #[derive(Debug, Clone)]
 pub struct HeldLane {
     pub lane: LaneId,
-    pub rows: u64,
     pub parked: bool,
     pub retry_at: Option<Timestamp>,
 }
 
-/// A request for the first `rows` held rows of a lane.
+/// A request for the first `rows` held rows of a lane that are beyond the position `after`.
 #[derive(Debug, Clone, Copy)]
 pub struct Load {
     pub lane: LaneId,
+    pub after: i64,
     pub rows: usize,
 }
 
-/// The answer to a [`Load`]. `rows` is `None` if there was no room for them.
+/// The answer to a [`Load`].
 pub struct Loaded {
     pub lane: LaneId,
-    pub rows: Option<Vec<(Event, HeldRow)>>,
+    pub rows: Vec<(Event, HeldRow)>,
+    /// The lane may have further rows.
+    pub has_more: bool,
+}
+
+/// What operators have done to a route's events.
+#[derive(Debug, Default)]
+pub struct Repairs {
+    /// Those whose held rows have changed.
+    pub lanes: Vec<LaneId>,
+    /// By `seq`, the events that were discarded before the route had set them aside.
+    pub discarded: Vec<i64>,
+}
+
+/// The position of the row that records such a discard. The route's own positions are above zero.
+pub fn discard_position(seq: i64) -> i64 {
+    -seq
 }
 
 /// How much may be read at once. At least one event is, whatever its size.
@@ -163,6 +188,10 @@ impl<M> Default for Checkpoint<M> {
 impl<M> Checkpoint<M> {
     pub fn is_empty(&self) -> bool {
         self.mark.is_none() && self.held.is_empty() && self.finished_replays.is_empty()
+    }
+
+    pub fn has_progress(&self) -> bool {
+        self.mark.is_some() || self.delivered > 0
     }
 
     /// For a source that keeps its own place: its mark, and the rest.

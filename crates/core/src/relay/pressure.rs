@@ -1,15 +1,15 @@
-//! Keeps a route's memory bounded without letting one key stop the others.
+//! Keeps a route's memory bounded without letting some keys stop the others.
 
 use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{Dispatcher, LaneId, Room, lane::Status};
+use super::{Dispatcher, LaneId, Room, lane_of_key, ledger::Ticket};
 use crate::retry::after;
 
 pub(super) const BUFFER: Room = Room { events: 8192, bytes: 16 << 20 };
 const PAGE: Room = Room { events: 2048, bytes: 4 << 20 };
-const LOADED: Room = Room { events: 4096, bytes: 8 << 20 };
+const REPLAY_PAGE: Room = Room { events: 1024, bytes: 2 << 20 };
 const LANES: usize = 50_000;
 
 const REVIEW_GAP: Duration = Duration::from_millis(100);
@@ -18,18 +18,57 @@ const SLOW_ATTEMPT: Duration = Duration::from_secs(1);
 const SLOW_LANES: usize = 3;
 /// A buffer that stays full for this long is being drained slowly, or not at all.
 const STALL: Duration = Duration::from_secs(1);
-/// With this many keys failing and no success, an outage is believed and no other key is looked for.
-const KEYS_FOR_CERTAINTY: usize = 100;
+
+pub(super) struct Pressure {
+    window: usize,
+    next_review: Timestamp,
+    full_since: Option<Timestamp>,
+    /// The `seq` of an unread event that is worth setting the buffer aside for.
+    sought: Option<i64>,
+}
+
+impl Default for Pressure {
+    fn default() -> Self {
+        Self { window: usize::MAX, next_review: Timestamp::MIN, full_since: None, sought: None }
+    }
+}
+
+impl Pressure {
+    pub fn note_read(&mut self, seq: i64) {
+        self.sought.take_if(|sought| seq >= *sought);
+    }
+}
 
 impl<M> Dispatcher<M> {
     pub const LOAD_BYTES: usize = PAGE.bytes;
 
+    /// For a source that gives few more events once the cursor is this far behind.
+    pub fn with_window(mut self, window: usize) -> Self {
+        self.pressure.window = window;
+        self
+    }
+
+    /// Reading waits for a checkpoint this large, so that no commit grows with the backlog.
+    pub fn must_commit(&self) -> bool {
+        self.ledger.pending.held.len() >= PAGE.events
+    }
+
+    fn can_read(&self) -> bool {
+        self.lanes.len() < LANES && !self.must_commit()
+    }
+
     /// How much may be read from the source now.
     pub fn room(&self) -> Option<Room> {
-        let events = BUFFER.events.saturating_sub(self.fresh.events).min(PAGE.events);
+        let live = &self.memory.live;
+        let events = BUFFER.events.saturating_sub(live.events).min(PAGE.events);
         let is_worth_a_read = if self.health.outage.is_some() { events > 0 } else { events == PAGE.events };
-        let has_room = is_worth_a_read && self.fresh.bytes < BUFFER.bytes && self.lanes.len() < LANES;
-        has_room.then_some(Room { events, bytes: PAGE.bytes })
+        (is_worth_a_read && live.bytes < BUFFER.bytes && self.can_read())
+            .then_some(Room { events, bytes: PAGE.bytes })
+    }
+
+    /// The same for replays, which have a buffer of their own.
+    pub fn room_for_replays(&self) -> Option<Room> {
+        (!self.is_full_of_replays() && self.can_read()).then_some(REPLAY_PAGE)
     }
 
     /// Why the whole route is not moving, if it is not.
@@ -46,14 +85,18 @@ impl<M> Dispatcher<M> {
         }
     }
 
-    pub(super) fn can_load(&self) -> bool {
-        self.loaded.events < LOADED.events && self.loaded.bytes < LOADED.bytes
+    fn is_full(&self) -> bool {
+        self.memory.live.events + PAGE.events > BUFFER.events
+            || self.memory.live.bytes >= BUFFER.bytes
+            || self.ledger.span() >= self.pressure.window
     }
 
-    pub(super) fn is_full(&self) -> bool {
-        self.fresh.events + PAGE.events > BUFFER.events
-            || self.fresh.bytes >= BUFFER.bytes
-            || self.ledger.span() >= self.window
+    fn is_full_of_replays(&self) -> bool {
+        self.memory.replayed.events > REPLAY_PAGE.events || self.memory.replayed.bytes > REPLAY_PAGE.bytes
+    }
+
+    pub(super) fn next_review(&self) -> Option<Timestamp> {
+        (self.is_full() || self.is_full_of_replays()).then_some(self.pressure.next_review)
     }
 
     pub(super) fn relieve_pressure(&mut self, now: Timestamp) {
@@ -62,12 +105,13 @@ impl<M> Dispatcher<M> {
         {
             self.set_aside(straggler, usize::MAX);
         }
-        self.full_since = self.is_full().then(|| self.full_since.unwrap_or(now));
-        if !self.is_full() || now < self.next_review {
-            return;
+        self.pressure.full_since = self.is_full().then(|| self.pressure.full_since.unwrap_or(now));
+        if self.pressure.sought.is_some() && self.is_full() && self.can_try_more_keys() && !self.must_commit()
+        {
+            self.make_room();
         }
-        self.next_review = after(now, REVIEW_GAP);
-        if self.health.outage.is_none() {
+        if self.next_review().is_some_and(|due| due <= now) {
+            self.pressure.next_review = after(now, REVIEW_GAP);
             for lane in self.blocked_lanes(now) {
                 self.set_aside(lane, usize::MAX);
             }
@@ -75,41 +119,58 @@ impl<M> Dispatcher<M> {
     }
 
     fn blocked_lanes(&self, now: Timestamp) -> Vec<LaneId> {
-        let slow: Vec<_> =
-            self.flights.iter().filter(|(_, flight)| after(flight.since, SLOW_ATTEMPT) <= now).collect();
-        let alone = slow
-            .iter()
-            .filter(|(_, flight)| slow.len() < SLOW_LANES || self.health.has_succeeded_since(flight.serial));
-        let failing = self.lanes.iter().filter(|(_, lane)| lane.is_failing() && !lane.fresh.is_empty());
-        let mut lanes: Vec<_> = alone.map(|(id, _)| **id).chain(failing.map(|(id, _)| *id)).collect();
+        let buffered = self.lanes.iter().filter(|(_, lane)| !lane.fresh.is_empty());
+        let mut lanes: Vec<_> = if self.health.outage.is_none() {
+            let is_slow = |since| after(since, SLOW_ATTEMPT) <= now;
+            let slow = Vec::from_iter(self.flights.iter().filter(|(_, flight)| is_slow(flight.since)));
+            let alone = slow.iter().filter(|(_, flight)| {
+                slow.len() < SLOW_LANES || self.health.has_succeeded_since(flight.serial)
+            });
+            let failing = buffered.filter(|(_, lane)| lane.is_failing());
+            alone.map(|(id, _)| **id).chain(failing.map(|(id, _)| *id)).collect()
+        } else if self.is_full_of_replays() && self.can_try_more_keys() {
+            let is_replay = |(_, ticket): &(_, Ticket)| matches!(ticket, Ticket::Replay(_));
+            buffered.filter(|(_, lane)| lane.fresh.iter().any(is_replay)).map(|(id, _)| *id).collect()
+        } else {
+            Vec::new()
+        };
         lanes.sort_unstable();
         lanes
     }
 
-    /// The few slow or failing keys that have filled the buffer, if that is so. They may hide healthy keys, and
-    /// even look like an outage. If the source has another key ahead, call [`Self::make_room`].
-    pub fn crowding_keys(&self, now: Timestamp) -> Option<Vec<String>> {
-        self.full_since.filter(|&since| after(since, STALL) <= now && self.untried.is_empty())?;
-        let has_few_keys = match &self.health.outage {
-            Some(outage) => {
-                !outage.unreachable
-                    && self.lanes.values().filter(|lane| lane.status != Status::Parked).count()
-                        < KEYS_FOR_CERTAINTY
-            }
-            None => self.flights.len() < self.concurrency,
-        };
-        let keys = self.lanes.values().filter_map(|lane| lane.fresh.front()?.0.key.clone());
-        has_few_keys.then(|| keys.collect())
+    /// Whether a further key would soon get an attempt.
+    fn can_try_more_keys(&self) -> bool {
+        let untried = self.queues.count_untried();
+        match &self.health.outage {
+            Some(outage) => outage.is_reachable() && untried <= outage.quick_tries,
+            None => untried == 0 && self.flights.len() < self.concurrency,
+        }
     }
 
-    /// Sets the whole buffer aside, so that reading goes on.
+    /// Slow or failing keys have filled the buffer, and may hide a healthy one. Look ahead in the source, and give
+    /// what is there to [`Self::consider`].
+    pub fn is_crowded(&self) -> bool {
+        let is_stalled = |since| self.health.outage.is_some() || after(since, STALL) <= self.now;
+        self.pressure.full_since.is_some_and(is_stalled)
+            && self.pressure.sought.is_none()
+            && self.can_try_more_keys()
+            && self.can_read()
+    }
+
+    /// Takes unread events, as their keys and `seq`s. If one has a key that is not held up, the route sets its buffer
+    /// aside until it has read that far. Says whether it will.
+    pub fn consider(&mut self, unread: impl IntoIterator<Item = (Option<String>, i64)>) -> bool {
+        let is_free =
+            |(key, seq): &(Option<String>, i64)| !self.lanes.contains_key(&lane_of_key(key.as_deref(), *seq));
+        self.pressure.sought = unread.into_iter().filter(is_free).map(|(_, seq)| seq).min();
+        self.pressure.sought.is_some()
+    }
+
+    /// Sets the oldest page of the buffer aside, so that reading goes on.
     pub fn make_room(&mut self) {
-        let mut lanes: Vec<_> =
-            self.lanes.iter().filter(|(_, lane)| !lane.fresh.is_empty()).map(|(id, _)| *id).collect();
-        lanes.sort_unstable();
-        for lane in lanes {
-            self.set_aside(lane, usize::MAX);
+        for _ in 0..PAGE.events {
+            let Some(lane) = self.ledger.oldest_lane() else { break };
+            self.set_aside(lane, 1);
         }
-        self.full_since = None;
     }
 }

@@ -34,7 +34,7 @@ impl World {
             keys: keys.into_iter().collect(),
             cursor: 0,
             held: BTreeMap::new(),
-            dispatcher: Dispatcher::new(Retry::ROUTE, 32, Vec::new(), 0),
+            dispatcher: Dispatcher::new(Retry::ROUTE, 32, Vec::new(), 1),
             read: 0,
             already_held: HashSet::new(),
             flights: Vec::new(),
@@ -62,15 +62,11 @@ impl World {
     fn restart(&mut self) {
         let mut lanes = BTreeMap::new();
         for row in self.held.values() {
-            let first = HeldLane {
-                lane: row.lane,
-                rows: 0,
-                parked: row.state == HeldState::Parked,
-                retry_at: row.retry_at,
-            };
-            lanes.entry(row.lane).or_insert(first).rows += 1;
+            let first =
+                HeldLane { lane: row.lane, parked: row.state == HeldState::Parked, retry_at: row.retry_at };
+            lanes.entry(row.lane).or_insert(first);
         }
-        let position = self.held.keys().last().map_or(0, |last| last + 1);
+        let position = self.held.keys().last().map_or(1, |last| last + 1);
         self.dispatcher = Dispatcher::new(Retry::ROUTE, 32, lanes.into_values().collect(), position);
         self.already_held = self.held.values().map(|row| row.seq).collect();
         self.read = self.cursor;
@@ -79,20 +75,21 @@ impl World {
 
     fn feed(&mut self) {
         self.dispatcher.tick(self.now);
-        if let Some(crowding) = self.dispatcher.crowding_keys(self.now).filter(|_| self.next_look <= self.now)
-        {
-            self.next_look = after(self.now, Duration::from_secs(1));
-            let ahead: HashSet<_> = self.keys[self.cursor..].iter().collect();
-            if ahead.iter().any(|key| !crowding.contains(&key.to_string())) {
-                self.dispatcher.make_room();
+        if self.dispatcher.is_crowded() && self.next_look <= self.now {
+            let ahead = BTreeMap::from_iter((self.read..self.keys.len()).map(|seq| (self.keys[seq], seq)));
+            if !self
+                .dispatcher
+                .consider(ahead.into_iter().map(|(key, seq)| (Some(key.to_string()), seq as i64)))
+            {
+                self.next_look = after(self.now, Duration::from_secs(1));
             }
         }
         let loads = self.dispatcher.take_loads();
         self.commit();
-        for Load { lane, rows } in loads {
-            let found = self.held.values().filter(|row| row.lane == lane).take(rows);
-            let found = found.map(|row| (self.event(row.seq as usize), row.clone())).collect();
-            self.dispatcher.load(Loaded { lane, rows: Some(found) });
+        for Load { lane, after, rows } in loads {
+            let found = self.held.range(after + 1..).filter(|(_, row)| row.lane == lane).take(rows);
+            let found = Vec::from_iter(found.map(|(_, row)| (self.event(row.seq as usize), row.clone())));
+            self.dispatcher.load(Loaded { lane, has_more: found.len() == rows, rows: found });
         }
         while let Some(room) = self.dispatcher.room().filter(|_| self.read < self.keys.len()) {
             for seq in self.read..self.keys.len().min(self.read + room.events) {
@@ -103,7 +100,7 @@ impl World {
                 }
             }
         }
-        assert!(self.dispatcher.fresh.events <= BUFFER.events);
+        assert!(self.dispatcher.memory.live.events <= BUFFER.events);
     }
 
     fn run(&mut self, duration: Duration, mut destination: impl FnMut(u32) -> Answer) {
@@ -115,7 +112,10 @@ impl World {
                 self.attempts += 1;
                 self.flights.push((after(self.now, takes), attempt, fault));
             }
-            let has_work = !self.dispatcher.to_load.is_empty();
+            let queues = &self.dispatcher.queues;
+            let has_work = !(queues.to_load.is_empty() && queues.to_load_at_once.is_empty())
+                || self.dispatcher.must_commit()
+                || (self.dispatcher.room().is_some() && self.read < self.keys.len());
             let soon = has_work.then(|| after(self.now, QUICK));
             let times =
                 self.flights.iter().map(|flight| flight.0).chain(self.dispatcher.wake_at()).chain(soon);
@@ -193,6 +193,66 @@ fn a_few_busy_failing_keys_are_not_taken_for_an_outage_for_good() {
     assert_eq!((world.delivered_for(9), world.parked()), (1, 4));
 }
 
+const ANSWERS: [Fault; 5] =
+    [Fault::Failed, Fault::Unavailable, Fault::Throttled, Fault::NoPlace, Fault::Rejected];
+
+#[test]
+fn a_healthy_key_passes_five_hundred_failing_ones_within_two_seconds_while_more_arrive() {
+    for fault in ANSWERS {
+        let destination = |key| (QUICK, (key < 100_000).then_some(fault));
+        let mut world = World::new((0..20_000).map(|seq| seq % 500));
+        for round in 0..30 {
+            world.keys.push(100_000 + round);
+            for part in 0..10 {
+                world.keys.extend((0..5).map(|key| 1000 + round * 50 + part * 5 + key));
+                world.run(Duration::from_millis(200), destination);
+            }
+            assert_eq!(world.delivered_for(100_000 + round), 1, "{fault:?}, round {round}");
+        }
+    }
+}
+
+#[test]
+fn new_keys_are_still_tried_long_after_the_quick_sweep() {
+    let destination = |key| (QUICK, (key > 0).then_some(Fault::Unavailable));
+    let mut world = World::new(1..3000);
+    world.run(MINUTE, destination);
+    world.keys.extend((0..1).chain(5000..5020));
+    world.run(Duration::from_secs(2), destination);
+    assert_eq!((world.delivered_for(0), world.parked()), (1, 0));
+}
+
+#[test]
+fn a_missing_topic_with_a_key_for_each_event_hides_no_other() {
+    let mut world = World::new((1..=20_000).chain([0]));
+    world.run(Duration::from_secs(2), |key| (QUICK, (key > 0).then_some(Fault::NoPlace)));
+    assert_eq!(world.delivered_for(0), 1);
+}
+
+#[test]
+fn keys_that_hang_leave_slots_for_a_new_one() {
+    let destination =
+        |key| if key > 0 { (Duration::from_secs(10), Some(Fault::Unavailable)) } else { healthy(0) };
+    let mut world = World::new(1..500);
+    world.run(Duration::from_secs(35), destination);
+    world.keys.push(0);
+    world.run(Duration::from_secs(1), destination);
+    assert_eq!(world.delivered_for(0), 1);
+}
+
+#[test]
+fn a_discard_drops_an_event_from_the_buffer_or_from_flight_and_its_key_moves_on() {
+    for takes in [QUICK, Duration::from_secs(20)] {
+        let mut world = World::new([0, 0, 1, 1]);
+        world.run(Duration::from_secs(5), |_| (takes, Some(Fault::Unreachable)));
+        world.dispatcher.repair(Repairs { lanes: Vec::new(), discarded: vec![0, 3] });
+        world.run(MINUTE, healthy);
+        world.commit();
+        world.delivered.sort_unstable();
+        assert_eq!((&world.delivered[..], world.cursor, world.held.len()), (&[1, 2][..], 4, 0));
+    }
+}
+
 #[test]
 fn a_slow_busy_key_hides_no_other() {
     let mut world = World::new(std::iter::repeat_n(0, 20_000).chain([1]));
@@ -257,7 +317,7 @@ fn a_handover_repeats_nothing() {
 
 #[test]
 fn random_faults_and_crashes_lose_and_reorder_nothing() {
-    let faults = [Fault::Unreachable, Fault::Throttled, Fault::Unavailable, Fault::Failed, Fault::Rejected];
+    let faults = [&ANSWERS[..], &[Fault::Unreachable]].concat();
     for seed in 0..200 {
         println!("seed {seed}");
         let mut random = StdRng::seed_from_u64(seed);
@@ -272,6 +332,8 @@ fn random_faults_and_crashes_lose_and_reorder_nothing() {
             if random.random_bool(0.5) {
                 world.restart();
             }
+            let lanes = world.held.values().map(|row| row.lane).filter(|_| random.random_bool(0.1)).collect();
+            world.dispatcher.repair(Repairs { lanes, discarded: Vec::new() });
         }
         world.run(5 * MINUTE, healthy);
         world.assert_all_delivered_in_order();

@@ -10,7 +10,12 @@ use super::{
     machine::Saga,
     progress::{Phase, Place, parse_json},
 };
-use crate::{encoding::Declared, expression::Expression, json::Json, limits};
+use crate::{
+    encoding::Declared,
+    expression::{Expression, may_parse},
+    json::Json,
+    limits,
+};
 
 #[derive(Debug, Default)]
 pub struct Response {
@@ -154,15 +159,22 @@ impl Saga {
             return Verdict::Refused(response.describe());
         }
         let endpoint = self.endpoint(place, phase);
-        let scope = std::cell::LazyCell::new(|| {
-            let mut scope = self.scope();
+        let scope = endpoint.done_when.as_ref().or(endpoint.refused_when.as_ref()).map(|_| {
+            let mut scope = self.take_scope(place.step).unwrap_or_else(|| self.scope_for_calls(place.step));
             self.focus(&mut scope, place, phase);
-            scope.set("response", response.to_json());
+            scope.set(
+                "response",
+                if may_parse(response.body.len()) { response.to_json() } else { Json::Null },
+            );
             scope
         });
-        let holds = |test: &Option<Expression>| test.as_ref().map(|test| test.boolean(&scope)).transpose();
+        let holds = |test: &Option<Expression>| {
+            test.as_ref().zip(scope.as_ref()).map(|(test, scope)| test.boolean(scope)).transpose()
+        };
         let done = if response.status.is_success() { holds(&endpoint.done_when) } else { Ok(Some(false)) };
-        match (holds(&endpoint.refused_when), done) {
+        let refused = holds(&endpoint.refused_when);
+        self.keep_scope(place.step, scope);
+        match (refused, done) {
             (Ok(Some(true)), _) => {
                 Verdict::Refused(format!("`refused_when` holds on {}", response.describe()))
             }

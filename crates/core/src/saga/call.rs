@@ -33,6 +33,8 @@ const HEADER_VALUE: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'%');
 pub struct Call {
     pub place: Place,
     pub phase: Phase,
+    /// An earlier attempt did not end the phase.
+    pub is_retry: bool,
     /// The Rust function that takes it, if no URL does.
     pub function: Option<String>,
     /// The URL, or a command's key.
@@ -139,7 +141,8 @@ impl Saga {
             Timeout::Fixed(timeout) => *timeout,
             Timeout::Computed(template) => attempt_timeout(&template.render_time(scope)?)?,
         };
-        Ok(Call { place, phase, function, address, headers, body, timeout })
+        let is_retry = self.progress[place].made(phase).count > 0;
+        Ok(Call { place, phase, is_retry, function, address, headers, body, timeout })
     }
 
     fn bounded(&self, expression: &Expression, encoded: String) -> Result<Unresolved, Failed> {
@@ -204,7 +207,7 @@ impl Saga {
 
     pub fn invocation(&self, call: &Call) -> Invocation {
         let step = &self.definition.steps[call.place.step];
-        let mut outputs = self.outputs(Some(call.place));
+        let mut outputs = self.outputs(Some(call.place), |_| true);
         let may_be_read = |index: usize| step.follows(index) || index == call.place.step;
         outputs.retain(|name, _| {
             self.definition.steps.iter().position(|step| step.name == *name).is_some_and(may_be_read)

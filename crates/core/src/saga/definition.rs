@@ -79,7 +79,34 @@ pub(super) struct Signal {
     pub refused_when: Option<Expression>,
 }
 
+impl Step {
+    /// Those of its calls and of their answers.
+    pub(super) fn call_expressions(&self) -> impl Iterator<Item = &Expression> {
+        let endpoints =
+            [Phase::Action, Phase::Compensate].into_iter().filter_map(|phase| self.endpoint(phase));
+        let of_endpoints = endpoints.flat_map(|endpoint| {
+            endpoint.expressions().chain(&endpoint.done_when).chain(&endpoint.refused_when)
+        });
+        of_endpoints.chain(self.timeout.expressions())
+    }
+
+    fn expressions(&self) -> impl Iterator<Item = &Expression> {
+        let (time, test) = match &self.work {
+            Work::Call(_) => (None, None),
+            Work::Signal(signal) => (signal.timeout.as_ref(), signal.refused_when.as_ref()),
+            Work::Sleep(sleep) => (Some(sleep), None),
+        };
+        let of_wait = time.into_iter().flat_map(Template::expressions).chain(test);
+        self.call_expressions().chain(of_wait).chain(&self.when).chain(&self.for_each)
+    }
+}
+
 impl Definition {
+    /// Without one, an expression takes no longer than its data is large.
+    pub fn has_loop(&self) -> bool {
+        self.steps.iter().flat_map(Step::expressions).chain(&self.output).any(Expression::has_loop)
+    }
+
     /// Reads a file that a user wrote, and refuses one that breaks a rule.
     pub fn parse(source: Source) -> Result<Self, Problem> {
         let definition = Self::parse_pinned(source)?;

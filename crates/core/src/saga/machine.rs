@@ -15,6 +15,7 @@ use super::{
     history::{Entry, Happening},
     outgoing::Outgoing,
     progress::{Phase, Place, Progress, Run, SagaState, StepProgress, StepState, parse_given},
+    scope::KeptScopes,
 };
 use crate::{
     environment::Environment,
@@ -33,6 +34,7 @@ pub struct Saga {
     pub run: Run,
     pub definition: Arc<Definition>,
     pub progress: Progress,
+    pub(super) scopes: KeptScopes,
 }
 
 #[derive(Debug, Default)]
@@ -53,6 +55,15 @@ struct Turn<'a> {
 }
 
 impl Saga {
+    pub fn new(run: Run, definition: Arc<Definition>, progress: Progress) -> Self {
+        Self { run, definition, progress, scopes: KeptScopes::default() }
+    }
+
+    /// About what it takes in memory.
+    pub fn size(&self) -> usize {
+        self.run.input.get().len() * (1 + self.scopes.copies_of_input()) + self.progress.size()
+    }
+
     pub fn begin(run: Run, definition: Arc<Definition>) -> Self {
         let steps = definition
             .steps
@@ -63,7 +74,7 @@ impl Saga {
             takes_replies: definition.takes_replies(),
             ..Progress::default()
         };
-        Self { run, progress, definition }
+        Self::new(run, definition, progress)
     }
 
     /// Takes over stored progress. A call that was in flight ended unknown.
@@ -184,10 +195,12 @@ impl Saga {
         }
         let whole = &mut self.progress.steps[index];
         whole.state = if items.is_empty() { StepState::Done } else { StepState::Running };
-        whole.items.extend((0..).zip(items).map(|(number, item)| StepProgress {
-            name: format!("{}[{number}]", step.name),
-            item: Some(item),
-            ..Default::default()
+        whole.items.extend((0..).zip(items).map(|(number, item)| {
+            Arc::new(StepProgress {
+                name: format!("{}[{number}]", step.name),
+                item: Some(item),
+                ..Default::default()
+            })
         }));
         Ok(true)
     }
@@ -218,7 +231,14 @@ impl Saga {
 
     /// Starts what is due of a step's calls. Says whether one could not be made, which stops the others.
     fn call_step(&mut self, index: usize, turn: &mut Turn) -> bool {
-        let (is_undoing, mut scope) = (self.progress.state == SagaState::Compensating, None);
+        let mut scope = self.take_scope(index);
+        let has_failed = self.call_units(index, turn, &mut scope);
+        self.keep_scope(index, scope);
+        has_failed
+    }
+
+    fn call_units(&mut self, index: usize, turn: &mut Turn, scope: &mut Option<Scope>) -> bool {
+        let is_undoing = self.progress.state == SagaState::Compensating;
         for place in self.units(index) {
             let step = &self.progress[place];
             if !self.needs_a_call(place)
@@ -227,7 +247,7 @@ impl Saga {
             {
                 continue;
             }
-            match self.prepare_next(place, &mut scope) {
+            match self.prepare_next(place, scope) {
                 Ok(call) if self.is_past_within(&call, turn.now) => self.run_out_of_time(place, turn.now),
                 Ok(call) => match self.intend(call, turn) {
                     true => continue,
@@ -387,9 +407,9 @@ impl Saga {
         for step in self.progress.steps.iter_mut().filter(|step| !step.items.is_empty()) {
             let any = |state| step.items.iter().any(|item| item.state == state);
             step.state = match () {
-                _ if step.items.iter().all(StepProgress::is_finished) => Done,
+                _ if step.items.iter().all(|item| item.is_finished()) => Done,
                 _ if any(Compensating)
-                    || (any(Compensated) && step.items.iter().any(StepProgress::may_have_effect)) =>
+                    || (any(Compensated) && step.items.iter().any(|item| item.may_have_effect())) =>
                 {
                     Compensating
                 }

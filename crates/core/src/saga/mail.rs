@@ -45,6 +45,17 @@ impl Mail {
     pub fn new(id: String, content: Content, sent_at: Timestamp) -> Self {
         Self { id, sent_at, note: None, content, event_id: None, is_undated: false }
     }
+
+    /// Of the text that it carries.
+    pub fn size(&self) -> usize {
+        match &self.content {
+            Content::Reply(Reply { body: text, .. }) | Content::Resolve { output: text, .. } => {
+                text.as_ref().map_or(0, String::len)
+            }
+            Content::Signal { body, .. } => body.get().len(),
+            Content::Retry | Content::Abort | Content::Upgrade { .. } => 0,
+        }
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -180,6 +191,9 @@ impl Reply {
 impl Saga {
     /// Applies the mail if it fits, and either way says so in the history.
     pub fn deliver(&mut self, mail: Mail, environment: &Environment, now: Timestamp) {
+        if !matches!(mail.content, Content::Reply(_)) {
+            self.scopes = Default::default();
+        }
         let (at, (what, words)) = (self.progress.history.len(), mail.content.describe());
         let step = match &mail.content {
             Content::Reply(reply) => self.progress.get(reply.place).map(|step| step.name.clone()),

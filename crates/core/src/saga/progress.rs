@@ -114,7 +114,7 @@ impl Phase {
 }
 
 /// A step, or one item of a step with `for_each`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Place {
     pub step: usize,
     pub item: Option<usize>,
@@ -131,7 +131,7 @@ pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 }
 
 /// A stored `null` is a value, which serde would take for the lack of one.
-fn present<'de, D: serde::Deserializer<'de>>(stored: D) -> Result<Option<Box<RawValue>>, D::Error> {
+fn present<'de, D: serde::Deserializer<'de>, T: Deserialize<'de>>(stored: D) -> Result<Option<T>, D::Error> {
     Deserialize::deserialize(stored).map(Some)
 }
 
@@ -181,7 +181,7 @@ pub struct StepProgress {
     /// With `for_each`, it sums up the items.
     pub state: StepState,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub items: Vec<StepProgress>,
+    pub items: Vec<Arc<StepProgress>>,
     #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "present")]
     pub item: Option<Box<RawValue>>,
     #[serde(skip_serializing_if = "is_default")]
@@ -219,7 +219,7 @@ pub struct StepProgress {
     #[serde(skip_serializing_if = "is_default")]
     pub retry_at: Option<Timestamp>,
     #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "present")]
-    pub output: Option<Box<RawValue>>,
+    pub output: Option<Arc<RawValue>>,
     /// Why the output lacks some or all of the answer.
     #[serde(skip_serializing_if = "is_default")]
     pub output_note: Option<String>,
@@ -279,7 +279,7 @@ impl Progress {
                 .items
                 .iter()
                 .enumerate()
-                .map(move |(item, each)| (Place { step, item: Some(item) }, each));
+                .map(move |(item, each)| (Place { step, item: Some(item) }, &**each));
             std::iter::once((step.into(), whole)).chain(items)
         })
     }
@@ -288,9 +288,9 @@ impl Progress {
         self.all().filter(|(_, step)| chosen(step)).map(|(place, _)| place).collect()
     }
 
-    pub(super) fn get(&self, place: Place) -> Option<&StepProgress> {
+    pub fn get(&self, place: Place) -> Option<&StepProgress> {
         let step = self.steps.get(place.step)?;
-        place.item.map_or(Some(step), |item| step.items.get(item))
+        place.item.map_or(Some(step), |item| step.items.get(item).map(|item| &**item))
     }
 
     /// No call is made until an operator acts.
@@ -300,12 +300,14 @@ impl Progress {
 
     /// The size of the outputs and bodies that it keeps.
     pub(super) fn kept_bytes(&self) -> usize {
-        let bodies = |step: &StepProgress| {
-            step.action.body.iter().chain(&step.compensation.body).map(Unresolved::size).sum::<usize>()
-        };
-        self.all()
-            .map(|(_, step)| step.output.as_ref().map_or(0, |output| output.get().len()) + bodies(step))
-            .sum()
+        self.all().map(|(_, step)| step.kept_bytes()).sum()
+    }
+
+    /// About what it takes in memory.
+    pub fn size(&self) -> usize {
+        let steps = self.all().map(|(_, step)| step.size());
+        let output = self.output.as_ref().map(|output| output.get().len());
+        steps.chain(self.deferred.iter().map(Mail::size)).chain(output).sum()
     }
 }
 
@@ -321,16 +323,33 @@ impl std::ops::IndexMut<Place> for Progress {
     fn index_mut(&mut self, place: Place) -> &mut StepProgress {
         let step = &mut self.steps[place.step];
         match place.item {
-            Some(item) => &mut step.items[item],
+            Some(item) => Arc::make_mut(&mut step.items[item]),
             None => step,
         }
     }
 }
 
 impl StepProgress {
+    /// Its items, and then itself.
+    pub fn with_items(&self) -> impl Iterator<Item = &Self> {
+        self.items.iter().map(|item| &**item).chain([self])
+    }
+
+    /// Its output and its bodies.
+    fn kept_bytes(&self) -> usize {
+        let bodies = self.action.body.iter().chain(&self.compensation.body).map(Unresolved::size);
+        self.output.as_ref().map_or(0, |output| output.get().len()) + bodies.sum::<usize>()
+    }
+
+    /// About what it takes in memory, without its items.
+    pub(super) fn size(&self) -> usize {
+        let given = self.item.iter().chain(self.signal.as_ref().map(|signal| &signal.body));
+        size_of::<Self>() + self.kept_bytes() + given.map(|json| json.get().len()).sum::<usize>()
+    }
+
     /// It, or one of its items.
     pub fn is_stuck(&self) -> bool {
-        self.items.iter().chain([self]).any(|each| each.stuck.is_some())
+        self.with_items().any(|each| each.stuck.is_some())
     }
 
     /// A request is out, as opposed to a wait for a later reply.
@@ -352,7 +371,7 @@ impl StepProgress {
     }
 
     pub(super) fn finish_with(&mut self, output: Option<Box<RawValue>>, note: Option<String>, is_lost: bool) {
-        (self.state, self.output) = (StepState::Done, output);
+        (self.state, self.output) = (StepState::Done, output.map(Arc::from));
         (self.output_note, self.is_output_lost) = (note, is_lost);
     }
 

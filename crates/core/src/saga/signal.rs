@@ -142,7 +142,7 @@ impl Saga {
         let is_refusal = signal.refused_when.as_ref().map_or(Ok(false), |refused| refused.boolean(&scope()));
         let is_refusal = is_refusal.map_err(|failed| Unfit::Invalid(failed.message))?;
         let (step, sent_at) = (&self.progress.steps[index], Some(mail.sent_at).filter(|_| !mail.is_undated));
-        let earlier = step.signal.as_ref().map(|signal| &signal.body).or(step.output.as_ref());
+        let earlier = step.signal.as_ref().map(|signal| &*signal.body).or(step.output.as_deref());
         if earlier.is_some_and(|earlier| Json::from_raw(earlier) == value) {
             Ok(Happening::Repeated)
         } else if step.signal.is_some() || step.state == StepState::Done {

@@ -96,7 +96,7 @@ impl Saga {
         {
             return Err(format!("it would come after `{}`, which has not run", missed.name));
         }
-        let any_call = |holds: fn(&StepProgress) -> bool| progress.items.iter().chain([progress]).any(holds);
+        let any_call = |holds: fn(&StepProgress) -> bool| progress.with_items().any(holds);
         let is_undoing = any_call(|call| call.compensation.count > 0);
         if kind_of(old) != kind_of(step)
             || (is_undoing && old.compensate.as_ref().map(reach) != step.compensate.as_ref().map(reach))
@@ -121,7 +121,7 @@ impl Saga {
 /// A step whose expression failed before its first call has left no trace.
 fn has_begun(step: &StepProgress) -> bool {
     if !step.items.is_empty() {
-        return step.items.iter().any(has_begun);
+        return step.items.iter().any(|item| has_begun(item));
     }
     let is_untried = step.state == StepState::Failed && step.halted && step.action.count == 0;
     step.state != StepState::Pending && !is_untried
@@ -151,7 +151,7 @@ fn kind_of(step: &Step) -> Kind<'_> {
 }
 
 fn adapt_calls(progress: &mut StepProgress, old: &Step, new: &Step) {
-    progress.items.iter_mut().for_each(|item| adapt_calls(item, old, new));
+    progress.items.iter_mut().for_each(|item| adapt_calls(Arc::make_mut(item), old, new));
     for phase in [Phase::Action, Phase::Compensate] {
         let Some((old, new)) = old.endpoint(phase).zip(new.endpoint(phase)) else { continue };
         if old.body != new.body {

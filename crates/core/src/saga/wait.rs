@@ -52,7 +52,7 @@ impl Saga {
             self.progress[place].until.is_some_and(|until| until <= now) && !self.is_unsure(index, now);
         let step = &mut self.progress[place];
         let (state, what, error) = match (step.signal.take(), definition.steps[index].signal()) {
-            (Some(KeptSignal { body, is_refusal, .. }), _) => match step.output.insert(body) {
+            (Some(KeptSignal { body, is_refusal, .. }), _) => match step.output.insert(body.into()) {
                 body if is_refusal => {
                     (StepState::Refused, Happening::Refused, Some(format!("the signal refused: {body}")))
                 }

@@ -8,16 +8,20 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{REST_PER_WORK, RETRY_GAP};
-use crate::throttle::Throttle;
+use super::{LEASE, REST_PER_WORK, RETRY_GAP};
+use crate::{
+    throttle::Throttle,
+    troubles::{Subject, Troubles},
+};
 
 const MARK_GAP: Duration = Duration::from_millis(200);
 
 pub(super) async fn do_chores(
     current: watch::Receiver<Option<Arc<Chores>>>,
     throttle: &Throttle,
+    troubles: &Troubles,
 ) -> Infallible {
-    let mut next_prune = Instant::now();
+    let (mut next_prune, subject) = (Instant::now(), Subject::new("sources", "", Some(LEASE)));
     loop {
         let (chores, started) = (current.borrow().clone(), Instant::now());
         let done = async {
@@ -36,6 +40,7 @@ pub(super) async fn do_chores(
         };
         let done =
             done.await.inspect_err(|error| throttle.warn(format_args!("cannot mark or prune rows: {error}")));
+        troubles.note(&subject, &done);
         sleep(if let Ok(true) = done {
             started.elapsed()
         } else {

@@ -45,6 +45,7 @@ pub(super) async fn follow(
             stream.import().await?;
         }
         if Instant::now() >= next_check {
+            stream.check_silence()?;
             let status = stream.check().await?;
             if let Some(slot) = status.slot.filter(|slot| slot.retained_wal > max_retained_wal) {
                 let held = size(slot.retained_wal);

@@ -52,7 +52,7 @@ pub(crate) async fn run(context: Context, config: Arc<Config>) {
             let (hold, chores) = (context.leases.hold(LEASE).await, watch::Sender::new(None));
             tokio::select! {
                 never = own(&context, &mut capturer, &config.capture, &chores, &throttle) => match never {},
-                never = do_chores(chores.subscribe(), &throttle) => match never {},
+                never = do_chores(chores.subscribe(), &throttle, &context.troubles) => match never {},
                 () = hold.closing.cancelled() => {}
             }
         }

@@ -18,7 +18,7 @@ use estorno_store::{Bookmark, FlowFilter, Listed, Look, Result, Store};
 use tokio::time::{Instant, sleep};
 
 use super::BATCH;
-use crate::{Context, DATABASE_PAUSE, services::Services, throttle::Throttle};
+use crate::{Context, DATABASE_PAUSE, services::Services, throttle::Throttle, troubles::Subject};
 
 const POLL_GAP: Duration = Duration::from_millis(250);
 const SWEEP_GAP: Duration = Duration::from_secs(2);
@@ -28,23 +28,27 @@ pub(crate) async fn run(context: Context, services: Arc<Services>, flow: Arc<Flo
     let (lease, throttle) = (flow_lease(&flow.name), Throttle::default());
     // Every write is safe to repeat, so there is nothing to finish before a handover.
     while let Some(hold) = context.stop.run_until_cancelled(context.leases.hold(&lease)).await {
-        if let Some(Err(error)) =
-            hold.closing.run_until_cancelled(watch(&services, &flow, retention, hold.token, &throttle)).await
+        if let Some(Err(error)) = hold
+            .closing
+            .run_until_cancelled(watch(&context, &services, &flow, retention, hold.token, &throttle))
+            .await
         {
             throttle.warn(format_args!("flow `{}` is reloading: {error}", flow.name));
+            context.troubles.fail(&Subject::leased(&lease), error);
             hold.closing.run_until_cancelled(sleep(DATABASE_PAUSE)).await;
         }
     }
 }
 
 async fn watch(
+    Context { store, troubles, .. }: &Context,
     services: &Services,
     flow: &Flow,
     retention: Duration,
     token: Token,
     throttle: &Throttle,
 ) -> Result<Infallible> {
-    let store = &services.store;
+    let subject = Subject::leased(&flow_lease(&flow.name));
     let mut session = store.open_flow(flow, token).await?;
     let mut sweep = Sweep { after: None, next: Instant::now() };
     loop {
@@ -75,6 +79,7 @@ async fn watch(
         if page.passed.is_some() || error != session.error {
             session.commit(Checkpoint { mark: page.passed, ..Checkpoint::default() }, error).await?;
         }
+        troubles.mend(&subject);
         if !has_more {
             sleep(POLL_GAP).await;
         }

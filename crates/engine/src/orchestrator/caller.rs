@@ -25,7 +25,12 @@ impl Orchestrator {
             Some(function) => Some(format!("{saga}/{function}")),
             None => call.address.resolve(&self.context.environment).ok().and_then(|url| origin_of(&url)),
         };
-        self.participants.named(&name.unwrap_or_default())
+        match (name.unwrap_or_default(), call.is_retry) {
+            (name, false) => self.participants.named(&name),
+            (name, true) => {
+                self.participants.for_retries(&name, &format!("{saga} {} {:?}", call.place.step, call.phase))
+            }
+        }
     }
 
     /// `None` if the node lost the saga or ran out of time to stop. The next owner then finds the step in doubt.
@@ -81,6 +86,10 @@ impl Orchestrator {
             }
         }
     }
+}
+
+pub(super) fn has_failed(outcome: &Outcome) -> bool {
+    result_of(outcome) != "2xx"
 }
 
 fn result_of(outcome: &Outcome) -> &'static str {

@@ -8,11 +8,17 @@ use std::{
     },
 };
 
+use estorno_core::limits;
 use estorno_store::{SagaKey, StoredSaga};
 use tokio::sync::{Notify, watch};
 
 /// Besides those seated at a participant, so that a slow one cannot take every place. The rest wait in the database.
 const LIMIT: usize = 512;
+
+/// A saga of up to this size counts only against [`LIMIT`].
+const SMALL: usize = 64 << 10;
+/// The queue of the large sagas that wait for memory. No participant has this id.
+pub(super) const MEMORY_QUEUE: i64 = i64::MAX;
 
 type Ending = Option<Arc<StoredSaga>>;
 
@@ -26,6 +32,8 @@ struct Signals {
 pub(super) struct Live {
     sagas: Mutex<HashMap<SagaKey, Arc<Signals>>>,
     seated: Arc<AtomicUsize>,
+    /// Of those that are not small.
+    bytes: AtomicUsize,
     has_backlog: AtomicBool,
     wants_room: AtomicBool,
     half_empty: Notify,
@@ -36,6 +44,7 @@ pub(super) struct Slot {
     live: Arc<Live>,
     pub key: SagaKey,
     signals: Arc<Signals>,
+    bytes: AtomicUsize,
 }
 
 impl Live {
@@ -55,12 +64,22 @@ impl Live {
         self.sagas().len() + LIMIT / 2 <= self.capacity()
     }
 
+    /// How many more sagas would fit, if each were as large as one can be.
+    pub fn room_for_large(&self) -> usize {
+        limits::LIVE_SAGA_BYTES.saturating_sub(self.bytes.load(Ordering::Relaxed)) / limits::SAGA_BYTES
+    }
+
     /// `None` if the saga is live already, or there is no room.
     pub fn admit(self: &Arc<Self>, key: SagaKey) -> Option<Slot> {
         let mut sagas = self.sagas();
         let has_room = sagas.len() < self.capacity();
         let Entry::Vacant(entry) = sagas.entry(key.clone()) else { return None };
-        has_room.then(|| Slot { live: self.clone(), key, signals: entry.insert(Arc::default()).clone() })
+        has_room.then(|| Slot {
+            live: self.clone(),
+            key,
+            signals: entry.insert(Arc::default()).clone(),
+            bytes: AtomicUsize::new(0),
+        })
     }
 
     /// A new saga does not overtake those that wait in the database.
@@ -90,6 +109,14 @@ impl Live {
 }
 
 impl Slot {
+    /// Records the saga's size, and says whether it may begin a call that would make it larger still.
+    pub fn weigh(&self, bytes: usize) -> bool {
+        let counted = if bytes > SMALL { bytes } else { 0 };
+        let change = counted.wrapping_sub(self.bytes.swap(counted, Ordering::Relaxed));
+        let others = self.live.bytes.fetch_add(change, Ordering::Relaxed).wrapping_add(change) - counted;
+        counted == 0 || others == 0 || others + counted <= limits::LIVE_SAGA_BYTES
+    }
+
     pub fn announce_end(&self, saga: Arc<StoredSaga>) {
         self.signals.ending.send_replace(Some(saga));
     }
@@ -101,6 +128,7 @@ impl Slot {
 
 impl Drop for Slot {
     fn drop(&mut self) {
+        self.weigh(0);
         let live = &self.live;
         live.sagas().remove(&self.key);
         if live.is_half_empty() && live.wants_room.swap(false, Ordering::Relaxed) {

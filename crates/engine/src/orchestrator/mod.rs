@@ -12,6 +12,7 @@ mod signal_routes;
 mod start;
 mod survey;
 mod task;
+mod transition;
 mod view;
 
 use std::{
@@ -21,16 +22,20 @@ use std::{
 
 pub use catalog::Function;
 use estorno_core::{config::Config, saga::Definition};
-use estorno_store::{Letter, Result, SagaKey, SagaWrite, Store, StoredSaga};
+use estorno_store::{Letter, Result, SagaKey, SagaWrite, Share, Store, StoredSaga};
 pub use post::{PostError, Replied};
 pub use repair::{Receipt, Repair, Verdict};
 pub use start::{NewSaga, StartError, enqueue};
-use tokio::time::sleep;
+use tokio::{sync::Semaphore, time::sleep};
 use tokio_util::task::TaskTracker;
 pub use view::{SagaView, StepView};
 
-use self::{catalog::Catalog, live::Live, participants::Participants, signal_routes::SignalRoutes};
+use self::{
+    catalog::Catalog, live::Live, participants::Participants, picker::Activity, signal_routes::SignalRoutes,
+};
 use crate::{Context, committer::Committer, files::Definitions, throttle::Throttle};
+
+const LOADING: usize = 6;
 
 pub struct Orchestrator {
     context: Context,
@@ -38,6 +43,13 @@ pub struct Orchestrator {
     pub(crate) catalog: Catalog,
     participants: Participants,
     committer: Committer<SagaWrite>,
+    /// For transitions that write to the outbox, so that a lock on it holds no others.
+    emitter: Committer<SagaWrite>,
+    /// With the routes' connections, for the same reason.
+    outbox: Store,
+    /// Bounds the sagas that have been read and not yet weighed.
+    loading: Semaphore,
+    activity: Activity,
     mailer: Committer<Letter>,
     live: Arc<Live>,
     signal_routes: SignalRoutes,
@@ -51,7 +63,12 @@ pub struct Orchestrator {
 impl Orchestrator {
     pub(crate) fn new(context: Context, config: Arc<Config>, files: Definitions) -> Arc<Self> {
         let participants = Participants::new(config.capacity.clone());
+        let outbox = context.for_work(Share::Routes).store;
         Arc::new(Self {
+            emitter: Committer::spawn(outbox.clone()),
+            outbox,
+            loading: Semaphore::new(LOADING),
+            activity: Activity::default(),
             catalog: Catalog::new(context.store.clone(), files),
             committer: Committer::spawn(context.store.clone()),
             mailer: Committer::spawn(context.store.clone()),

@@ -2,6 +2,9 @@
 //!
 //! A saga takes a seat before it commits the intent to call, so waiting for one uses no attempt and raises no
 //! doubt. A few sagas wait in memory, and the rest in the database.
+//!
+//! The retries of each step pass a gate of their own first. However many there are, they then take at most half of
+//! the seats and a small part of the node's time, and no first attempt queues behind them.
 
 use std::{
     collections::HashMap,
@@ -9,12 +12,18 @@ use std::{
         Arc, Mutex, MutexGuard,
         atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
 use estorno_core::{config::Capacity, text::stable_hash};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 const WAITING_ROOM: usize = 256;
+/// On average, between two retries of one step that fail.
+const FAILED_RETRY_GAP: Duration = Duration::from_millis(4);
+
+/// With how long a retry that fails keeps its place there.
+type Gate = (Arc<Semaphore>, Duration);
 
 pub(super) struct Participants {
     capacity: Capacity,
@@ -23,9 +32,10 @@ pub(super) struct Participants {
 }
 
 pub(super) struct Participant {
-    /// A hash, since its URL may come from a variable, which is never stored.
+    /// A hash, since its URL may come from a variable, which is never stored. It is below zero for retries.
     pub id: i64,
     calls: Arc<Semaphore>,
+    gate: Option<Gate>,
     waiting: Arc<AtomicUsize>,
     has_queue: AtomicBool,
     seated: Arc<AtomicUsize>,
@@ -34,7 +44,19 @@ pub(super) struct Participant {
 /// The right to one call.
 pub(super) struct Seat {
     pub participant: i64,
+    at_gate: Option<(OwnedSemaphorePermit, Duration)>,
     _held: (OwnedSemaphorePermit, Counted),
+}
+
+impl Seat {
+    pub fn leave_after_failure(self) {
+        if let Some((place, rest)) = self.at_gate {
+            tokio::spawn(async move {
+                tokio::time::sleep(rest).await;
+                drop(place);
+            });
+        }
+    }
 }
 
 struct Counted(Arc<AtomicUsize>);
@@ -67,22 +89,31 @@ impl Participants {
     }
 
     pub fn named(&self, name: &str) -> Arc<Participant> {
-        let id = stable_hash(name.as_bytes()) as i64;
-        let new = || Participant {
-            id,
-            calls: Semaphore::new(self.capacity.concurrency(name)).into(),
-            waiting: Arc::default(),
-            has_queue: AtomicBool::new(false),
-            seated: self.seated(),
+        let calls = || Semaphore::new(self.capacity.concurrency(name)).into();
+        self.find(id_of(name), || (calls(), None))
+    }
+
+    /// The same participant, for the retries of one step.
+    pub fn for_retries(&self, name: &str, step: &str) -> Arc<Participant> {
+        let (calls, places) = (self.named(name).calls.clone(), self.capacity.concurrency(name).div_ceil(2));
+        let gate = || (Semaphore::new(places).into(), FAILED_RETRY_GAP * places as u32);
+        self.find(!id_of(&format!("{name} {step}")), || (calls, Some(gate())))
+    }
+
+    fn find(&self, id: i64, limits: impl FnOnce() -> (Arc<Semaphore>, Option<Gate>)) -> Arc<Participant> {
+        let new = || {
+            let (calls, gate) = limits();
+            let (waiting, has_queue) = Default::default();
+            Participant { id, calls, gate, waiting, has_queue, seated: self.seated() }.into()
         };
-        self.known().entry(id).or_insert_with(|| new().into()).clone()
+        self.known().entry(id).or_insert_with(new).clone()
     }
 
     /// How many more sagas it can take into memory.
     pub fn room(&self, id: i64) -> usize {
         self.known().get(&id).map_or(WAITING_ROOM, |participant| {
-            (WAITING_ROOM + participant.calls.available_permits())
-                .saturating_sub(participant.waiting.load(Relaxed))
+            let free = if participant.gate.is_some() { 0 } else { participant.calls.available_permits() };
+            (WAITING_ROOM + free).saturating_sub(participant.waiting.load(Relaxed))
         })
     }
 
@@ -94,10 +125,18 @@ impl Participants {
     }
 }
 
+fn id_of(name: &str) -> i64 {
+    (stable_hash(name.as_bytes()) >> 1) as i64
+}
+
 impl Participant {
     pub fn try_seat(&self) -> Option<Seat> {
+        let at_gate = match &self.gate {
+            Some((gate, rest)) => Some((gate.clone().try_acquire_owned().ok()?, *rest)),
+            None => None,
+        };
         let permit = self.calls.clone().try_acquire_owned().ok()?;
-        Some(Seat { participant: self.id, _held: (permit, Counted::new(&self.seated)) })
+        Some(Seat { participant: self.id, at_gate, _held: (permit, Counted::new(&self.seated)) })
     }
 
     /// Only a saga that has had its turn in the database's queue may wait ahead of that queue.
@@ -107,12 +146,17 @@ impl Participant {
 
     /// The saga counts as waiting from this call on.
     pub fn seat(&self) -> impl Future<Output = Seat> + use<> {
-        let (participant, calls) = (self.id, self.calls.clone());
+        let (participant, calls, gate) = (self.id, self.calls.clone(), self.gate.clone());
         let (waiting, seated) = (Counted::new(&self.waiting), Counted::new(&self.seated));
+        let enter = async |room: Arc<Semaphore>| room.acquire_owned().await.expect("it is never closed");
         async move {
-            let permit = calls.acquire_owned().await.expect("the semaphore is never closed");
+            let at_gate = match gate {
+                Some((gate, rest)) => Some((enter(gate).await, rest)),
+                None => None,
+            };
+            let permit = enter(calls).await;
             drop(waiting);
-            Seat { participant, _held: (permit, seated) }
+            Seat { participant, at_gate, _held: (permit, seated) }
         }
     }
 }

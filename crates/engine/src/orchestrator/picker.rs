@@ -1,14 +1,26 @@
 //! Bringing sagas into memory: after a crash, a takeover, a wait or a backlog, and when mail comes.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    collections::VecDeque,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicI64, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
 
 use estorno_core::leases::shard_lease;
-use estorno_store::{Owned, Result};
+use estorno_store::{Floor, Owned, Result};
 use jiff::Timestamp;
 
-use super::{Orchestrator, task::Task};
+use super::{Orchestrator, live::MEMORY_QUEUE, task::Task};
+use crate::troubles::Subject;
 
 const POLL_GAP: Duration = Duration::from_millis(100);
+/// A short look finds what became due, or was posted, within this time.
+const RECENT: Duration = Duration::from_secs(3);
+/// Whole looks take this small a share of the time, but come at least every [`RECENT`].
+const REST_PER_LOOK: u32 = 200;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Reason {
@@ -18,28 +30,80 @@ pub(super) enum Reason {
     Turn,
 }
 
+/// What the picker must know of the sagas' commits.
+#[derive(Default)]
+pub(super) struct Activity {
+    /// The highest number of any mail that has been applied.
+    pub mail: AtomicI64,
+    /// There is work that a short look would miss.
+    pub needs_whole_look: AtomicBool,
+    /// The last look found something to do.
+    pub is_busy: AtomicBool,
+}
+
+/// When to look at every saga, and where to begin otherwise.
+struct Looks {
+    next_whole: Instant,
+    shards: Vec<i64>,
+    /// [`Activity::mail`] at each recent look.
+    mail: VecDeque<(Instant, i64)>,
+}
+
+impl Looks {
+    fn floor(&mut self, shards: &[i64], activity: &Activity) -> Option<Floor> {
+        self.mail.push_back((Instant::now(), activity.mail.load(Relaxed)));
+        while self.mail.get(1).is_some_and(|(at, _)| at.elapsed() > RECENT) {
+            self.mail.pop_front();
+        }
+        let is_asked = activity.needs_whole_look.swap(false, Relaxed);
+        if is_asked || self.shards != shards || Instant::now() >= self.next_whole {
+            self.shards = shards.to_vec();
+            return None;
+        }
+        Some(Floor { due_at: Timestamp::now() - RECENT, mail: self.mail[0].1 })
+    }
+}
+
 impl Orchestrator {
     pub(super) async fn keep_picking(self: &Arc<Self>) {
+        let mut looks = Looks { next_whole: Instant::now(), shards: Vec::new(), mail: VecDeque::new() };
+        let subject = Subject::new("sagas", "", None);
         loop {
-            if let Err(error) = self.pick_up().await {
+            let picked = self.pick_up(&mut looks).await;
+            self.context.troubles.note(&subject, &picked);
+            if let Err(error) = picked {
+                looks.next_whole = Instant::now();
                 self.throttle.warn(format_args!("cannot look for sagas to resume: {error}"));
             }
             let _ = tokio::time::timeout(POLL_GAP, self.live.room_for_backlog()).await;
         }
     }
 
-    async fn pick_up(self: &Arc<Self>) -> Result<()> {
+    async fn pick_up(self: &Arc<Self>, looks: &mut Looks) -> Result<()> {
         let (store, mut shards) = (&self.context.store, self.catalog.shards());
         shards.retain(|&shard| self.context.leases.try_hold(&shard_lease(shard)).is_some());
-        let limit = self.live.capacity() + 1;
-        let agenda = store.agenda(&shards, Timestamp::now(), limit).await?;
-        self.live.set_backlog(agenda.due.len() == limit || agenda.with_mail.len() == limit);
+        let (limit, floor, started) =
+            (self.live.capacity() + 1, looks.floor(&shards, &self.activity), Instant::now());
+        let agenda = store.agenda(&shards, Timestamp::now(), floor, limit).await?;
+        let has_backlog = agenda.due.len() == limit || agenda.with_mail.len() == limit;
+        let is_busy = agenda.has_queues || !agenda.due.is_empty() || !agenda.with_mail.is_empty();
+        if has_backlog || agenda.has_queues {
+            looks.next_whole = started;
+        } else if floor.is_none() {
+            looks.next_whole = started + RECENT.min(started.elapsed() * REST_PER_LOOK);
+        }
+        self.activity.is_busy.store(is_busy, Relaxed);
+        self.live.set_backlog(has_backlog);
         agenda.with_mail.into_iter().for_each(|saga| self.wake(saga, Reason::Mail));
         let mut long_queues = Vec::new();
-        for participant in if agenda.has_queues { store.queues().await? } else { Vec::new() } {
-            let room = self.participants.room(participant);
-            let queued = store.queued_sagas(participant, &shards, room + 1).await?;
-            long_queues.extend((queued.len() > room).then_some(participant));
+        for queue in if agenda.has_queues { store.queues().await? } else { Vec::new() } {
+            let room = if queue == MEMORY_QUEUE {
+                self.live.room_for_large()
+            } else {
+                self.participants.room(queue)
+            };
+            let queued = store.queued_sagas(queue, &shards, room + 1).await?;
+            long_queues.extend((queued.len() > room).then_some(queue));
             queued.into_iter().take(room).for_each(|saga| self.wake(saga, Reason::Turn));
         }
         self.participants.set_queues(&long_queues);
@@ -55,7 +119,7 @@ impl Orchestrator {
         if let Some(hold) = self.context.leases.try_hold(&shard_lease(shard))
             && let Some(slot) = self.live.admit(key)
         {
-            self.tasks.spawn(Task::resume(self.clone(), slot, hold, reason));
+            self.tasks.spawn(Task::resume(self.clone(), slot, (shard, hold), reason));
         }
     }
 }

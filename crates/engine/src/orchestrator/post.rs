@@ -11,6 +11,7 @@ use estorno_store::{Error, Letter, Owned, SagaKey};
 use jiff::Timestamp;
 
 use super::{Orchestrator, picker::Reason};
+use crate::effort;
 
 /// An answer to a command, or a callback.
 pub struct Replied<'a> {
@@ -73,7 +74,8 @@ impl Orchestrator {
         };
         let stored = self.context.store.saga(&key).await?.ok_or(PostError::NoSaga)?;
         let definition = self.catalog.pinned(&stored.definition).await?;
-        match (Saga { run: stored.run, definition, progress: stored.progress }).check(&mail) {
+        let (saga, checked) = (Saga::new(stored.run, definition, stored.progress), mail.clone());
+        match effort::evaluate(move || saga.clone().check(&checked)).await {
             Err(Unfit::Invalid(cause)) => Err(PostError::Invalid(cause)),
             _ => self.post((key, stored.shard), mail).await,
         }

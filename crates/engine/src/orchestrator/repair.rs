@@ -91,7 +91,8 @@ impl Repair {
                         new.insert(Arc::new(store.definition(&stored.definition).await?)).clone()
                     }
                 };
-                match (Saga { run: stored.run, definition, progress: stored.progress }).check(&self.0) {
+                let (saga, mail) = (Saga::new(stored.run, definition, stored.progress), self.0.clone());
+                match crate::effort::evaluate(move || saga.clone().check(&mail)).await {
                     Err(Unfit::Invalid(why)) => receipts.push(Receipt::new(key, Verdict::Invalid, why)),
                     // A late signal is posted all the same, so that the history shows it.
                     Err(Unfit::Late(why)) if !matches!(self.0.content, Content::Signal { .. }) => {

@@ -116,8 +116,13 @@ impl RouteLook {
             (batch, rest) = rest.split_at(rest.iter().take(LOAD_EVENTS).take_while(has_room).count().max(1));
             let events = store.load_held(&route, batch).await?;
             // One in which `saga_id` finds no id is parked and reported, and holds no saga.
-            let ids = events.iter().map(|event| saga_id.as_ref()?.text(&event.scope()).ok());
-            held.extend(batch.iter().copied().zip(ids));
+            for (listed, event) in batch.iter().zip(&events) {
+                let id = match &saga_id {
+                    Some(saga_id) => crate::effort::text_for(saga_id, event).await.ok(),
+                    None => None,
+                };
+                held.insert(*listed, id);
+            }
         }
         Ok(Self { route, horizon, held_for: held.values().flatten().cloned().collect(), held })
     }

@@ -5,7 +5,7 @@ use std::sync::{Arc, atomic::Ordering};
 use estorno_core::{
     leases::shard_lease,
     limits,
-    saga::{Definition, Run, Saga, check_id},
+    saga::{Definition, Parts, Run, Saga, check_id},
     text,
 };
 use estorno_store::{Error, SHARDS, SagaKey, SagaWrite, Store, StoredSaga};
@@ -81,9 +81,13 @@ impl Orchestrator {
                 return Ok(saga);
             }
         }
-        let stored = Arc::new(stored);
-        let inserted = self.committer.write(SagaWrite::new(stored.clone(), None)).await?;
-        if inserted { Ok(stored) } else { new.find(store).await?.ok_or(Error::Stale.into()) }
+        let write = SagaWrite::new(stored, None);
+        let stored = write.saga.clone();
+        if self.committer.write(write).await? {
+            Ok(stored)
+        } else {
+            new.find(store).await?.ok_or(Error::Stale.into())
+        }
     }
 }
 
@@ -123,6 +127,7 @@ impl NewSaga<'_> {
             version: 0,
             run,
             progress,
+            parts: Parts::default(),
         })
     }
 }
@@ -138,8 +143,9 @@ pub async fn enqueue(
     definition: &Arc<Definition>,
     new: NewSaga<'_>,
 ) -> Result<Arc<StoredSaga>, StartError> {
-    let stored = Arc::new(new.prepare(definition)?);
+    let write = SagaWrite::new(new.prepare(definition)?, None);
+    let stored = write.saga.clone();
     store.pin_definition(definition).await?;
-    let inserted = store.write_sagas(&[SagaWrite::new(stored.clone(), None)]).await?;
+    let inserted = store.write_sagas(&[write]).await?;
     if inserted[0] { Ok(stored) } else { new.find(store).await?.ok_or(Error::Stale.into()) }
 }

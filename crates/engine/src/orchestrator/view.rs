@@ -54,7 +54,7 @@ pub struct StepView<'a> {
 
 impl<'a> From<&'a StepProgress> for StepView<'a> {
     fn from(step: &'a StepProgress) -> Self {
-        let with_items = || step.items.iter().chain([step]);
+        let with_items = || step.with_items();
         Self {
             name: &step.name,
             state: step.state,
@@ -69,7 +69,7 @@ impl<'a> From<&'a StepProgress> for StepView<'a> {
             output: step.output.as_deref(),
             error: with_items().find_map(|each| each.error.as_deref()),
             item: step.item.as_deref(),
-            items: step.items.iter().map(Self::from).collect(),
+            items: step.items.iter().map(|item| Self::from(&**item)).collect(),
         }
     }
 }

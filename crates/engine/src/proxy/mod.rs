@@ -5,14 +5,11 @@ mod keyed;
 use std::{convert::Infallible, sync::Arc, time::Instant};
 
 use estorno_core::{config, limits};
-use estorno_protocol::{Problem, body::read_request};
-use estorno_store::{Error, KeyWrite, Result};
+use estorno_protocol::{Problem, body::read_reserving};
+use estorno_store::{Error, KeyWrite, Result, Share};
 use estorno_transport::{Listener, Streamed, Undelivered, Upstream, serve, whole};
 use http::{Request, Response, StatusCode};
-use hyper::{
-    body::{Body, Incoming},
-    service::service_fn,
-};
+use hyper::{body::Incoming, service::service_fn};
 use tokio::{net::TcpListener, sync::Semaphore, task::JoinSet, time::sleep};
 use tokio_util::task::TaskTracker;
 
@@ -39,11 +36,12 @@ pub(crate) async fn listen(context: &Context, proxies: &[config::Proxy]) -> Resu
         let (address, listener) =
             bound.map_err(|error| Error::Setup(format!("cannot listen on {}: {error}", config.listen)))?;
         tracing::info!("proxy {} is at http://{address}", config.name);
+        let context = context.for_work(Share::Proxy);
         let proxy = Proxy {
             config: config.clone(),
-            context: context.clone(),
-            upstream: Upstream::new(&config.upstream),
             committer: Committer::spawn(context.store.clone()),
+            context,
+            upstream: Upstream::new(&config.upstream),
             room: Arc::new(Semaphore::new(limits::PROXY_BYTES)),
             keyed: TaskTracker::new(),
             throttle: Throttle::default(),
@@ -89,12 +87,10 @@ impl Proxy {
         let Some(key) = rules.key(request.method(), request.headers())? else {
             return self.upstream.pass(request).await.map_err(|failure| self.bad_gateway(failure));
         };
-        let declared = request.body().size_hint().exact().unwrap_or(u64::MAX).min(rules.max_body as u64);
-        let place =
-            self.room.clone().try_acquire_many_owned((declared + limits::PROXY_REQUEST_BYTES as u64) as u32);
-        let place = place.map_err(|_| unavailable("too many requests with a key are in flight"))?;
         let (head, body) = request.into_parts();
-        let request = Request::from_parts(head, read_request(body, rules.max_body).await?);
+        let read = read_reserving(body, rules.max_body, &self.room, limits::PROXY_REQUEST_BYTES).await?;
+        let (body, place) = read.ok_or_else(|| unavailable("too many requests with a key are in flight"))?;
+        let request = Request::from_parts(head, body);
         let (reply, answer) = tokio::sync::oneshot::channel();
         let proxy = self.clone();
         self.keyed.spawn(async move {

@@ -5,6 +5,8 @@ use std::{sync::Arc, time::Duration};
 use estorno_core::{
     config::{Config, Destination, Intake, Route},
     environment::Environment,
+    event::Event,
+    expression::briefly,
     leases::{Token, route_lease},
     limits,
     relay::{Checkpoint, Load, Loaded, Origin, Room},
@@ -14,10 +16,14 @@ use estorno_transport::{Interest, Places, Subscription, subscriber};
 use jiff::Timestamp;
 use tokio::{sync::Notify, time::Instant};
 
-use super::{REFRESH_GAP, feed::Feed, fit_to_show};
-use crate::{Context, leases::Leases, throttle::Throttle};
+use super::{
+    REFRESH_GAP,
+    feed::{Ahead, Feed},
+    fit_to_show,
+};
+use crate::{Context, effort, leases::Leases, throttle::Throttle};
 
-/// How many of a broker's messages a few failing keys may have set aside, in search of another key.
+/// How many of a broker's messages failing keys may have set aside, in search of another key.
 const SEARCH_DEPTH: usize = 50_000;
 
 /// The broker keeps the place, so a healthy route commits only for its throughput.
@@ -123,6 +129,18 @@ impl<'a> BrokerFeed<'a> {
         })
     }
 
+    async fn identify(&self, event: Event) -> Event {
+        let identity = &self.intake.identity;
+        if !identity.has_expressions() {
+            return identity.apply(event);
+        }
+        if let Some(identified) = briefly(|| identity.apply(event.clone())) {
+            return identified;
+        }
+        let identity = identity.clone();
+        effort::apart(move || identity.apply(event)).await
+    }
+
     fn trouble(&self) -> Option<String> {
         let describe = |cause| {
             fit_to_show(&format!("cannot read from the broker: {cause}"), self.route, self.environment)
@@ -178,6 +196,10 @@ impl Feed for BrokerFeed<'_> {
         &self.session
     }
 
+    fn session_mut(&mut self) -> &mut RouteSession {
+        &mut self.session
+    }
+
     fn error(&self) -> Option<&str> {
         self.error.as_deref()
     }
@@ -191,14 +213,12 @@ impl Feed for BrokerFeed<'_> {
             return Err(Error::Stale);
         }
         let (now, upgraded_at) = (Timestamp::now(), self.session.upgraded_at);
-        let events = messages.into_iter().map(|(message, number)| {
+        let mut events = Vec::with_capacity(messages.len());
+        for (message, number) in messages {
+            let event = self.identify(message.into_event(self.next_seq, now, upgraded_at)).await;
+            events.push((event, Origin::Source(number)));
             self.next_seq -= 1;
-            (
-                self.intake.identity.apply(message.into_event(self.next_seq + 1, now, upgraded_at)),
-                Origin::Source(number),
-            )
-        });
-        let mut events = Vec::from_iter(events);
+        }
         // A broker or a log gets the source beside the id.
         if !matches!(self.route.to, Destination::Broker(_) | Destination::Stdout) {
             let shared = events
@@ -210,15 +230,17 @@ impl Feed for BrokerFeed<'_> {
                 self.store.keep_ids_apart(&self.route.to.without_secrets(), &mut shared).await?;
             }
         }
-        Ok(Page { events, passed: None, has_more: self.subscription.has_more() })
+        Ok(Page { events, has_more: self.subscription.has_more(), ..Page::default() })
     }
 
     async fn load(&self, loads: &[Load], bytes: usize) -> Result<Vec<Loaded>> {
         let mut loaded = self.session.load(loads, bytes).await?;
-        let events =
-            loaded.iter_mut().flat_map(|lane| lane.rows.iter_mut().flatten()).map(|(event, _)| event);
-        for event in events.filter(|event| event.defect.is_some()) {
-            *event = self.intake.identity.apply(std::mem::take(event));
+        for lane in &mut loaded {
+            for (event, _) in &mut lane.rows {
+                if event.defect.is_some() {
+                    *event = self.identify(std::mem::take(event)).await;
+                }
+            }
         }
         Ok(loaded)
     }
@@ -247,8 +269,8 @@ impl Feed for BrokerFeed<'_> {
     }
 
     /// The only way to look ahead in a broker is to take its messages.
-    async fn may_have_keys_besides(&self, _: &[String]) -> Result<bool> {
-        Ok(self.error.is_some() && self.session.holds_fewer_than(SEARCH_DEPTH).await?)
+    async fn look_ahead(&mut self) -> Result<Ahead> {
+        Ok(Ahead::Unseen(self.error.is_some() && self.session.holds_fewer_than(SEARCH_DEPTH).await?))
     }
 
     async fn close(mut self) {

@@ -11,6 +11,7 @@ use estorno_core::{
     config::{Destination, Route, Shaped},
     environment::Environment,
     event::{Event, TRACEPARENT},
+    expression::briefly,
     relay::{Failure, Fault},
 };
 use estorno_transport::{Envelope, HttpClient, Stdout, Transport, Webhook, publisher};
@@ -22,7 +23,7 @@ use super::{
     sagas::{ToReplies, ToSaga},
 };
 use crate::{
-    Context, Handler,
+    Context, Handler, effort,
     orchestrator::Orchestrator,
     telemetry::{RouteMeters, Span},
 };
@@ -48,7 +49,7 @@ impl<'a> Courier<'a> {
                 handler: handler.expect("a node runs only the routes whose handlers it has"),
                 timeout: route.timeout,
             }),
-            Destination::Stdout => Box::new(Stdout),
+            Destination::Stdout => Box::new(Stdout { timeout: route.timeout }),
             Destination::Saga { name, id, signal } => {
                 Box::new(ToSaga { orchestrator, name, id: id.as_ref(), signal: signal.as_deref() })
             }
@@ -110,16 +111,24 @@ impl<'a> Courier<'a> {
         })
     }
 
+    async fn shape<'e>(&'e self, event: &'e Event) -> Result<Shaped<'e>, String> {
+        event.defect.clone().map_or(Ok(()), Err)?;
+        if let Some(shaped) = briefly(|| self.route.shape.apply(event, self.environment)) {
+            return shaped;
+        }
+        let (shape, event, environment) = (self.route.shape.clone(), event.clone(), self.environment.clone());
+        Box::pin(effort::apart(move || shape.apply(&event, &environment).map(Shaped::into_owned))).await
+    }
+
     async fn send(
         &self,
         written: &Event,
         is_replay: bool,
         traceparent: Option<String>,
     ) -> Result<(), Failure> {
-        let shaped =
-            written.defect.clone().map_or_else(|| self.route.shape.apply(written, self.environment), Err);
-        let Shaped { event, mut headers, exchange, routing_key } =
-            shaped.map_err(|cause| Failure::new(Fault::Unsendable, cause))?;
+        let Shaped { event, header_values, exchange, routing_key } =
+            self.shape(written).await.map_err(|cause| Failure::new(Fault::Unsendable, cause))?;
+        let mut headers = Vec::from_iter(self.route.shape.header_names().zip(header_values));
         if let Some(traceparent) = traceparent {
             // Under the event's own spelling, since brokers tell upper case from lower.
             let spelt = written.headers.iter().find(|(name, _)| name.eq_ignore_ascii_case(TRACEPARENT));

@@ -5,6 +5,14 @@ use std::time::Duration;
 use estorno_core::relay::{Checkpoint, Load, Loaded, Room};
 use estorno_store::{Page, Result, RouteSession};
 
+/// What a route has yet to read.
+pub(super) enum Ahead {
+    /// Some of its keys, each with a `seq`, and whether a whole look is complete.
+    Keys(Vec<(Option<String>, i64)>, bool),
+    /// It cannot be seen without being read. Says whether that is worth it.
+    Unseen(bool),
+}
+
 pub(super) trait Feed: Send + Sync {
     type Mark: Send;
     /// A crash repeats about this much of a route's work.
@@ -13,6 +21,7 @@ pub(super) trait Feed: Send + Sync {
     const WINDOW: usize;
 
     fn session(&self) -> &RouteSession;
+    fn session_mut(&mut self) -> &mut RouteSession;
     /// What the last commit was told.
     fn error(&self) -> Option<&str>;
     fn read(&mut self, room: Room) -> impl Future<Output = Result<Page<Self::Mark>>> + Send;
@@ -23,6 +32,6 @@ pub(super) trait Feed: Send + Sync {
         error: Option<String>,
     ) -> impl Future<Output = Result<()>> + Send;
     fn refresh(&mut self) -> impl Future<Output = Result<()>> + Send;
-    fn may_have_keys_besides(&self, keys: &[String]) -> impl Future<Output = Result<bool>> + Send;
+    fn look_ahead(&mut self) -> impl Future<Output = Result<Ahead>> + Send;
     fn close(self) -> impl Future<Output = ()> + Send;
 }

@@ -3,6 +3,7 @@
 mod broker;
 mod courier;
 mod feed;
+mod job;
 mod outbox;
 mod pump;
 mod sagas;
@@ -20,7 +21,10 @@ use tokio::sync::Notify;
 
 pub(crate) use self::courier::Courier;
 use self::{broker::BrokerFeed, outbox::OutboxFeed, pump::Pump};
-use crate::{Context, DATABASE_PAUSE, Handler, leases::Hold, orchestrator::Orchestrator, throttle::Throttle};
+use crate::{
+    Context, DATABASE_PAUSE, Handler, leases::Hold, orchestrator::Orchestrator, throttle::Throttle,
+    troubles::Subject,
+};
 
 /// How soon a route that is not polling notices an operator's command.
 const REFRESH_GAP: Duration = Duration::from_millis(250);
@@ -54,12 +58,13 @@ pub(crate) async fn run(
                 ""
             };
             throttle.warn(format_args!("route `{}` is reloading: {error}{hint}", route.name));
+            context.troubles.fail(&Subject::leased(&lease), error);
             context.stop.run_until_cancelled(tokio::time::sleep(DATABASE_PAUSE)).await;
         }
     }
 }
 
-/// Returns when the lease closes, or an operator has changed the route.
+/// Returns when the lease closes, or an operator has paused, resumed or renamed the route.
 async fn own(
     context: &Context,
     config: &Config,
@@ -75,13 +80,18 @@ async fn own(
         let Some(intake) = &route.from else {
             context.tail.subscribe(&arrived);
             let feed = OutboxFeed::new(context, route, (session, token));
-            return Pump::new(route, &feed, throttle).await?.run(feed, &arrived, courier, stop).await;
+            return Pump::new(context, route, &feed, throttle)
+                .await?
+                .run(feed, &arrived, courier, stop)
+                .await;
         };
         let feed =
             BrokerFeed::open(context, (config, route, intake), (session, token), throttle, arrived.clone())
                 .await?;
-        return Pump::new(route, &feed, throttle).await?.run(feed, &arrived, courier, stop).await;
+        return Pump::new(context, route, &feed, throttle).await?.run(feed, &arrived, courier, stop).await;
     }
+    context.troubles.mend(&Subject::leased(&route_lease(&route.name)));
+    session.outdated = false;
     while !session.outdated && stop.run_until_cancelled(tokio::time::sleep(REFRESH_GAP)).await.is_some() {
         session.refresh().await?;
     }

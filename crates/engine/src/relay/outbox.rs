@@ -11,7 +11,10 @@ use estorno_core::{
 use estorno_store::{Cursor, Error, Page, Result, RouteSession};
 use tokio::time::Instant;
 
-use super::{REFRESH_GAP, feed::Feed};
+use super::{
+    REFRESH_GAP,
+    feed::{Ahead, Feed},
+};
 use crate::Context;
 
 /// A silent WAL may be far behind, or cut off, so the table is still asked this often.
@@ -35,8 +38,9 @@ impl<'a> OutboxFeed<'a> {
     }
 
     fn read_tail(&mut self, mut room: Room) -> Option<Page> {
+        self.read.take_if(|_| self.session.is_replaying());
         let (run, read) = self.read.as_mut()?;
-        let mut page = Page { events: Vec::new(), passed: None, has_more: false };
+        let mut page = Page::default();
         loop {
             match self.context.tail.after(*run, read) {
                 Next::Slice(slice) if slice.events.is_empty() => *read = slice.to.clone(),
@@ -80,6 +84,10 @@ impl Feed for OutboxFeed<'_> {
         &self.session
     }
 
+    fn session_mut(&mut self) -> &mut RouteSession {
+        &mut self.session
+    }
+
     fn error(&self) -> Option<&str> {
         self.session.error.as_deref()
     }
@@ -110,8 +118,8 @@ impl Feed for OutboxFeed<'_> {
         self.session.refresh().await
     }
 
-    async fn may_have_keys_besides(&self, keys: &[String]) -> Result<bool> {
-        self.session.has_keys_besides(keys).await
+    async fn look_ahead(&mut self) -> Result<Ahead> {
+        self.session.look_ahead().await.map(|(keys, is_complete)| Ahead::Keys(keys, is_complete))
     }
 
     async fn close(self) {}

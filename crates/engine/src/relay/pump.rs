@@ -4,10 +4,11 @@ use std::{pin::pin, time::Duration};
 
 use estorno_core::{
     config::Route,
-    relay::{Attempt, Checkpoint, Dispatcher, Failure, Load, Loaded, Room},
+    leases::route_lease,
+    relay::{Attempt, Dispatcher, Failure},
     retry::until,
 };
-use estorno_store::{Page, Result};
+use estorno_store::{Changes, Result};
 use futures_util::{
     FutureExt, StreamExt,
     future::{Fuse, FusedFuture},
@@ -20,83 +21,77 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{REFRESH_GAP, courier::Courier, feed::Feed};
-use crate::{GRACE, throttle::Throttle};
+use super::{
+    REFRESH_GAP,
+    courier::Courier,
+    feed::{Ahead, Feed},
+    job::{Found, Job},
+};
+use crate::{
+    Context, GRACE,
+    throttle::Throttle,
+    troubles::{Subject, Troubles},
+};
 
 const BUSY_POLL: Duration = Duration::from_millis(5);
 const IDLE_POLL: Duration = Duration::from_millis(100);
-const LOOK_AHEAD_GAP: Duration = Duration::from_secs(1);
+const LOOK_AHEAD_GAP: Duration = Duration::from_millis(250);
 /// Keeps the scans of a large backlog to a small share of the time.
-const REST_PER_LOOK: u32 = 20;
-/// How long an operator's command waits for deliveries in flight.
-const HANDOVER: Duration = Duration::from_secs(2);
+const REST_PER_LOOK: u32 = 10;
+/// An attempt that takes this long is told to `status`, which reports it once it counts as a stall.
+const LONG_ATTEMPT: Duration = Duration::from_secs(1);
+/// With nothing to commit for this long, the error that caused a reload is taken to have passed.
+const RECOVERY: Duration = Duration::from_secs(2);
 
 pub(super) struct Pump<'a, F: Feed> {
     route: &'a Route,
     throttle: &'a Throttle,
+    troubles: &'a Troubles,
+    /// For its reloads, and for an attempt that hangs.
+    subject: Subject,
+    attempts: Subject,
+    /// Until the first sign that the route works.
+    opened_at: Option<Instant>,
     dispatcher: Dispatcher<F::Mark>,
+    /// It begins nothing, and ends once its attempts have.
+    is_halting: bool,
     was_down: bool,
     poll_gap: Duration,
     next_poll: Instant,
     next_commit: Instant,
     next_refresh: Instant,
     next_look_ahead: Instant,
-}
-
-/// Done in this order, so that a load sees the rows that the checkpoint wrote.
-struct Job<M> {
-    commit: Option<(Checkpoint<M>, Option<String>)>,
-    loads: Vec<Load>,
-    read: Option<Room>,
-    /// Look ahead for a key that is not one of these.
-    crowding: Option<Vec<String>>,
-}
-
-struct Found<M> {
-    loaded: Vec<Loaded>,
-    page: Option<Page<M>>,
-    /// Whether there is another key, and how long it took to tell.
-    looked_ahead: Option<(bool, Duration)>,
-}
-
-impl<M> Job<M> {
-    async fn run<F: Feed<Mark = M>>(self, mut feed: F) -> Result<(F, Found<M>)> {
-        match self.commit {
-            Some((checkpoint, error)) => feed.commit(checkpoint, error).await?,
-            None if self.read.is_none() => feed.refresh().await?,
-            None => {}
-        }
-        let loaded = feed.load(&self.loads, Dispatcher::<M>::LOAD_BYTES).await?;
-        let page = match self.read {
-            Some(room) => Some(feed.read(room).await?),
-            None => None,
-        };
-        let started = Instant::now();
-        let looked_ahead = match self.crowding {
-            Some(keys) => Some((feed.may_have_keys_besides(&keys).await?, started.elapsed())),
-            None => None,
-        };
-        Ok((feed, Found { loaded, page, looked_ahead }))
-    }
+    next_report: Instant,
 }
 
 impl<'a, F: Feed> Pump<'a, F> {
-    pub async fn new(route: &'a Route, feed: &F, throttle: &'a Throttle) -> Result<Self> {
+    pub async fn new(
+        context: &'a Context,
+        route: &'a Route,
+        feed: &F,
+        throttle: &'a Throttle,
+    ) -> Result<Self> {
         let (held, next_position) = feed.session().held_lanes().await?;
         let dispatcher =
             Dispatcher::new(route.retry, route.concurrency, held, next_position).with_window(F::WINDOW);
-        let now = Instant::now();
+        let (now, lease) = (Instant::now(), route_lease(&route.name));
         let next_commit = now + F::COMMIT_GAP;
         Ok(Self {
             route,
             throttle,
+            troubles: &context.troubles,
+            subject: Subject::leased(&lease),
+            attempts: Subject::new(&lease, "attempts", Some(&lease)),
+            opened_at: Some(now),
             dispatcher,
+            is_halting: false,
             was_down: false,
             poll_gap: BUSY_POLL,
             next_poll: now,
             next_commit,
             next_refresh: now,
             next_look_ahead: now,
+            next_report: now,
         })
     }
 
@@ -113,12 +108,15 @@ impl<'a, F: Feed> Pump<'a, F> {
         let mut job = pin!(Fuse::terminated());
         let mut stopped = pin!(stop.cancelled().fuse());
         let mut feed = loop {
-            if let Some(feed) = idle.take_if(|feed| feed.session().outdated || stopped.is_terminated()) {
+            let has_halted = self.is_halting && deliveries.is_empty();
+            if let Some(feed) = idle.take_if(|_| has_halted || stopped.is_terminated()) {
                 break feed;
             }
             let now = Timestamp::now();
             self.dispatcher.tick(now);
-            while let Some(attempt) = self.dispatcher.next_attempt(now) {
+            while !self.is_halting
+                && let Some(attempt) = self.dispatcher.next_attempt(now)
+            {
                 deliveries
                     .push(async move { (courier.deliver(&attempt.event, attempt.is_replay).await, attempt) });
             }
@@ -147,10 +145,11 @@ impl<'a, F: Feed> Pump<'a, F> {
                 self.finish(delivery);
             }
         };
-        let _ = timeout(if stop.is_cancelled() { GRACE } else { HANDOVER }, drained).await;
+        let _ = timeout(GRACE, drained).await;
         self.dispatcher.prepare_handover();
         feed.commit(self.dispatcher.take_checkpoint(), self.dispatcher.trouble().map(str::to_owned)).await?;
         feed.close().await;
+        self.troubles.mend(&self.attempts);
         Ok(())
     }
 
@@ -161,7 +160,10 @@ impl<'a, F: Feed> Pump<'a, F> {
     fn plan(&mut self, feed: &F) -> Option<Job<F::Mark>> {
         let now = Instant::now();
         let loads = self.dispatcher.take_loads();
-        let commit = (self.is_dirty(feed) && (now >= self.next_commit || !loads.is_empty())).then(|| {
+        let takes_changes = feed.session().outdated;
+        let is_urgent =
+            now >= self.next_commit || !loads.is_empty() || takes_changes || self.dispatcher.must_commit();
+        let commit = (self.is_dirty(feed) && is_urgent).then(|| {
             self.next_commit = now + F::COMMIT_GAP;
             let trouble = self.dispatcher.trouble().map(str::to_owned);
             if std::mem::replace(&mut self.was_down, trouble.is_some()) && trouble.is_none() {
@@ -169,18 +171,24 @@ impl<'a, F: Feed> Pump<'a, F> {
             }
             (self.dispatcher.take_checkpoint(), trouble)
         });
-        let read = self.dispatcher.room().filter(|_| now >= self.next_poll);
-        if commit.is_none() && loads.is_empty() && read.is_none() && now < self.next_refresh {
+        let job = Job {
+            commit,
+            takes_changes,
+            loads,
+            replays: self.dispatcher.room_for_replays().filter(|_| feed.session().has_unread_replays()),
+            read: self.dispatcher.room().filter(|_| now >= self.next_poll),
+            looks_ahead: now >= self.next_look_ahead && self.dispatcher.is_crowded(),
+        };
+        if job.is_empty() && now < self.next_refresh {
             return None;
         }
         self.next_refresh = now + REFRESH_GAP;
-        let crowding =
-            (now >= self.next_look_ahead).then(|| self.dispatcher.crowding_keys(Timestamp::now())).flatten();
-        Some(Job { commit, loads, read, crowding })
+        Some(job)
     }
 
     fn wake_at(&self, idle: Option<&F>, now: Timestamp) -> Instant {
-        let dispatcher = self.dispatcher.wake_at().map_or(REFRESH_GAP, |time| until(time, now));
+        let dispatcher = self.dispatcher.wake_at().filter(|_| !self.is_halting);
+        let dispatcher = dispatcher.map_or(REFRESH_GAP, |time| until(time, now));
         let jobs = idle.into_iter().flat_map(|feed| {
             let poll = self.dispatcher.room().map(|_| self.next_poll);
             [poll, self.is_dirty(feed).then_some(self.next_commit), Some(self.next_refresh)]
@@ -188,22 +196,57 @@ impl<'a, F: Feed> Pump<'a, F> {
         jobs.flatten().fold(Instant::now() + dispatcher, Instant::min)
     }
 
-    fn absorb(&mut self, Found { loaded, page, looked_ahead }: Found<F::Mark>) {
+    fn absorb(&mut self, Found { has_committed, changes, loaded, replays, page, ahead }: Found<F::Mark>) {
+        self.report_health(has_committed);
         loaded.into_iter().for_each(|loaded| self.dispatcher.load(loaded));
-        if let Some((has_other_keys, took)) = looked_ahead {
-            self.next_look_ahead = Instant::now() + LOOK_AHEAD_GAP.max(took * REST_PER_LOOK);
-            if has_other_keys {
+        if let Some(Changes { repairs, must_halt }) = changes {
+            self.dispatcher.repair(repairs);
+            self.is_halting = must_halt;
+        }
+        replays.into_iter().for_each(|(event, origin)| self.dispatcher.accept(event, origin));
+        if let Some(page) = page {
+            let found_some = page.passed.is_some() || page.has_more;
+            self.poll_gap = if found_some { BUSY_POLL } else { IDLE_POLL.min(self.poll_gap * 3 / 2) };
+            self.next_poll = Instant::now() + if page.has_more { Duration::ZERO } else { self.poll_gap };
+            page.replays_ahead.iter().for_each(|(key, seq)| self.dispatcher.set_replay_aside(key, *seq));
+            page.events.into_iter().for_each(|(event, origin)| self.dispatcher.accept(event, origin));
+            page.passed.into_iter().for_each(|cursor| self.dispatcher.pass(cursor));
+        }
+        let Some((ahead, took)) = ahead else { return };
+        let rest = match ahead {
+            Ahead::Keys(keys, is_complete) => match self.dispatcher.consider(keys) {
+                true => Duration::ZERO,
+                false if is_complete => LOOK_AHEAD_GAP.max(took * REST_PER_LOOK),
+                false => took * REST_PER_LOOK,
+            },
+            Ahead::Unseen(true) => {
                 self.dispatcher.make_room();
+                Duration::ZERO
             }
+            Ahead::Unseen(false) => LOOK_AHEAD_GAP,
+        };
+        self.next_look_ahead = Instant::now() + rest;
+    }
+
+    fn report_health(&mut self, has_committed: bool) {
+        if self.opened_at.take_if(|opened_at| has_committed || opened_at.elapsed() >= RECOVERY).is_some() {
+            self.troubles.mend(&self.subject);
         }
-        let Some(page) = page else { return };
-        let found_some = page.passed.is_some() || page.has_more;
-        self.poll_gap = if found_some { BUSY_POLL } else { IDLE_POLL.min(self.poll_gap * 3 / 2) };
-        self.next_poll = Instant::now() + if page.has_more { Duration::ZERO } else { self.poll_gap };
-        for (event, origin) in page.events {
-            self.dispatcher.accept(event, origin);
+        if Instant::now() < self.next_report {
+            return;
         }
-        page.passed.into_iter().for_each(|cursor| self.dispatcher.pass(cursor));
+        self.next_report = Instant::now() + REFRESH_GAP;
+        match self
+            .dispatcher
+            .oldest_attempt()
+            .filter(|(_, since)| until(Timestamp::now(), *since) >= LONG_ATTEMPT)
+        {
+            Some((event, since)) => {
+                let cause = format!("the destination has yet to answer for event {}", event.id);
+                self.troubles.fail_since(&self.attempts, since, cause);
+            }
+            None => self.troubles.mend(&self.attempts),
+        }
     }
 
     fn finish(&mut self, (result, attempt): (std::result::Result<(), Failure>, Attempt)) {

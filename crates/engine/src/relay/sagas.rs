@@ -13,7 +13,10 @@ use estorno_core::{
 use estorno_store::{Error, SagaKey};
 use estorno_transport::{Envelope, Transport};
 
-use crate::orchestrator::{NewSaga, Orchestrator, PostError, Replied, StartError};
+use crate::{
+    effort::text_for,
+    orchestrator::{NewSaga, Orchestrator, PostError, Replied, StartError},
+};
 
 /// `saga:NAME`. A repeated event finds its saga, or its signal, already there.
 pub(super) struct ToSaga<'a> {
@@ -47,7 +50,10 @@ fn not_posted(error: PostError) -> Failure {
 impl Transport for ToSaga<'_> {
     async fn send(&self, envelope: Envelope<'_>) -> Result<(), Failure> {
         let Envelope { event, written, .. } = envelope;
-        let id = self.id.map_or_else(|| Ok(event.id.clone()), |id| id.text(&written.scope()));
+        let id = match self.id {
+            Some(id) => text_for(id, written).await,
+            None => Ok(event.id.clone()),
+        };
         let id = id.map_err(|failed| Failure::new(Fault::Unsendable, format!("`saga_id`: {failed}")))?;
         if let Some(signal) = self.signal {
             check_id(&id).map_err(|cause| Failure::new(Fault::Unsendable, cause))?;
@@ -76,7 +82,10 @@ impl Transport for ToSaga<'_> {
 impl Transport for ToReplies<'_> {
     async fn send(&self, Envelope { event, written, .. }: Envelope<'_>) -> Result<(), Failure> {
         // One that names no call is kept as a stray, where it holds back no other.
-        let to = self.to.map_or_else(|| event.causation_id.clone(), |to| to.text(&written.scope()).ok());
+        let to = match self.to {
+            Some(to) => text_for(to, written).await.ok(),
+            None => event.causation_id.clone(),
+        };
         let reply = Replied {
             to: to.as_deref(),
             event_id: Some(&event.id),

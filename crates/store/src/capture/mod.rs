@@ -47,6 +47,8 @@ pub struct Capturer<'a> {
     direct: Store,
     address: Address,
     sources: Vec<Source>,
+    /// Where the stream was last given up as silent, and after how many checks.
+    silenced_at: Option<(u64, u64)>,
 }
 
 impl<'a> Capturer<'a> {
@@ -56,8 +58,9 @@ impl<'a> Capturer<'a> {
         let Database::Postgres { url } = database else {
             return Err(Error::Refused("capture needs Postgres".into()));
         };
-        let (direct, address) = (Store::open(database, environment)?, Address::parse(url, environment)?);
-        Ok(Self { store: store.clone(), config, direct, address, sources: Vec::new() })
+        let direct = Store(Store::open(database, environment)?.0.with_access(store.0.access()));
+        let address = Address::parse(url, environment)?;
+        Ok(Self { store: store.clone(), config, direct, address, sources: Vec::new(), silenced_at: None })
     }
 
     /// Reads the sources afresh, and registers the new ones. After an error, it has those that had none.

@@ -23,6 +23,8 @@ use crate::{Error, Result, postgres::Address};
 
 /// Well within any `wal_sender_timeout` in use.
 const FEEDBACK_GAP: Duration = Duration::from_millis(250);
+/// One report in this many asks for a reply, so that an idle stream can be told from a silent one.
+const REPORTS_PER_REPLY: u32 = 8;
 /// Two positions and a time, which pgoutput's own messages make needless.
 const DATA_HEADER_BYTES: usize = 24;
 
@@ -102,13 +104,16 @@ fn frame(mut data: Bytes) -> Result<Frame> {
 /// Postgres counts a reader as a synchronous standby only while its last report has a flushed position. So one that
 /// has is followed at once by one that has none, in case `synchronous_standby_names` comes to match this reader.
 async fn give_feedback(mut socket: WriteHalf<Box<dyn Socket>>, progress: Arc<Progress>) -> io::Result<()> {
+    let mut reports = 0;
     loop {
+        reports = (reports + 1) % REPORTS_PER_REPLY;
         let (written, mut message) = (progress.received.load(Relaxed).to_be_bytes(), BytesMut::new());
         let confirmed = Some(progress.confirmed.swap(0, Relaxed)).filter(|position| *position > 0);
         for flushed in confirmed.into_iter().chain([0]) {
-            // Written, flushed and applied; then no time, and no wish for a reply.
+            // Written, flushed and applied; then no time, and whether to reply.
             frontend::CopyData::new(
-                &[&b"r"[..], &written, &flushed.to_be_bytes(), &[0; 8], &[0; 9]].concat()[..],
+                &[&b"r"[..], &written, &flushed.to_be_bytes(), &[0; 16], &[u8::from(reports == 0)]].concat()
+                    [..],
             )?
             .write(&mut message);
         }

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use super::{catalog::Table, layout::Layout};
 use crate::{
     Error, Result, Store,
+    access::LONGEST_DEADLINE,
     sql::{Param, Rows, Statement, sql, to_json},
 };
 
@@ -232,7 +233,10 @@ impl Source {
              SELECT EXISTS (SELECT FROM found), (SELECT done::text FROM owned) FROM estorno.sources
              WHERE id = $1 AND version = $2 AND {is_as_loaded}"
         );
-        let mut row = store.0.write(statement).await.map_err(|error| self.blame(error))?.one()?;
+        // A first scan copies the table's whole history.
+        let patient = (self.version == 0).then(|| store.for_work(store.0.access().share, LONGEST_DEADLINE));
+        let written = patient.as_ref().unwrap_or(store).0.write(statement).await;
+        let mut row = written.map_err(|error| self.blame(error))?.one()?;
         let found = row.take()?;
         match row.take()? {
             Some(done) => {

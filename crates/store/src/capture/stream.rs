@@ -24,7 +24,7 @@ use super::{
     source::Batch,
 };
 use crate::{
-    Error, Result,
+    DEADLINE, Error, Result,
     postgres::unescaped,
     sql::{Rows, sql},
 };
@@ -57,7 +57,7 @@ const LONGEST_UNFREED: Duration = Duration::from_secs(60);
 pub struct Barrier {
     pub snapshot: Arc<Snapshot>,
     pub position: u64,
-    /// How many of the outbox's events it sees that the last one did not.
+    /// How many of the outbox's events it sees that the last one did not. The count stops well above what a slice can hold.
     pub events: usize,
 }
 
@@ -92,6 +92,8 @@ pub struct Stream<'s, 'a> {
     stored: u64,
     /// Where and when it began.
     start: (u64, Instant),
+    /// Since the last message.
+    silent_checks: u64,
 }
 
 impl<'a> Capturer<'a> {
@@ -130,6 +132,7 @@ impl<'a> Capturer<'a> {
             layouts: HashMap::new(),
             base_types: HashMap::new(),
             commit: 0,
+            silent_checks: 0,
             start: (start, Instant::now()),
             relations: HashMap::new(),
             recent: recent.into(),
@@ -147,7 +150,9 @@ impl<'a> Capturer<'a> {
 impl Stream<'_, '_> {
     /// Takes one message. Dropping the future loses nothing.
     pub async fn receive(&mut self) -> Result<Option<Change>> {
-        match self.replication.next().await? {
+        let frame = self.replication.next().await?;
+        self.silent_checks = 0;
+        match frame {
             Frame::Message(Message::Begin { id, commit }) => {
                 (self.transaction, self.commit) = (Some(self.recent.widen(id)), commit);
                 self.pending.iter_mut().for_each(|(rows, _)| *rows = 0);
@@ -213,6 +218,18 @@ impl Stream<'_, '_> {
         Ok(None)
     }
 
+    /// Call it once a second. Postgres is also silent while it skips a huge transaction, so a stream that falls
+    /// silent at the same place again gets twice as long.
+    pub fn check_silence(&mut self) -> Result<()> {
+        let again = self.capturer.silenced_at.filter(|(position, _)| *position == self.position);
+        self.silent_checks += 1;
+        if self.silent_checks < again.map_or(DEADLINE.as_secs(), |(_, checks)| 2 * checks) {
+            return Ok(());
+        }
+        self.capturer.silenced_at = Some((self.position, self.silent_checks));
+        Err(Error::Unavailable(format!("the WAL's stream has been silent for {} s", self.silent_checks)))
+    }
+
     pub fn is_in_a_transaction(&self) -> bool {
         self.transaction.is_some()
     }
@@ -249,7 +266,7 @@ impl Stream<'_, '_> {
         let ask = sql!(
             "SELECT pg_current_snapshot()::text, (pg_current_wal_insert_lsn() - '0/0')::bigint, coalesce(sum(events), 0)::bigint,
                  current_setting('synchronous_standby_names') <> ''
-             FROM estorno.window_blocks(coalesce($1::pg_snapshot, pg_current_snapshot()), pg_current_snapshot())",
+             FROM estorno.window_blocks(coalesce($1::pg_snapshot, pg_current_snapshot()), pg_current_snapshot(), 0, 0)",
             last.map(Snapshot::text)
         );
         let mut row = self.capturer.store.0.read(ask).await?.one()?;

@@ -14,7 +14,7 @@ LOOP
     BEGIN
         LOCK TABLE estorno.nodes, estorno.leases, estorno.routes, estorno.capture, estorno.strays, estorno.steps,
             estorno.origin, estorno.sources, estorno.imports;
-        LOCK TABLE estorno.inbox, estorno.idempotency IN SHARE ROW EXCLUSIVE MODE;
+        LOCK TABLE estorno.inbox, estorno.idempotency, estorno.sagas IN SHARE ROW EXCLUSIVE MODE;
         EXIT;
     EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
         IF clock_timestamp() > give_up_at THEN
@@ -288,11 +288,98 @@ CREATE TABLE estorno.producers (
 );
 CREATE INDEX producers_seen_at ON estorno.producers (seen_at);
 
+-- Progress and repairs.
+
+-- When the route last delivered an event or moved its cursor, or an operator last gave it work.
+ALTER TABLE estorno.routes ADD COLUMN moved_at timestamptz NOT NULL DEFAULT now();
+
+-- What an operator has changed, until the route's owner takes it: a lane's held rows, or one event that had none.
+CREATE TABLE estorno.repairs (
+    route bigint NOT NULL REFERENCES estorno.routes ON DELETE CASCADE,
+    lane  bigint NOT NULL,
+    -- Zero for a lane.
+    seq   bigint NOT NULL,
+    PRIMARY KEY (route, lane, seq)
+);
+
+-- The stretches of seq that hold events which `newer` sees and `older` does not. It visits only the transactions
+-- that ended between the two, so an open one costs nothing, however long or large. It starts beyond one transaction
+-- and seq, and reads at most 16,384 events. If there may be more, a row with no count has the place to go on from.
+DROP FUNCTION estorno.window_blocks;
+CREATE FUNCTION estorno.window_blocks(older pg_snapshot, newer pg_snapshot, after_txid bigint, after_seq bigint)
+RETURNS TABLE (first_seq bigint, last_seq bigint, events bigint)
+LANGUAGE plpgsql STABLE SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    RETURN QUERY
+    WITH bounds AS (
+        SELECT x::text::bigint AS x FROM pg_snapshot_xip(newer) x WHERE x >= pg_snapshot_xmax(older)
+        UNION ALL
+        SELECT pg_snapshot_xmax(newer)::text::bigint
+    ), ended (low, high) AS (
+        SELECT coalesce(lag(x) OVER (ORDER BY x) + 1, pg_snapshot_xmax(older)::text::bigint), x FROM bounds
+        UNION ALL
+        SELECT x::text::bigint, x::text::bigint + 1 FROM pg_snapshot_xip(older) x
+        WHERE pg_visible_in_snapshot(x, newer)
+    ), piece AS MATERIALIZED (
+        SELECT o.txid, o.seq FROM (SELECT * FROM ended WHERE high > greatest(low, after_txid) ORDER BY low) e, LATERAL (
+            SELECT txid, seq FROM estorno.outbox
+            WHERE (txid, seq) > (greatest(low, after_txid)::text::xid8, CASE WHEN low <= after_txid THEN after_seq ELSE 0 END)
+                AND txid < high::text::xid8
+            ORDER BY txid, seq LIMIT 16384
+        ) o LIMIT 16384
+    )
+    SELECT min(p.seq), max(p.seq), count(*) FROM piece p GROUP BY p.seq >> 10
+    UNION ALL
+    SELECT p.txid::text::bigint, p.seq, NULL FROM (SELECT * FROM piece OFFSET 16383) p;
+END $$;
+
+-- The next two are functions so that their plans are fixed. The tables are often empty when they are analyzed, and
+-- large a moment later. Each ORDER BY is one that only the right index has.
+CREATE FUNCTION estorno.settle(owner bigint, positions bigint[], replayed bigint[]) RETURNS boolean
+LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_sort = off
+SET enable_incremental_sort = off SET jit = off AS $$
+BEGIN
+    DELETE FROM estorno.held WHERE ctid = ANY (ARRAY(
+        SELECT h.ctid FROM unnest(positions) p, LATERAL (
+            SELECT ctid FROM estorno.held WHERE route = owner AND position BETWEEN p AND p ORDER BY position LIMIT 1) h));
+    DELETE FROM estorno.replays WHERE ctid = ANY (ARRAY(
+        SELECT r.ctid FROM unnest(replayed) s, LATERAL (
+            SELECT ctid FROM estorno.replays WHERE route = owner AND seq = s LIMIT 1) r));
+    RETURN true;
+END $$;
+
+-- For each lane, its first rows beyond a position.
+CREATE FUNCTION estorno.first_held(owner bigint, lanes bigint[], afters bigint[], counts bigint[]) RETURNS SETOF estorno.held
+LANGUAGE plpgsql STABLE ROWS 100 SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET enable_sort = off
+SET enable_incremental_sort = off SET jit = off AS $$
+BEGIN
+    RETURN QUERY SELECT h.* FROM unnest(lanes, afters, counts) w (lane, after, count), LATERAL (
+        SELECT * FROM estorno.held
+        WHERE route = owner AND lane BETWEEN w.lane AND w.lane AND position > w.after AND state <> 'discarded'
+        ORDER BY lane, position LIMIT w.count) h;
+END $$;
+GRANT EXECUTE ON FUNCTION estorno.window_blocks, estorno.settle, estorno.first_held TO PUBLIC;
+
+-- What is kept out of a saga's row, so that a transition writes only what it changes: each item of a for_each, and
+-- each large output. In format 1 the row has them all.
+CREATE TABLE estorno.parts (
+    name text NOT NULL,
+    id   text NOT NULL,
+    step bigint NOT NULL,
+    -- The item's number, or -1 for the step's output.
+    item bigint NOT NULL,
+    body text NOT NULL,
+    PRIMARY KEY (name, id, step, item),
+    FOREIGN KEY (name, id) REFERENCES estorno.sagas ON DELETE CASCADE
+);
+
 -- The new tables are for the roles that could write the routes.
 FOR node_role IN SELECT CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END FROM pg_class, aclexplode(relacl)
     WHERE oid = 'estorno.routes'::regclass AND privilege_type = 'UPDATE'
 LOOP
-    EXECUTE 'GRANT SELECT, INSERT, UPDATE, DELETE ON estorno.batches, estorno.producers TO ' || node_role;
+    EXECUTE 'GRANT SELECT, INSERT, UPDATE, DELETE ON estorno.batches, estorno.producers, estorno.repairs, estorno.parts TO '
+        || node_role;
 END LOOP;
 
 -- Copies.

@@ -10,7 +10,7 @@ use std::{
 
 use tokio_postgres::{Client, types::Type};
 
-use crate::{Result, sql::Param};
+use crate::sql::Param;
 
 const ESCAPE: &str = "{estorno:";
 
@@ -32,7 +32,11 @@ impl Charset {
     }
 
     /// `None` if they can be sent as they are.
-    pub async fn escaped(&self, client: &Client, params: &[Param]) -> Result<Option<Vec<Param>>> {
+    pub async fn escaped(
+        &self,
+        client: &Client,
+        params: &[Param],
+    ) -> Result<Option<Vec<Param>>, tokio_postgres::Error> {
         let Self::Narrow(known) = self else { return Ok(None) };
         let (mut params, known) = (params.to_vec(), || known.lock().expect("no panic holds this lock"));
         let mut new = BTreeSet::from_iter(

@@ -1,9 +1,8 @@
-//! The pool of connections.
+//! Making one connection.
 
-use std::{error::Error as _, ops::Deref};
+use std::error::Error as _;
 
-use deadpool::managed::{self, Metrics, Object, PoolError, RecycleError, RecycleResult};
-use tokio_postgres::{Client, Config, config::SslMode, error::SqlState};
+use tokio_postgres::{Client, Config, SimpleQueryMessage, config::SslMode, error::SqlState};
 use tokio_postgres_rustls::MakeRustlsConnect;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -13,31 +12,29 @@ use super::{
 };
 use crate::{Error, Result};
 
-const CONNECTIONS: usize = 10;
-
-pub(super) type Pool = managed::Pool<Connector>;
-
-pub(super) fn pool(address: Address) -> Pool {
-    Pool::builder(Connector(address))
-        .max_size(CONNECTIONS)
-        .build()
-        .expect("it has no timeout that needs a runtime")
-}
-
-pub(super) struct Connector(Address);
+pub(super) struct Connector(pub Address);
 
 pub(super) struct Session {
     pub client: Client,
     pub charset: Charset,
+    /// Otherwise each statement needs a transaction that says so, since a pooler would pass a setting on to others.
+    pub is_read_committed: bool,
+    tls: MakeRustlsConnect,
     _driver: AbortOnDropHandle<()>,
 }
 
-impl managed::Manager for Connector {
-    type Type = Session;
-    type Error = Error;
+impl Session {
+    /// The server would not notice that the connection is closed until the statement had ended.
+    pub async fn cancel(self) {
+        if !self.client.is_closed() {
+            let _ = self.client.cancel_token().cancel_query(self.tls.clone()).await;
+        }
+    }
+}
 
+impl Connector {
     /// Of several hosts' errors, one that waiting cannot mend says the most.
-    async fn create(&self) -> Result<Session> {
+    pub async fn connect(&self) -> Result<Session> {
         let (tls, mut failure) = (MakeRustlsConnect::new(self.0.tls.config().map_err(Error::Setup)?), None);
         for ways in self.0.ways() {
             let late = || Err(Error::Unavailable("timed out while connecting".into()));
@@ -51,10 +48,6 @@ impl managed::Manager for Connector {
             }
         }
         Err(failure.expect("an address has a host"))
-    }
-
-    async fn recycle(&self, session: &mut Session, _: &Metrics) -> RecycleResult<Error> {
-        if session.client.is_closed() { Err(RecycleError::message("it was closed")) } else { Ok(()) }
     }
 }
 
@@ -94,37 +87,8 @@ async fn open(
     if let Charset::Bytes = charset {
         client.batch_execute("SET client_encoding = 'SQL_ASCII'").await?;
     }
-    Ok(Session { client, charset, _driver })
-}
-
-/// Closed when dropped, unless it is put back. So an error or a cancelled future never returns a connection
-/// to the pool with a transaction open or a statement running.
-pub(super) struct Connection(Option<Object<Connector>>);
-
-impl Connection {
-    pub async fn take(pool: &Pool) -> Result<Self> {
-        match pool.get().await {
-            Ok(object) => Ok(Self(Some(object))),
-            Err(PoolError::Backend(error)) => Err(error),
-            Err(error) => Err(Error::Unavailable(error.to_string())),
-        }
-    }
-
-    pub fn put_back(mut self) {
-        self.0.take();
-    }
-}
-
-impl Deref for Connection {
-    type Target = Session;
-
-    fn deref(&self) -> &Session {
-        self.0.as_ref().expect("it is present until put back or dropped")
-    }
-}
-
-impl Drop for Connection {
-    fn drop(&mut self) {
-        drop(self.0.take().map(Object::take));
-    }
+    let is_usual = |message: &SimpleQueryMessage| matches!(message, SimpleQueryMessage::Row(row) if row.get(0) == Some("read committed"));
+    let is_read_committed =
+        client.simple_query("SHOW default_transaction_isolation").await?.iter().any(is_usual);
+    Ok(Session { client, charset, is_read_committed, tls: tls.clone(), _driver })
 }

@@ -1,7 +1,13 @@
 //! Postgres's pieces of the shared SQL.
 
+use estorno_core::relay::Load;
+
 use super::{Postgres, relay::snapshots};
-use crate::{Cursor, backend::Dialect, sql::Statement};
+use crate::{
+    Cursor,
+    backend::Dialect,
+    sql::{Param, Statement},
+};
 
 pub(super) const CURSOR_SEES: &str = "(pg_visible_in_snapshot(o.txid, r.done_snapshot)
     OR (o.seq <= r.last_seq AND pg_visible_in_snapshot(o.txid, r.open_snapshot)))";
@@ -93,6 +99,12 @@ impl Dialect for Postgres {
             "(SELECT * FROM unnest({list}) id ORDER BY 1) wanted, LATERAL (
             SELECT * FROM estorno.inbox WHERE consumer = {consumer} AND message_id = wanted.id OFFSET 0) i"
         )
+    }
+
+    fn first_held(&self, loads: &[Load], statement: &mut Statement) -> String {
+        let columns: [fn(&Load) -> i64; 3] = [|load| load.lane, |load| load.after, |load| load.rows as i64];
+        let lists = columns.map(|column| statement.bind(Param::ints(loads.iter().map(column))));
+        format!("estorno.first_held($1, {})", lists.join(", "))
     }
 
     fn fence(&self, token: &str) -> String {

@@ -12,12 +12,14 @@ mod dialect;
 mod keys;
 mod origin;
 mod parameters;
+mod pool;
 mod relay;
 mod sagas;
 mod tls;
+mod transaction;
 mod wire;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use estorno_core::{checkup::Finding, environment::Environment, relay::Checkpoint};
@@ -26,29 +28,33 @@ use tokio_postgres::SimpleQueryMessage;
 
 pub(crate) use self::{address::Address, certificates::end_point, charset::unescaped, dialect::IS_NO_COPY};
 use self::{
-    connect::{Connection, Pool, Session},
+    connect::{Connector, Session},
+    pool::Pool,
+    transaction::BEGIN,
     wire::query,
 };
 use crate::{
-    Cursor, Error, KeyWrite, Result, SagaWrite,
+    Cursor, KeyWrite, Result, SagaWrite,
+    access::{Access, Deadlines},
     backend::{Backend, Owner, Polled},
     outbox::Window,
     sql::{Row, Rows, Statement, millis, sql},
 };
 
-/// Frees the locks of a process that freezes in mid-transaction.
-const BEGIN: &str =
-    "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '5s'";
 /// "estorno" in ASCII.
 const MIGRATION_LOCK: i64 = 0x65_73_74_6f_72_6e_6f;
 
+#[derive(Clone)]
 pub(crate) struct Postgres {
-    pool: Pool,
+    pool: Arc<Pool>,
+    deadlines: Arc<Deadlines>,
+    access: Access,
 }
 
 impl Postgres {
     pub fn open(url: &str, environment: &Environment) -> Result<Self> {
-        Ok(Self { pool: connect::pool(Address::parse(url, environment)?) })
+        let pool = Pool::new(Connector(Address::parse(url, environment)?));
+        Ok(Self { pool, deadlines: Arc::default(), access: Access::default() })
     }
 }
 
@@ -67,25 +73,45 @@ impl Backend for Postgres {
         &[include_str!("0001.sql"), include_str!("0002.sql")]
     }
 
-    async fn schema_version(&self) -> Result<usize> {
-        let connection = Connection::take(&self.pool).await?;
-        let version = schema_version(&connection).await?;
-        connection.put_back();
-        Ok(version)
+    fn access(&self) -> Access {
+        self.access
     }
 
+    fn with_access(&self, access: Access) -> Arc<dyn Backend> {
+        self.pool.reserve_for(access.share);
+        Arc::new(Self { access, ..self.clone() })
+    }
+
+    async fn schema_version(&self) -> Result<usize> {
+        self.with_session("the version", schema_version).await
+    }
+
+    async fn objects(&self) -> Result<Vec<String>> {
+        let select = sql!(
+            "WITH own AS (SELECT oid FROM pg_namespace WHERE nspname = 'estorno')
+             SELECT relname::text FROM pg_class WHERE relnamespace = (TABLE own)
+             UNION ALL SELECT proname::text FROM pg_proc WHERE pronamespace = (TABLE own)
+             UNION ALL SELECT tgname::text FROM pg_trigger t JOIN pg_class c ON c.oid = t.tgrelid
+                 WHERE c.relnamespace = (TABLE own) AND tgenabled <> 'D'"
+        );
+        self.read(select).await?.decode(Row::take)
+    }
+
+    /// It changes only the catalog, which cannot be done in pieces, so no `statement_timeout` applies.
     async fn migrate(&self) -> Result<usize> {
-        let connection = Connection::take(&self.pool).await?;
-        connection
-            .client
-            .batch_execute(&format!("{BEGIN}; SELECT pg_advisory_xact_lock({MIGRATION_LOCK})"))
-            .await?;
-        let found = schema_version(&connection).await?;
-        for migration in self.migrations().iter().skip(found) {
-            connection.client.batch_execute(migration).await?;
-        }
-        connection.client.batch_execute("COMMIT").await?;
-        connection.put_back();
+        let migrate = async |session: &Session| {
+            let begin = format!(
+                "{BEGIN}; SET LOCAL statement_timeout = 0; SELECT pg_advisory_xact_lock({MIGRATION_LOCK})"
+            );
+            session.client.batch_execute(&begin).await?;
+            let found = schema_version(session).await?;
+            for migration in self.migrations().iter().skip(found) {
+                session.client.batch_execute(migration).await?;
+            }
+            session.client.batch_execute("COMMIT").await?;
+            Ok(found)
+        };
+        let found = self.with_session("the migration", migrate).await?;
         if found <= self.migrations().len() {
             origin::settle(self).await?;
         }
@@ -117,10 +143,9 @@ impl Backend for Postgres {
     }
 
     async fn probe(&self, query: &str) -> Result<Vec<Vec<String>>> {
-        let connection = Connection::take(&self.pool).await?;
+        let sql = format!("BEGIN READ ONLY; {query}\n; ROLLBACK");
         let messages =
-            connection.client.simple_query(&format!("BEGIN READ ONLY; {query}\n; ROLLBACK")).await?;
-        connection.put_back();
+            self.with_session(&sql, async |session| Ok(session.client.simple_query(&sql).await?)).await?;
         let rows = messages.iter().filter_map(|message| match message {
             SimpleQueryMessage::Row(row) => {
                 Some((0..row.len()).map(|index| row.get(index).unwrap_or("null").to_owned()).collect())
@@ -131,24 +156,7 @@ impl Backend for Postgres {
     }
 
     async fn transact(&self, statements: Vec<Statement>) -> Result<Vec<Vec<Row>>> {
-        let connection = Connection::take(&self.pool).await?;
-        let is_block = statements.len() > 1;
-        if is_block {
-            connection.client.batch_execute(BEGIN).await?;
-        }
-        let mut results = Vec::new();
-        for statement in &statements {
-            let rows = query(&connection, statement).await?;
-            if statement.required && rows.is_empty() {
-                return Err(Error::Stale);
-            }
-            results.push(rows);
-        }
-        if is_block {
-            connection.client.batch_execute("COMMIT").await?;
-        }
-        connection.put_back();
-        Ok(results)
+        self.run(&statements).await
     }
 
     async fn join(&self, node: &str, offer: &str, term: Duration) -> Result<()> {

@@ -13,7 +13,7 @@ use crate::{
     backend::{Backend, Dialect, HELD_COLUMNS, HELD_UPSERT, Owner, Polled},
     copies::{COPY_COLUMNS, attributes_of, id_of},
     outbox::{Snapshots, Window},
-    sql::{Param, Rows, Statement, sql},
+    sql::{Param, Statement, sql},
 };
 
 pub(super) fn snapshots(cursor: &Cursor) -> &Snapshots {
@@ -22,16 +22,32 @@ pub(super) fn snapshots(cursor: &Cursor) -> &Snapshots {
 
 pub(super) async fn reopen(postgres: &Postgres, cursor: &Cursor) -> Result<Window> {
     super::origin::check(postgres).await?;
-    let Snapshots { done, open } = snapshots(cursor);
-    let blocks = sql!(
-        "SELECT * FROM estorno.window_blocks($1::pg_snapshot, $2::pg_snapshot)",
-        done.as_str(),
-        open.as_str()
-    );
-    Ok(Window::new(
-        cursor.clone(),
-        postgres.read(blocks).await?.decode(|row| Ok((row.take()?, row.take()?)))?,
-    ))
+    complete(postgres, cursor.clone(), Vec::new(), Some((0, 0))).await
+}
+
+/// Finds the rest of a window's blocks, beyond a transaction and a `seq`. Its snapshots are fixed, so that can be
+/// done in pieces.
+async fn complete(
+    postgres: &Postgres,
+    cursor: Cursor,
+    mut blocks: Vec<(i64, i64)>,
+    mut rest: Option<(i64, i64)>,
+) -> Result<Window> {
+    let Snapshots { done, open } = snapshots(&cursor);
+    while let Some((transaction, seq)) = rest.take() {
+        let piece = sql!(
+            "SELECT first_seq, last_seq, events IS NULL FROM estorno.window_blocks($1::pg_snapshot, $2::pg_snapshot, $3, $4)",
+            done.as_str(),
+            open.as_str(),
+            transaction,
+            seq
+        );
+        for mut row in postgres.read(piece).await? {
+            let pair = (row.take()?, row.take()?);
+            if row.take()? { rest = Some(pair) } else { blocks.push(pair) }
+        }
+    }
+    Ok(Window::new(cursor, blocks))
 }
 
 /// After a crash, Postgres reuses transaction ids that left no trace in the WAL, and a snapshot that counts
@@ -41,13 +57,13 @@ pub(super) async fn poll(postgres: &Postgres, owner: Owner, cursor: &Cursor) -> 
     let done = snapshots(cursor).open.clone();
     let fence = postgres.fence("$3");
     let poll = sql!(
-        "WITH blocks AS MATERIALIZED (SELECT * FROM estorno.window_blocks($4::pg_snapshot, pg_current_snapshot())),
+        "WITH blocks AS MATERIALIZED (SELECT * FROM estorno.window_blocks($4::pg_snapshot, pg_current_snapshot(), 0, 0)),
          barrier AS (
              UPDATE estorno.routes SET version = version + 1
              WHERE id = $1 AND version = $2 AND CASE WHEN EXISTS (SELECT FROM blocks) THEN {fence} ELSE false END
              RETURNING version
          )
-         SELECT first_seq, last_seq, NULL, NULL FROM blocks
+         SELECT first_seq, last_seq, events, NULL FROM blocks
          UNION ALL
          SELECT NULL, (SELECT version FROM barrier), revision, pg_current_snapshot()::text
          FROM estorno.routes WHERE id = $1 AND version = $2 AND {IS_NO_COPY}",
@@ -56,10 +72,13 @@ pub(super) async fn poll(postgres: &Postgres, owner: Owner, cursor: &Cursor) -> 
         owner.token.0,
         done.as_str()
     );
-    let (mut blocks, mut route) = (Vec::new(), None);
+    let (mut blocks, mut rest, mut route) = (Vec::new(), None, None);
     for mut row in postgres.write(poll).await? {
         match row.take()? {
-            Some(first) => blocks.push((first, row.take()?)),
+            Some(first) => match ((first, row.take()?), row.take::<Option<i64>>()?) {
+                (block, Some(_)) => blocks.push(block),
+                (place, None) => rest = Some(place),
+            },
             None => route = Some((row.take::<Option<i64>>()?, row.take()?, row.take()?)),
         }
     }
@@ -68,7 +87,8 @@ pub(super) async fn poll(postgres: &Postgres, owner: Owner, cursor: &Cursor) -> 
         return Ok(Polled { version: owner.version, revision, window: Window::new(cursor.clone(), blocks) });
     }
     let cursor = Cursor { snapshots: Some(Arc::new(Snapshots { done, open })), last_seq: 0 };
-    Ok(Polled { version: version.ok_or(Error::Stale)?, revision, window: Window::new(cursor, blocks) })
+    let version = version.ok_or(Error::Stale)?;
+    Ok(Polled { version, revision, window: complete(postgres, cursor, blocks, rest).await? })
 }
 
 pub(super) fn checkpoint(owner: Owner, checkpoint: Checkpoint<Cursor>, error: Option<&str>) -> Statement {
@@ -78,7 +98,7 @@ pub(super) fn checkpoint(owner: Owner, checkpoint: Checkpoint<Cursor>, error: Op
     let mut statement = sql!(
         "WITH owned AS (
              UPDATE estorno.routes SET version = version + 1, error = $4, last_seq = coalesce($7, last_seq),
-                 delivered = delivered + $18,
+                 delivered = delivered + $18, moved_at = CASE WHEN $19 THEN estorno.clock(0) ELSE moved_at END,
                  done_snapshot = coalesce($5::pg_snapshot, done_snapshot),
                  open_snapshot = coalesce($6::pg_snapshot, open_snapshot), (seq_at_commit, time_at_commit) = ({AT_COMMIT})
              WHERE id = $1 AND version = $2 AND (SELECT $3 = ANY (estorno.fence(ARRAY[$3])))
@@ -86,10 +106,6 @@ pub(super) fn checkpoint(owner: Owner, checkpoint: Checkpoint<Cursor>, error: Op
          ), set_aside AS (
              INSERT INTO estorno.held AS h ({HELD_COLUMNS})
              SELECT owned.id, new.* FROM owned, unnest($8, $9, $10, $11, $12, $13, $14, $15) new {HELD_UPSERT}
-         ), delivered AS (
-             DELETE FROM estorno.held WHERE route = (SELECT id FROM owned) AND position = ANY ($16)
-         ), replayed AS (
-             DELETE FROM estorno.replays WHERE route = (SELECT id FROM owned) AND seq = ANY ($17)
          )",
         owner.route,
         owner.version,
@@ -109,6 +125,7 @@ pub(super) fn checkpoint(owner: Owner, checkpoint: Checkpoint<Cursor>, error: Op
         Param::ints(delivered),
         Param::ints(checkpoint.finished_replays.iter().copied()),
         checkpoint.delivered,
+        checkpoint.has_progress(),
     );
     if !checkpoint.copies.is_empty() {
         let events = || checkpoint.copies.values();
@@ -130,6 +147,6 @@ pub(super) fn checkpoint(owner: Owner, checkpoint: Checkpoint<Cursor>, error: Op
              )"
         );
     }
-    statement.sql += " SELECT revision FROM owned";
+    statement.sql += " SELECT revision, CASE WHEN cardinality($16) + cardinality($17) > 0 THEN estorno.settle(id, $16, $17) END FROM owned";
     statement
 }

@@ -35,6 +35,7 @@ pub(super) fn write(postgres: &Postgres, writes: &[SagaWrite]) -> Statement {
     // Each is there only if the group needs it, since Postgres plans the statement anew every time.
     let parts = [
         take_mail(writes, &mut statement),
+        keep_parts(writes, &mut statement),
         keep_history(writes, &mut statement),
         keep_strays(writes, &mut statement),
         emit(postgres, writes, &mut statement),
@@ -78,6 +79,28 @@ fn take_mail(writes: &[SagaWrite], statement: &mut Statement) -> Option<String> 
     let taken =
         rows_of_applied(&taken, "seq", vec![Param::ints(taken.iter().map(|(_, seq)| **seq))], statement);
     Some(format!(", taken AS (DELETE FROM estorno.mail WHERE seq = ANY (ARRAY(SELECT seq FROM {taken})))"))
+}
+
+fn keep_parts(writes: &[SagaWrite], statement: &mut Statement) -> Option<String> {
+    let mut parts = rows(writes, SagaWrite::part_rows)?;
+    let has_deletions = parts.iter().any(|(_, (.., body))| body.is_none());
+    let columns = vec![
+        Param::texts(parts.iter().map(|(saga, _)| &saga.run.name)),
+        Param::texts(parts.iter().map(|(saga, _)| &saga.run.id)),
+        Param::ints(parts.iter().map(|(_, (step, ..))| *step)),
+        Param::ints(parts.iter().map(|(_, (_, item, _))| *item)),
+        Param::Texts(parts.iter_mut().map(|(_, (.., body))| body.take()).collect()),
+    ];
+    let key = "name, id, step, item";
+    let parts = rows_of_applied(&parts, &format!("{key}, body"), columns, statement);
+    let deleted = has_deletions.then(|| {
+        format!(", dropped AS (DELETE FROM estorno.parts WHERE ({key}) IN (SELECT {key} FROM {parts} AND body IS NULL))")
+    });
+    Some(format!(
+        ", parted AS (INSERT INTO estorno.parts ({key}, body) SELECT {key}, body FROM {parts} AND body IS NOT NULL
+             ON CONFLICT ({key}) DO UPDATE SET body = excluded.body){}",
+        deleted.unwrap_or_default()
+    ))
 }
 
 fn keep_history(writes: &[SagaWrite], statement: &mut Statement) -> Option<String> {

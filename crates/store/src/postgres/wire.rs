@@ -14,7 +14,7 @@ use super::{
     connect::Session,
 };
 use crate::{
-    Error, Result,
+    Error,
     sql::{Cell, Param, Row, Statement},
 };
 
@@ -22,7 +22,7 @@ use crate::{
 pub(super) async fn query(
     Session { client, charset, .. }: &Session,
     statement: &Statement,
-) -> Result<Vec<Row>> {
+) -> Result<Vec<Row>, tokio_postgres::Error> {
     let escaped = charset.escaped(client, &statement.params).await?;
     let params = escaped.as_ref().unwrap_or(&statement.params);
     let rows = client.query_typed_raw(&statement.sql, params.iter().map(typed)).await?;
@@ -58,7 +58,7 @@ fn typed(param: &Param) -> (&(dyn ToSql + Sync), Type) {
     }
 }
 
-type Decoded<T> = std::result::Result<T, Box<dyn std::error::Error + Sync + Send>>;
+type Decoded<T> = Result<T, Box<dyn std::error::Error + Sync + Send>>;
 
 impl FromSql<'_> for Cell {
     fn from_sql(kind: &Type, raw: &[u8]) -> Decoded<Self> {
@@ -111,8 +111,9 @@ impl From<tokio_postgres::Error> for Error {
             }
             ("28000" | "28P01" | "3D000" | "42501", _) => Self::Setup(format!("Postgres: {message}")),
             ("ES001", _) => Self::Copied,
+            ("53300", _) => Self::Crowded(message),
             ("55P03", _) => Self::Waiting(message),
-            (code, Some(Severity::Error)) if !["08", "53", "57", "58", "25"].contains(&&code[..2]) => {
+            (code, Some(Severity::Error)) if !["08", "25", "40", "53", "57", "58"].contains(&&code[..2]) => {
                 Self::Rejected(message)
             }
             _ => Self::Unavailable(message),

@@ -114,6 +114,32 @@ ALTER TABLE estorno_strays ADD COLUMN saga_id TEXT;
 ALTER TABLE estorno_strays ADD COLUMN signal TEXT;
 ALTER TABLE estorno_strays ADD COLUMN reason TEXT;
 
+-- When the route last delivered an event or moved its cursor, or an operator last gave it work.
+ALTER TABLE estorno_routes ADD COLUMN moved_at TEXT;
+UPDATE estorno_routes SET moved_at = strftime('%Y-%m-%dT%H:%M:%fZ', 'now');
+
+-- What an operator has changed, until the route's owner takes it: a lane's held rows, or one event that had none.
+CREATE TABLE estorno_repairs (
+    route INTEGER NOT NULL REFERENCES estorno_routes ON DELETE CASCADE,
+    lane  INTEGER NOT NULL,
+    -- Zero for a lane.
+    seq   INTEGER NOT NULL,
+    PRIMARY KEY (route, lane, seq)
+) WITHOUT ROWID;
+
+-- What is kept out of a saga's row, so that a transition writes only what it changes: each item of a for_each, and
+-- each large output. In format 1 the row has them all.
+CREATE TABLE estorno_parts (
+    name TEXT NOT NULL,
+    id   TEXT NOT NULL,
+    step INTEGER NOT NULL,
+    -- The item's number, or -1 for the step's output.
+    item INTEGER NOT NULL,
+    body TEXT NOT NULL,
+    PRIMARY KEY (name, id, step, item),
+    FOREIGN KEY (name, id) REFERENCES estorno_sagas ON DELETE CASCADE
+);
+
 -- The sqlite3 shell goes on after an error. If the first statements found the file locked, this undoes the others.
 INSERT OR ROLLBACK INTO estorno_nodes (id) SELECT NULL WHERE NOT EXISTS (SELECT 1 FROM estorno_migrations WHERE version = 2);
 

@@ -15,8 +15,10 @@ use rusqlite::{
 use serde_json::json;
 use tokio::sync::Semaphore;
 
+use super::file::{DatabaseFile, FileId};
 use crate::{
     Error, Result,
+    access::{Access, DEADLINE, SHARES},
     sql::{Cell, Param, Row, Statement},
 };
 
@@ -25,42 +27,67 @@ const READERS: usize = 4;
 const BUSY_PAUSE: Duration = Duration::from_millis(1);
 const BUSY_TRIES: i32 = 5000;
 
+#[derive(Clone)]
 pub(super) struct Connections {
-    path: Arc<Path>,
+    pub file: Arc<DatabaseFile>,
+    pub access: Access,
     is_read_only: bool,
     writer: Arc<tokio::sync::Mutex<Writer>>,
-    readers: Arc<Mutex<Vec<Connection>>>,
-    reading: Arc<Semaphore>,
+    readers: Arc<Mutex<Vec<Open>>>,
+    /// By share.
+    reading: [Arc<Semaphore>; SHARES],
 }
 
+/// With the file that it has open.
+type Open = (Connection, Option<FileId>);
+
 struct Writer {
-    connection: Option<Connection>,
+    connection: Option<Open>,
     rest_until: Instant,
 }
 
 impl Connections {
     pub fn new(path: &Path, is_read_only: bool) -> Self {
-        let writer = Arc::new(Writer { connection: None, rest_until: Instant::now() }.into());
         Self {
-            path: path.into(),
+            file: DatabaseFile::new(path).into(),
+            access: Access::default(),
             is_read_only,
-            writer,
+            writer: Arc::new(Writer { connection: None, rest_until: Instant::now() }.into()),
             readers: Arc::default(),
-            reading: Arc::new(Semaphore::new(READERS)),
+            reading: std::array::from_fn(|_| Semaphore::new(READERS).into()),
         }
+    }
+
+    pub fn has_file(&self) -> bool {
+        self.file.was_opened() || self.file.path.exists()
+    }
+
+    /// Opens the file anew, unless `idle` has the one that is there now.
+    fn connection(&self, idle: Option<Open>) -> Result<Open> {
+        let present = self.file.present()?;
+        match idle.filter(|(_, opened)| *opened == present) {
+            Some(idle) => Ok(idle),
+            None => Ok((connect(&self.file.path, self.is_read_only)?, self.file.note_opened())),
+        }
+    }
+
+    /// A statement that has begun is not cut short: it works on a local file, and waits for no lock for long.
+    async fn in_time<T>(&self, turn: impl Future<Output = T>) -> Result<T> {
+        let late = |_| Error::Unavailable(format!("no connection came free within {DEADLINE:?}"));
+        tokio::time::timeout(DEADLINE, turn).await.map_err(late)
     }
 
     pub async fn read<T: Send + 'static>(
         &self,
         job: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let permit = self.reading.clone().acquire_owned().await;
-        let (path, is_read_only, readers) = (self.path.clone(), self.is_read_only, self.readers.clone());
+        let permit = self.in_time(self.reading[self.access.share as usize].clone().acquire_owned()).await?;
+        let own = self.clone();
         blocking(move || {
-            let idle = readers.lock().expect("no panic holds this lock").pop();
-            let connection = idle.map_or_else(|| connect(&path, is_read_only), Ok)?;
-            let result = job(&connection);
-            readers.lock().expect("no panic holds this lock").push(connection);
+            let idle = own.readers.lock().expect("no panic holds this lock").pop();
+            let open = own.connection(idle)?;
+            let result = job(&open.0);
+            own.readers.lock().expect("no panic holds this lock").push(open);
             drop(permit);
             result
         })
@@ -72,17 +99,15 @@ impl Connections {
         &self,
         job: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (mut writer, path, is_read_only) =
-            (self.writer.clone().lock_owned().await, self.path.clone(), self.is_read_only);
+        let (mut writer, own) = (self.in_time(self.writer.clone().lock_owned()).await?, self.clone());
         blocking(move || {
             std::thread::sleep(writer.rest_until.saturating_duration_since(Instant::now()));
-            let mut connection = writer.connection.take().map_or_else(|| connect(&path, is_read_only), Ok)?;
-            let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            let mut open = own.connection(writer.connection.take())?;
+            let transaction = open.0.transaction_with_behavior(TransactionBehavior::Immediate)?;
             let locked_at = Instant::now();
             let result = job(&transaction)?;
             transaction.commit()?;
-            *writer =
-                Writer { connection: Some(connection), rest_until: Instant::now() + locked_at.elapsed() };
+            *writer = Writer { connection: Some(open), rest_until: Instant::now() + locked_at.elapsed() };
             Ok(result)
         })
         .await
@@ -106,6 +131,8 @@ fn connect(path: &Path, is_read_only: bool) -> Result<Connection> {
         if !is_read_only {
             connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA foreign_keys = ON")?;
         }
+        // A first read opens the WAL.
+        connection.execute_batch("SELECT 1 FROM sqlite_master LIMIT 0")?;
         connection.set_prepared_statement_cache_capacity(64);
         // Deterministic within a statement, which lets an index serve comparisons with it.
         connection.create_scalar_function(

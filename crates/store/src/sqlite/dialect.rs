@@ -1,5 +1,7 @@
 //! SQLite's pieces of the shared SQL.
 
+use estorno_core::relay::Load;
+
 use super::Sqlite;
 use crate::{Cursor, backend::Dialect, sql::Statement};
 
@@ -72,6 +74,17 @@ impl Dialect for Sqlite {
 
     fn inbox_rows(&self, consumer: &str, list: &str) -> String {
         format!("estorno.inbox i WHERE consumer = {consumer} AND {}", self.is_in("message_id", list))
+    }
+
+    fn first_held(&self, loads: &[Load], statement: &mut Statement) -> String {
+        let lanes = loads.iter().map(|load| {
+            let [lane, after, rows] = [load.lane, load.after, load.rows as i64].map(|value| statement.bind(value));
+            format!(
+                "SELECT * FROM (SELECT * FROM estorno.held INDEXED BY estorno_held_lane
+                 WHERE route = $1 AND lane = {lane} AND position > {after} AND state <> 'discarded' ORDER BY position LIMIT {rows})"
+            )
+        });
+        format!("({})", Vec::from_iter(lanes).join(" UNION ALL "))
     }
 
     /// Writers take turns, so a check inside the transaction holds until its end.

@@ -2,13 +2,14 @@
 
 mod connection;
 mod dialect;
+mod file;
 mod sagas;
 mod writes;
 
 use std::{
     fs::{File, TryLockError},
     path::{Path, PathBuf},
-    sync::Mutex,
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -21,6 +22,7 @@ use estorno_core::{
 use self::connection::{Connections, blocking, query, query_as_text};
 use crate::{
     Cursor, Error, KeyWrite, Result, SagaWrite,
+    access::Access,
     backend::{Backend, Owner, Polled},
     outbox::Window,
     sql::{Row, Rows, Statement, sql},
@@ -30,11 +32,12 @@ use crate::{
 const LOCK_TRIES: u32 = 20;
 const LOCK_PAUSE: Duration = Duration::from_millis(50);
 
+#[derive(Clone)]
 pub(crate) struct Sqlite {
     path: PathBuf,
     connections: Connections,
     /// Held by the one process that runs on this file. It replaces lease renewals, so an idle node writes nothing.
-    run_lock: Mutex<Option<File>>,
+    run_lock: Arc<Mutex<Option<File>>>,
 }
 
 impl Sqlite {
@@ -42,20 +45,14 @@ impl Sqlite {
         Self {
             path: path.to_owned(),
             connections: Connections::new(path, is_read_only),
-            run_lock: Mutex::default(),
+            run_lock: Arc::default(),
         }
-    }
-
-    fn path_beside(&self, suffix: &str) -> std::io::Result<PathBuf> {
-        let mut path = self.path.canonicalize()?.into_os_string();
-        path.push(suffix);
-        Ok(path.into())
     }
 
     /// With `synchronous = NORMAL`, an application's commit is visible before it is on disk. SQLite keeps no lock on
     /// this file, so closing it frees none.
     async fn flush_wal(&self) -> Result<()> {
-        let path = self.path_beside("-wal");
+        let path = self.connections.file.beside("-wal");
         let failed = |error| Error::Unavailable(format!("cannot flush the WAL to disk: {error}"));
         blocking(move || path.and_then(File::open).and_then(|file| file.sync_data()).map_err(failed)).await
     }
@@ -63,7 +60,7 @@ impl Sqlite {
     fn try_take_run_lock(&self) -> std::io::Result<bool> {
         let mut held = self.run_lock.lock().expect("no panic holds this lock");
         if held.is_none() {
-            let file = File::create(self.path_beside("-lock")?)?;
+            let file = File::create(self.connections.file.beside("-lock")?)?;
             match file.try_lock() {
                 Ok(()) => *held = Some(file),
                 Err(TryLockError::WouldBlock) => return Ok(false),
@@ -87,8 +84,22 @@ impl Backend for Sqlite {
         &[include_str!("0001.sql"), include_str!("0002.sql")]
     }
 
+    fn access(&self) -> Access {
+        self.connections.access
+    }
+
+    fn with_access(&self, access: Access) -> Arc<dyn Backend> {
+        let mut other = self.clone();
+        other.connections.access = access;
+        Arc::new(other)
+    }
+
+    async fn objects(&self) -> Result<Vec<String>> {
+        self.read(sql!("SELECT name FROM sqlite_master")).await?.decode(Row::take)
+    }
+
     async fn schema_version(&self) -> Result<usize> {
-        if self.path.exists() { self.connections.read(schema_version).await } else { Ok(0) }
+        if self.connections.has_file() { self.connections.read(schema_version).await } else { Ok(0) }
     }
 
     async fn migrate(&self) -> Result<usize> {
@@ -164,7 +175,7 @@ impl Backend for Sqlite {
     }
 
     async fn live_nodes(&self) -> Result<u64> {
-        let lock = self.path_beside("-lock").and_then(File::open);
+        let lock = self.connections.file.beside("-lock").and_then(File::open);
         Ok(lock.is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock))).into())
     }
 

@@ -116,6 +116,27 @@ fn effects(sqlite: &Sqlite, write: &SagaWrite) -> Vec<Statement> {
             event.payload.as_str()
         ));
     }
+    statements.extend(write.part_rows().map(|(step, item, body)| {
+        let (name, id) = (saga.run.name.as_str(), saga.run.id.as_str());
+        match body {
+            Some(body) => sql!(
+                "INSERT INTO estorno.parts (name, id, step, item, body) VALUES ($1, $2, $3, $4, $5)
+                 ON CONFLICT DO UPDATE SET body = excluded.body",
+                name,
+                id,
+                step,
+                item,
+                body
+            ),
+            None => sql!(
+                "DELETE FROM estorno.parts WHERE (name, id, step, item) = ($1, $2, $3, $4)",
+                name,
+                id,
+                step,
+                item
+            ),
+        }
+    }));
     if !write.taken_mail.is_empty() {
         let (taken, seqs) = (sqlite.is_in("seq", "$1"), Param::ints(write.taken_mail.iter().copied()));
         statements.push(sql!("DELETE FROM estorno.mail WHERE {taken}", seqs));

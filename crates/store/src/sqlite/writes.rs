@@ -20,14 +20,15 @@ pub(super) fn checkpoint(
     let (fence, listed) = (sqlite.fence("$3"), sqlite.is_in("seq", "$2"));
     let cursor = sql!(
         "UPDATE estorno.routes SET version = version + 1, error = $4, last_seq = coalesce($5, last_seq),
-             delivered = delivered + $6
+             delivered = delivered + $6, moved_at = iif($7, estorno.clock(0), moved_at)
          WHERE id = $1 AND version = $2 AND {fence} RETURNING revision",
         owner.route,
         owner.version,
         owner.token.0,
         error,
-        checkpoint.mark.map(|cursor| cursor.last_seq),
-        checkpoint.delivered
+        checkpoint.mark.as_ref().map(|cursor| cursor.last_seq),
+        checkpoint.delivered,
+        checkpoint.has_progress()
     );
     let replays = sql!(
         "DELETE FROM estorno.replays WHERE route = $1 AND {listed}",

@@ -218,7 +218,7 @@ impl<S: Subscriber> Keeper<S> {
         };
         tokio::select! {
             read = subscriber.read(&self.sink) => match read? {},
-            never = self.survey(&subscriber) => match never {},
+            silence = self.survey(&subscriber) => return Err(silence),
             never = self.follow_progress(&subscriber), if interest.reports_progress => match never {},
             acknowledged = self.acknowledge(&subscriber) => acknowledged?,
         }
@@ -244,12 +244,15 @@ impl<S: Subscriber> Keeper<S> {
         }
     }
 
-    /// It waits first, so that a subscription that fails at once never looks healthy.
-    async fn survey(&self, subscriber: &S) -> Infallible {
+    /// It waits first, so that a subscription that fails at once never looks healthy. It returns if the broker stops
+    /// answering, since a reader cannot tell a silent connection from an empty topic.
+    async fn survey(&self, subscriber: &S) -> String {
         loop {
             sleep(SURVEY_GAP).await;
             let taken = self.sink.receipts().open.len() as u64;
-            let counted = within(self.timeout, subscriber.backlog(taken)).await;
+            let Ok(counted) = tokio::time::timeout(self.timeout, subscriber.backlog(taken)).await else {
+                return format!("no answer within {:?}", self.timeout);
+            };
             self.report.send_modify(|condition| {
                 (condition.backlog, condition.trouble) = (counted.clone().ok(), counted.err())
             });

@@ -44,7 +44,7 @@ fn repairs(id: &str, Delivery { route, state, .. }: &Delivery) -> Markup {
         .buttons {
             @if matches!(state, DeliveryState::Held | DeliveryState::Parked) { (retry("Retry", selection.clone())) }
             @match state {
-                DeliveryState::Held | DeliveryState::Parked | DeliveryState::Waiting => {
+                DeliveryState::Held | DeliveryState::Parked | DeliveryState::Waiting | DeliveryState::Pending => {
                     (repair("Discard", "discard", "Discarded.").warn(about("Discard"), html! {
                         p { "The route " (route) " gives it up, and goes on with the later events of its key. It can be replayed while it is retained." }
                     }))
@@ -55,7 +55,6 @@ fn repairs(id: &str, Delivery { route, state, .. }: &Delivery) -> Markup {
                 DeliveryState::Delivered | DeliveryState::Discarded => {
                     (repair("Replay", "replay", "Replaying.").ask(about("Replay"), html! { p { "The route " (route) " sends it again, with the same id." } }))
                 }
-                DeliveryState::Pending => {}
             }
         }
     }

@@ -112,7 +112,7 @@ fn card(Concern { what, subject }: &Concern, examples: &[Markup]) -> Markup {
         Subject::OrphanFlow(flow) => open("See instances", link("flows", [("name", &**flow)])),
         Subject::Keys => open("See keys", "keys".into()),
         Subject::Nodes | Subject::Capture => open("See nodes", "nodes".into()),
-        Subject::Files | Subject::BlindFlow => html! {},
+        Subject::Files | Subject::Tables | Subject::BlindFlow => html! {},
     };
     html! {
         .notice.bad.concern {

@@ -98,7 +98,7 @@ impl Connection for Publisher {
             }
             _ => format!("a queue for `{routing_key}` did not take the message, as when it is full"),
         };
-        Err(Failure::new(Fault::Throttled, cause))
+        Err(Failure::new(Fault::NoPlace, cause))
     }
 }
 
@@ -138,7 +138,7 @@ fn failure(error: lapin::Error) -> Failure {
     };
     let fault = match refusal.get_id() {
         // No right to the exchange, or no such exchange.
-        403 | 404 => Fault::Throttled,
+        403 | 404 => Fault::NoPlace,
         // Too large, or a header that the broker reads itself.
         311 | 406 => Fault::Unsendable,
         _ => Fault::Unavailable,

@@ -152,12 +152,10 @@ fn failure(topic: &str, error: &KafkaError) -> Failure {
         Some(
             Code::MessageSizeTooLarge | Code::MessageBatchTooLarge | Code::InvalidRecord | Code::InvalidTopic,
         ) => Fault::Unsendable,
-        Some(
-            Code::UnknownTopic
-            | Code::UnknownTopicOrPartition
-            | Code::TopicAuthorizationFailed
-            | Code::QueueFull,
-        ) => Fault::Throttled,
+        Some(Code::UnknownTopic | Code::UnknownTopicOrPartition | Code::TopicAuthorizationFailed) => {
+            Fault::NoPlace
+        }
+        Some(Code::QueueFull) => Fault::Throttled,
         _ => Fault::Unavailable,
     };
     Failure::new(

@@ -215,7 +215,7 @@ fn failure(subject: &str, error: PublishError) -> Failure {
     let fault = match (error.kind(), refusal.map(jetstream::Error::error_code)) {
         (PublishErrorKind::StreamNotFound, _) => {
             return Failure::new(
-                Fault::Throttled,
+                Fault::NoPlace,
                 format!("no JetStream stream takes the subject `{subject}`"),
             );
         }
@@ -223,7 +223,7 @@ fn failure(subject: &str, error: PublishError) -> Failure {
         | (_, Some(ErrorCode::STREAM_MESSAGE_EXCEEDS_MAXIMUM | ErrorCode::STREAM_HEADER_EXCEEDS_MAXIMUM)) => {
             Fault::Unsendable
         }
-        (_, Some(_)) => Fault::Throttled,
+        (_, Some(_)) => Fault::NoPlace,
         (_, None) => Fault::Unavailable,
     };
     Failure::new(fault, error.to_string())

@@ -74,7 +74,7 @@ impl Connection for Publisher {
         add.exec_async(&mut self.0.clone()).await.map_err(|error| {
             let fault = match error.code() {
                 // These concern one stream, and an operator can mend them.
-                Some("WRONGTYPE" | "NOPERM") => Fault::Throttled,
+                Some("WRONGTYPE" | "NOPERM") => Fault::NoPlace,
                 // No password, a replica, no memory, a failing disk, or still loading.
                 Some(_) => Fault::Unreachable,
                 None => Fault::Unavailable,

@@ -1,0 +1,248 @@
+//! One turn of a live saga: decide what comes next, commit that, and start its calls.
+
+use std::{
+    mem::take,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use estorno_core::{
+    expression::briefly,
+    retry::{after, until},
+    saga::{Next, Outgoing, Saga},
+    text::one_line,
+};
+use estorno_store::{Error, Result, SHARDS, SagaWrite, StoredSaga};
+use jiff::Timestamp;
+
+use super::{
+    Orchestrator,
+    caller::has_failed,
+    live::MEMORY_QUEUE,
+    participants::{Participant, Seat},
+    placement::Elsewhere,
+    start::now_in_millis,
+    task::{Finished, NEVER, Task, Then},
+};
+use crate::{effort, telemetry::note_end};
+
+/// A saga that must wait longer gives up its place in memory.
+const LONGEST_LIVE_WAIT: Duration = Duration::from_secs(1);
+const VARIABLE_POLL: Duration = Duration::from_secs(5);
+/// A longer timeline leaves the saga's row, which every transition rewrites.
+const HISTORY_IN_ROW: usize = 32;
+/// With no loop, no expression takes long over a saga of up to this size.
+const QUICK_SIZE: usize = 32 << 10;
+
+/// What a saga does next, and what stood in the way of its other calls.
+#[derive(Default)]
+struct Plan {
+    next: Next,
+    /// One for each call.
+    seats: Vec<Seat>,
+    full: Vec<Arc<Participant>>,
+    /// Why a call needs a node with other variables, and their names.
+    lacking: Option<(String, Vec<String>)>,
+    lacks_memory: bool,
+}
+
+impl Plan {
+    /// `spare` are the seats that the saga has waited for.
+    fn make(
+        orchestrator: &Orchestrator,
+        saga: &mut Saga,
+        mut spare: Vec<Seat>,
+        may_call: bool,
+        fits: bool,
+    ) -> Self {
+        let (definition, name, mut plan) = (saga.definition.clone(), saga.run.name.clone(), Self::default());
+        let next = saga.next(Timestamp::now(), |call| {
+            let is_unset = |variable| orchestrator.context.environment.get(variable).err();
+            if let Some(cause) = definition.variables_of(call).find_map(is_unset) {
+                plan.lacking = Some((cause, definition.variables_of(call).map(str::to_owned).collect()));
+                return false;
+            }
+            if !fits {
+                plan.lacks_memory = true;
+                return false;
+            }
+            let participant = orchestrator.participant(&name, call);
+            let own = spare
+                .iter()
+                .position(|seat| seat.participant == participant.id)
+                .map(|at| spare.swap_remove(at));
+            let seat = own.or_else(|| participant.try_seat()).filter(|_| may_call);
+            plan.full.extend(seat.is_none().then_some(participant));
+            seat.map(|seat| plan.seats.push(seat)).is_some()
+        });
+        Self { next, ..plan }
+    }
+}
+
+impl Task<'_> {
+    /// Changes the saga. If its expressions turn out to be slow, that is undone, and done again on another thread.
+    pub(super) async fn change<T: Send + 'static>(
+        &mut self,
+        mut change: impl FnMut(&Orchestrator, &mut Saga) -> T + Send + 'static,
+    ) -> T {
+        if !self.has_loop && self.saga.size() <= QUICK_SIZE {
+            return change(self.orchestrator, &mut self.saga);
+        }
+        let before = self.saga.clone();
+        if let Some(done) = briefly(|| change(self.orchestrator, &mut self.saga)) {
+            return done;
+        }
+        let (orchestrator, mut saga) = (self.orchestrator.clone(), before);
+        let done;
+        (done, self.saga) = Box::pin(effort::apart(move || (change(&orchestrator, &mut saga), saga))).await;
+        done
+    }
+
+    /// Decides what comes next, makes that durable, and starts its calls.
+    pub(super) async fn advance(&mut self) -> Result<Then> {
+        // Before its insert, mail under this name and id would be another saga's.
+        if self.next_version > 0 {
+            self.check_expired_waits().await?;
+        }
+        let (is_stopping, fits) = (self.hold.closing.is_cancelled(), self.slot.weigh(self.saga.size()));
+        let mut spare = take(&mut self.seats);
+        let plan = move |orchestrator: &Orchestrator, saga: &mut Saga| {
+            Plan::make(orchestrator, saga, take(&mut spare), !is_stopping, fits)
+        };
+        let Plan { next, seats, full, lacking, lacks_memory } = self.change(plan).await;
+        let (orchestrator, now) = (self.orchestrator, now_in_millis());
+
+        let has_ended = self.saga.progress.state.has_ended();
+        let is_calling = self.calls_in_flight + next.calls.len() > 0;
+        let is_free = !has_ended && !is_calling && !is_stopping;
+        if let Some((cause, variables)) = lacking.filter(|_| !has_ended && !is_calling) {
+            return self.pass_on(cause, &variables, next.commands).await;
+        }
+        // With no room, a saga that has a call in flight asks again when that ends.
+        let (with_room, no_room): (Vec<_>, Vec<_>) = full
+            .iter()
+            .partition(|full| self.waiting_at.contains(&full.id) || full.has_room(self.has_queued));
+        let queue =
+            no_room.first().map(|participant| participant.id).or(lacks_memory.then_some(MEMORY_QUEUE));
+        let waits_for = queue.filter(|_| is_free);
+        let is_soon = next.wake_at.is_some_and(|time| until(time, now) <= LONGEST_LIVE_WAIT);
+        let stays = is_calling
+            || (is_free
+                && waits_for.is_none()
+                && (!full.is_empty() || (is_soon && fits && orchestrator.live.is_half_empty())));
+        for participant in with_room.iter().filter(|_| stays && !is_stopping) {
+            if !self.waiting_at.contains(&participant.id) {
+                self.waiting_at.push(participant.id);
+                let seat = participant.seat();
+                self.jobs.spawn(async { Finished::Seat(seat.await) });
+            }
+        }
+        // A live saga stays due, so that the next owner finds it after a crash. Its time is renewed now and then,
+        // since `status` takes an old one for a stall.
+        let is_recent = |wake_at: &Timestamp| until(now, *wake_at) < orchestrator.config.stalled_after / 10;
+        let wake_at = match stays || (is_stopping && (lacks_memory || !full.is_empty())) {
+            true => self.stored.wake_at.filter(is_recent).map_or(now, |wake_at| wake_at.min(now)),
+            false => next.wake_at.unwrap_or(NEVER),
+        };
+        self.commit(self.stored.shard, (!has_ended).then_some(wake_at), waits_for, next.commands).await?;
+
+        for (call, seat) in next.calls.into_iter().zip(seats) {
+            let outcome = orchestrator.call(&self.saga, &call, self.stored.shard, self.hold.token);
+            self.calls_in_flight += 1;
+            self.jobs.spawn(async move {
+                let outcome = outcome.await;
+                if outcome.as_ref().is_some_and(has_failed) {
+                    seat.leave_after_failure();
+                }
+                Finished::Call(call.place, outcome)
+            });
+        }
+        Ok(if stays { Then::Stay(next.wake_at) } else { Then::Leave })
+    }
+
+    /// A variable that this node lacks says nothing of the participant, so it must not use up the step's attempts.
+    async fn pass_on(
+        &mut self,
+        cause: String,
+        variables: &[String],
+        commands: Vec<Outgoing>,
+    ) -> Result<Then> {
+        let (here, now) = (self.stored.shard, now_in_millis());
+        let (shard, wake_at) = match self.orchestrator.find_node(variables) {
+            Elsewhere::Shard(shard) if here < SHARDS => (shard, now),
+            Elsewhere::Shard(_) | Elsewhere::Soon => (here, after(now, LONGEST_LIVE_WAIT)),
+            Elsewhere::Nowhere => {
+                self.saga.progress.stuck.get_or_insert(format!("{cause}; it goes on once a node has it"));
+                (here, after(now, VARIABLE_POLL))
+            }
+        };
+        self.commit(shard, Some(wake_at), None, commands).await.map(|()| Then::Leave)
+    }
+
+    async fn commit(
+        &mut self,
+        shard: i64,
+        wake_at: Option<Timestamp>,
+        waits_for: Option<i64>,
+        mut events: Vec<Outgoing>,
+    ) -> Result<()> {
+        let (orchestrator, last, version) = (self.orchestrator, &self.stored, self.next_version);
+        let Saga { run, progress, definition, .. } = &mut self.saga;
+        let strays = take(&mut progress.unused_signals);
+        let first_stray =
+            strays.first().map(|signal| format!("`{}`: {}", one_line(&signal.name), signal.reason));
+        events.extend(Outgoing::news(run, &last.progress, progress, version, |topic| {
+            orchestrator.is_asked_for(topic)
+        }));
+        let is_long = version > 0 && progress.history.len() > HISTORY_IN_ROW;
+        let history = if is_long { take(&mut progress.history) } else { Vec::new() };
+        let stored = StoredSaga {
+            run: run.clone(),
+            shard,
+            definition: definition.hash.clone(),
+            progress: progress.clone(),
+            parts: last.parts.clone(),
+            ended_at: last.ended_at.or(wake_at.is_none().then(now_in_millis)),
+            wake_at,
+            waits_for,
+            version,
+        };
+        let (taken_mail, committer) = (
+            take(&mut self.taken_mail),
+            if events.is_empty() { &orchestrator.committer } else { &orchestrator.emitter },
+        );
+        let last_mail = taken_mail.iter().copied().max();
+        let write = SagaWrite {
+            events,
+            taken_mail,
+            history,
+            strays,
+            ..SagaWrite::new(stored, Some(self.hold.token))
+        };
+        let stored = write.saga.clone();
+        if !committer.write(write).await? {
+            return Err(Error::Stale);
+        }
+        last_mail.into_iter().for_each(|number| _ = orchestrator.activity.mail.fetch_max(number, Relaxed));
+        if waits_for.is_some() {
+            orchestrator.activity.needs_whole_look.store(true, Relaxed);
+        }
+        if let Some(stray) = first_stray {
+            orchestrator.throttle.warn(format_args!(
+                "saga {} {} could not use the signal {stray}; see `estorno sagas strays`",
+                run.name, run.id
+            ));
+        }
+        if let (None, Some(reason)) = (&last.progress.stuck, &progress.stuck) {
+            orchestrator.throttle.warn(format_args!("saga {} {} is stuck: {reason}", run.name, run.id));
+        }
+        // With no definition, its name could be anything.
+        if let (None, Some(end), false) = (last.ended_at, stored.ended_at, stored.definition.is_empty()) {
+            note_end(&run.name, progress.state, until(end, run.started_at));
+        }
+        let last_shard = last.shard;
+        (self.stored, self.next_version) = (stored, version + 1);
+        self.report_health(last_shard);
+        Ok(())
+    }
+}
