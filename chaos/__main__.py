@@ -27,6 +27,7 @@ def run(folder: Path, options: argparse.Namespace) -> int:
         print(f"{counts.total()} faults: {dict(sorted(counts.items()))}", flush=True)
         deadline = time.monotonic() + SETTLING_SECONDS
         while not system.is_settled() and time.monotonic() < deadline:
+            system.cure_bad_keys()
             time.sleep(0.5)
         checker = [sys.executable, "-B", str(Path(__file__).with_name("check.py")), str(folder), *system.urls]
         status = subprocess.run(checker, check=False).returncode
@@ -40,7 +41,7 @@ def run(folder: Path, options: argparse.Namespace) -> int:
 
 def main() -> int:
     parser = argparse.ArgumentParser("scripts/chaos", description=__doc__)
-    parser.add_argument("--seconds", type=float, default=1260, help="how long faults come (1260)")
+    parser.add_argument("--seconds", type=float, default=1260, help="how long new rounds of faults begin (1260)")
     parser.add_argument("--gap", type=float, default=4, help="the seconds between two faults (4)")
     parser.add_argument("--rate", type=float, default=60, help="the most transfers in a second (60)")
     parser.add_argument("--capture", choices=["poll", "wal"], default="poll")

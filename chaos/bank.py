@@ -7,6 +7,7 @@ import threading
 import uuid
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -52,6 +53,14 @@ class Bank(BaseHTTPRequestHandler):
             book(database, event, "receive", transfer["payee"], transfer["cents"])
         return 200
 
+    def parcel(self, database: Database, parcel: Transfer) -> int:
+        """It moves no money. One of a bad key says what it gets."""
+        if "gets" in parcel and not Path("cured").exists():
+            return int(parcel["gets"])
+        arrival = [self.headers["ce-id"], self.headers["ce-partitionkey"], parcel["number"]]
+        database.execute("INSERT INTO arrivals VALUES (DEFAULT, %s, %s, %s)", arrival)
+        return 200
+
     def pay(self, database: Database, transfer: Transfer) -> int:
         """It knows nothing of repeats: the proxy is its only guard."""
         legs = [(transfer["payer"], "pay", -1), (transfer["payee"], "be paid", 1)]
@@ -60,7 +69,7 @@ class Bank(BaseHTTPRequestHandler):
         return 200
 
     def commit(self, transfer: Transfer) -> int:
-        work = {"/step": self.step, "/receive": self.receive, "/pay": self.pay}[self.path]
+        work = {"/step": self.step, "/receive": self.receive, "/parcel": self.parcel, "/pay": self.pay}[self.path]
         try:
             database = IDLE.get_nowait()
         except Empty:

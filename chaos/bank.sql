@@ -11,7 +11,8 @@ CREATE TABLE ledger (
 );
 
 -- Every event that the bank took, repeats too.
-CREATE TABLE arrivals (seq bigserial, event text NOT NULL, key text NOT NULL, number integer NOT NULL);
+CREATE TABLE arrivals (seq bigserial, event text NOT NULL, key text NOT NULL, number integer NOT NULL,
+    at timestamptz NOT NULL DEFAULT clock_timestamp());
 
 -- The bank's own outbox tables. Estorno marks the rows of the first, and deletes those of the second. The bank deletes
 -- those of the third at once, so that only the WAL has them.
@@ -43,3 +44,7 @@ CREATE TRIGGER note AFTER UPDATE OF version ON estorno.routes FOR EACH ROW EXECU
 -- Any node may insert a saga that has no call in flight.
 CREATE TRIGGER note AFTER INSERT OR UPDATE ON estorno.sagas FOR EACH ROW
     WHEN (NEW.version > 0 OR NEW.progress LIKE '%"calling"%') EXECUTE FUNCTION note_trespass('sagas:', 'shard');
+
+CREATE ROLE node LOGIN;
+GRANT USAGE ON SCHEMA estorno TO node;
+GRANT SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA estorno, public TO node;

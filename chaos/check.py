@@ -1,9 +1,10 @@
 """Holds the promises against both databases and the customers' journal. Usage: check.py FOLDER URL_A URL_B
 
-It shares no code with Estorno or the run. Of Estorno's own state it reads only each saga's verdict, and the gaps.
+It shares no code with Estorno or the run. Of Estorno's own state it reads only each saga's verdict and times, and the gaps.
 """
 
 import json
+import math
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -13,6 +14,10 @@ from typing import Any
 import psycopg
 
 OPENING_CENTS = 2 * 60 * 1_000_000
+# From the end of a round of faults, until all earlier work is done. New work is then watched until the calm ends.
+RECOVERY_SECONDS, CALM_SECONDS = 30, 38
+# For healthy work in that time. The banks drop one answer in 25, and a busy machine adds to each retry.
+PROMPT_SECONDS = 5
 STEPS = ["debit", "credit", "confirm"]
 
 
@@ -41,6 +46,17 @@ class Evidence:
         self.sagas = dict(rows(url_a, b"SELECT id, state FROM estorno.sagas"))
         self.trespasses = rows(url_a, b"SELECT * FROM trespasses")
         self.arrivals = rows(url_b, b"SELECT event, key, number FROM arrivals ORDER BY seq")
+        self.calms = [float(line) for line in (folder / "calms.log").read_text().split()]
+        seconds = b"extract(epoch FROM min(%s))::float"
+        # For each healthy event and each saga: when it was written, and when it arrived or ended.
+        written = rows(
+            url_a,
+            b"SELECT id, %s FROM estorno.outbox WHERE key NOT LIKE 'bad %%' GROUP BY id" % (seconds % b"created_at"),
+        )
+        started = rows(url_a, b"SELECT id, %s FROM estorno.sagas GROUP BY id" % (seconds % b"started_at"))
+        self.begun = dict(started + written)
+        self.reached = dict(rows(url_b, b"SELECT event, %s FROM arrivals GROUP BY event" % (seconds % b"at")))
+        self.reached |= dict(rows(url_a, b"SELECT id, %s FROM estorno.sagas GROUP BY id" % (seconds % b"ended_at")))
         self.journal = [json.loads(line) for line in (folder / "journal.jsonl").read_text().splitlines()]
         self.logs = {log.name: log.read_text() for log in folder.glob("node-*.log")}
 
@@ -104,6 +120,26 @@ def a_saga_is_all_done_or_all_undone_in_reverse(seen: Evidence) -> Iterator[str]
     yield from (f"{name} has effects and no saga" for name in orphans)
 
 
+def healthy_work_is_done_soon_after_the_faults_end(seen: Evidence) -> Iterator[str]:
+    for calm in seen.calms:
+        for name, begun in seen.begun.items():
+            if begun < calm and (seen.reached.get(name) or math.inf) > calm + RECOVERY_SECONDS:
+                yield f"{name} was not done {RECOVERY_SECONDS} s after the faults that ended at {calm:.0f}"
+
+
+def healthy_events_arrive_promptly_while_other_keys_fail(seen: Evidence) -> Iterator[str]:
+    for name in watched_events(seen):
+        if seen.reached.get(name, math.inf) > seen.begun[name] + PROMPT_SECONDS:
+            yield f"{name} took {seen.reached.get(name, math.inf) - seen.begun[name]:.1f} s"
+
+
+def watched_events(seen: Evidence) -> list[str]:
+    def is_watched(begun: float) -> bool:
+        return any(RECOVERY_SECONDS < begun - calm < CALM_SECONDS - PROMPT_SECONDS for calm in seen.calms)
+
+    return [name for name, begun in seen.begun.items() if name not in seen.sagas and is_watched(begun)]
+
+
 def only_a_leases_holder_commits(seen: Evidence) -> Iterator[str]:
     yield from (f"{node} committed without {lease}" for node, lease in seen.trespasses)
 
@@ -117,8 +153,9 @@ def tally(seen: Evidence) -> dict[str, int]:
     return {
         "sagas completed": sagas["completed"],
         "sagas compensated": sagas["compensated"],
-        **{f"events {way}": topics[way] for way in ["by-http", "by-nats", "by-redis", *seen.tables]},
+        **{f"events {way}": topics[way] for way in ["by-http", "by-nats", "by-redis", "parcels", *seen.tables]},
         "repeated events": len(seen.arrivals) - len({event for event, _, _ in seen.arrivals}),
+        "events watched in a calm": len(watched_events(seen)),
         "keys paid": len(dict(seen.told("paid"))),
         "keys replayed": len(seen.told("paid")) - len(dict(seen.told("paid"))),
         "leases lost": sum(log.count("lease ran out") for log in seen.logs.values()),
@@ -138,6 +175,8 @@ PROMISES = [
     a_key_has_one_answer_and_its_effect,
     an_accepted_saga_ends_as_its_caller_was_told,
     a_saga_is_all_done_or_all_undone_in_reverse,
+    healthy_work_is_done_soon_after_the_faults_end,
+    healthy_events_arrive_promptly_while_other_keys_fail,
     only_a_leases_holder_commits,
     no_node_panics,
     the_run_tried_everything,

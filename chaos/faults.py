@@ -10,7 +10,11 @@ from typing import Any
 
 from .link import Link
 from .server import Server
+from .stalls import Stalls, go_silent
 from .system import System
+
+# `check.py` allows 30 s to recover, and then watches new work.
+CALM_SECONDS = 38
 
 
 def kill(server: Server, seconds: float) -> None:
@@ -57,6 +61,7 @@ class Faults:
         self.system, self.dice = system, dice
         to_database = [links["DATABASE"] for links in system.links]
         to_others = [link for links in system.links for link in links.values() if link not in to_database]
+        stalls = Stalls(system, random.Random(dice.random()))
         self.kinds: dict[str, tuple[Callable[[Any, float], None], Sequence[object]]] = {
             "kill -9 of a node": (kill, system.nodes),
             "SIGTERM of a node": (terminate, system.nodes),
@@ -71,6 +76,13 @@ class Faults:
             "lost answers of Postgres": (lose_answers, to_database),
             "late requests": (delay_requests, to_others),
             "lost answers": (lose_answers, to_others),
+            "silent connections to Postgres": (go_silent, to_database),
+            "silent connections": (go_silent, to_others),
+            "frozen backend": (stalls.freeze_backend, ["a backend"]),
+            "locked table": (stalls.lock_table, ["a table"]),
+            "limit on connections": (stalls.limit_connections, ["the role"]),
+            "bad keys": (stalls.add_bad_keys, ["bad keys"]),
+            "replay": (stalls.replay, ["a route"]),
         }
 
     def fill_disk(self, _: object, seconds: float) -> None:
@@ -82,15 +94,23 @@ class Faults:
                 database.start()
 
     def run(self, seconds: float, gap: float) -> Counter[str]:
-        """Returns once every fault has been mended. Each kind comes once before any comes again."""
-        system, end, counts = self.system, time.monotonic() + seconds, Counter[str]()
+        """Faults come in rounds that have each kind once, and a calm follows each round."""
+        end, counts = time.monotonic() + seconds, Counter[str]()
+        while time.monotonic() < end:
+            counts.update(self.kinds.keys())
+            self.play_round(gap)
+            with (self.system.folder / "calms.log").open("a") as calms:
+                print(time.time(), file=calms)
+            time.sleep(CALM_SECONDS)
+        return counts
+
+    def play_round(self, gap: float) -> None:
+        """Returns once every fault has been mended. Connections that went silent stay so."""
+        system = self.system
         latest: dict[object, Future[None]] = {}
-        deck: list[str] = []
         with ThreadPoolExecutor(32) as pool:
-            while time.monotonic() < end:
+            for kind in self.dice.sample(list(self.kinds), len(self.kinds)):
                 time.sleep(gap)
-                deck = deck or self.dice.sample(list(self.kinds), len(self.kinds))
-                kind = deck.pop()
                 harm, targets = self.kinds[kind]
                 target = self.dice.choice(targets)
                 touched = system.databases if target is system.disk else [target]
@@ -102,7 +122,5 @@ class Faults:
                 )
                 fault = pool.submit(harm, target, self.dice.uniform(1, 6))
                 latest |= dict.fromkeys(touched, fault)
-                counts[kind] += 1
         for fault in latest.values():
             fault.result()
-        return counts

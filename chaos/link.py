@@ -2,7 +2,9 @@
 
 import socket
 import threading
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 
 class Link:
@@ -13,6 +15,8 @@ class Link:
         self.sockets: set[socket.socket] = set()
         # While one is clear, the bytes that go its way are held back.
         self.requests_flow, self.answers_flow = threading.Event(), threading.Event()
+        # Connections that carry nothing any more, and are not closed either.
+        self.silenced: set[socket.socket] = set()
         self.mend()
         threading.Thread(target=self.accept, daemon=True).start()
 
@@ -21,9 +25,12 @@ class Link:
         self.answers_flow.set()
 
     def cut(self) -> None:
-        for end in self.sockets.copy():
+        for end in self.sockets - self.silenced:
             with suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
+
+    def silence(self) -> None:
+        self.silenced |= self.sockets
 
     def accept(self) -> None:
         while True:
@@ -32,18 +39,23 @@ class Link:
     def join(self, client: socket.socket) -> None:
         with client, suppress(OSError), socket.create_connection(("127.0.0.1", self.target)) as server:
             self.sockets.add(client)
-            answers = threading.Thread(target=carry, args=[server, client, self.answers_flow], daemon=True)
+            is_silent = partial(self.silenced.__contains__, client)
+            answers = threading.Thread(
+                target=carry, args=[server, client, self.answers_flow, is_silent], daemon=True
+            )
             answers.start()
-            carry(client, server, self.requests_flow)
+            carry(client, server, self.requests_flow, is_silent)
             answers.join()
         self.sockets.discard(client)
+        self.silenced.discard(client)
 
 
-def carry(source: socket.socket, sink: socket.socket, flows: threading.Event) -> None:
+def carry(source: socket.socket, sink: socket.socket, flows: threading.Event, is_silent: Callable[[], bool]) -> None:
     with suppress(OSError):
         sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         while data := source.recv(65536):
             flows.wait()
-            sink.sendall(data)
+            if not is_silent():
+                sink.sendall(data)
     with suppress(OSError):
         sink.shutdown(socket.SHUT_RDWR)

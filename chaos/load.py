@@ -60,7 +60,7 @@ class Load:
                 "refused_at": random.choice(STEPS) if random.random() < 0.2 else None,
                 "mute_at": random.choice(STEPS) if random.random() < 0.05 else None,
             }
-            way = random.choice([self.by_saga, self.by_key, self.by_event, self.by_event, self.by_event])
+            way = random.choice([self.by_saga, self.by_key, self.by_parcel, *[self.by_event] * 3])
             way(uuid.uuid4().hex, transfer | troubles)
 
     def by_saga(self, name: str, transfer: Transfer) -> None:
@@ -77,10 +77,21 @@ class Load:
             if status == 200:
                 self.note("paid", name, body)
 
+    def connect(self) -> None:
+        if not hasattr(self.local, "database") or self.local.database.closed:
+            self.local.database = psycopg.connect(self.system.urls[0], autocommit=True, connect_timeout=5)
+
+    def by_parcel(self, name: str, _: Transfer) -> None:
+        """A healthy event with a key of its own, on the route that has the bad keys."""
+        with suppress(psycopg.Error):
+            self.connect()
+            insert = "INSERT INTO estorno.outbox (id, key, topic, payload) VALUES (%s, %s, 'parcels', %s)"
+            self.local.database.execute(insert, [name, name, json.dumps({"number": 1})])
+            self.note("committed", name)
+
     def by_event(self, name: str, transfer: Transfer) -> None:
         with suppress(psycopg.Error):
-            if not hasattr(self.local, "database") or self.local.database.closed:
-                self.local.database = psycopg.connect(self.system.urls[0], autocommit=True, connect_timeout=5)
+            self.connect()
             rolls_back = random.random() < 0.1
             with self.local.database.transaction(force_rollback=rolls_back):
                 emit(self.local.database, name, transfer, self.system.tables)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import psycopg
 
@@ -16,11 +17,13 @@ from .link import Link
 from .server import POSTGRES_USER, Server, reserve_port, retry
 
 HERE = Path(__file__).parent
+# A limit on connections does not bind a superuser.
+NODE_ROLE = "node"
 
 
 class System:
     def __init__(self, folder: Path, estorno: Path, capture: str, cleanup: ExitStack) -> None:
-        self.folder, self.cleanup = folder, cleanup
+        self.folder, self.estorno, self.cleanup = folder, estorno, cleanup
         self.story = cleanup.enter_context((folder / "faults.log").open("w", buffering=1))
         self.disk = Disk(folder / "disk", cleanup)
         self.ports = {
@@ -45,6 +48,9 @@ class System:
         (folder / "estorno.toml").write_text("".join((HERE / file).read_text() for file in files))
         (folder / "sagas").symlink_to(HERE.resolve() / "sagas")
         self.nodes = [self.keep(self.node(number, estorno, capture)) for number in range(3)]
+
+    def connect_when_up(self) -> psycopg.Connection[Any]:
+        return retry(lambda: psycopg.connect(self.urls[0], autocommit=True), psycopg.OperationalError)
 
     def keep(self, server: Server) -> Server:
         self.cleanup.callback(server.crash)
@@ -111,9 +117,15 @@ class System:
             )
         return Server(name, [str(estorno), "run"], self.folder, variables=variables)
 
+    def cure_bad_keys(self) -> None:
+        (self.folder / "cured").touch()
+        retry_all = [str(self.estorno), "events", "retry", "--all", "-c", str(self.folder / "BANK_A.toml")]
+        subprocess.run(retry_all, check=False, capture_output=True)
+
     def is_settled(self) -> bool:
         """Whether it is worth checking yet. The checker trusts none of this."""
-        left = """SELECT (SELECT count(*) FROM ledger WHERE effect = 'send'),
+        left = """SELECT (SELECT count(*) FROM ledger WHERE effect = 'send')
+                + (SELECT count(*) FROM estorno.outbox WHERE topic = 'parcels'),
             EXISTS (SELECT FROM marked WHERE NOT sent) OR EXISTS (TABLE deleted) OR
             EXISTS (SELECT FROM estorno.sagas WHERE ended_at IS NULL)
             OR EXISTS (SELECT id FROM estorno.outbox WHERE topic = 'sagas' EXCEPT SELECT id FROM estorno.sagas)"""

@@ -16,6 +16,17 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot read its database."
           runbook: "docs/runbooks.md#estornodatabasedown"
+      - alert: EstornoStalled
+        expr: >-
+          max by (job, work) (estorno_stalled_seconds)
+          unless on (job, work) label_replace(estorno_route_down == 1, "work", "route:$1", "route", "(.*)")
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: >-
+            {{ $labels.work }} has not moved for {{ $value | humanizeDuration }}:
+            {{ with printf "estorno_stall_info{job=%q, work=%q}" $labels.job $labels.work | query }}{{ . | first | label "error" }}{{ end }}
+          runbook: "docs/runbooks.md#estornostalled"
       - alert: EstornoRouteDown
         expr: max by (job, route) (estorno_route_down) == 1
         for: 5m

@@ -10,6 +10,7 @@ mod process;
 mod relay;
 mod sagas;
 mod site;
+mod stalls;
 mod upgrade;
 mod writer;
 
@@ -17,19 +18,21 @@ use futures_util::future::LocalBoxFuture;
 
 type Part = (&'static str, fn() -> LocalBoxFuture<'static, ()>);
 
-const PARTS: [Part; 19] = [
+const PARTS: [Part; 21] = [
     ("sagas", || Box::pin(sagas::against_peers())),
     ("sagas-alone", || Box::pin(sagas::alone())),
     ("sagas-released", || Box::pin(sagas::against_the_release())),
     ("saga-history", || Box::pin(sagas::history())),
     ("saga-nodes", || Box::pin(sagas::nodes())),
     ("drain", || Box::pin(relay::drain())),
+    ("drain-released", || Box::pin(relay::against_the_release())),
     ("latency", || Box::pin(relay::latency())),
     ("writer", || Box::pin(writer::commits())),
     ("destinations", || Box::pin(relay::destinations())),
     ("shapes", || Box::pin(relay::shapes())),
     ("open-transaction", || Box::pin(relay::open_transaction())),
     ("idle", || Box::pin(idle::cost())),
+    ("stalls", || Box::pin(stalls::all())),
     ("guards", || Box::pin(guards::cost())),
     ("upgrade", || Box::pin(upgrade::pause())),
     ("steady", || Box::pin(relay::steady())),

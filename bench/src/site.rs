@@ -60,15 +60,19 @@ impl Site {
         self
     }
 
-    pub fn of_build(store: Store, build: Build) -> Self {
+    pub fn of_build(store: Store, build: Build, config: &str) -> Self {
         let mut site = Self::empty(store);
         site.build = build;
-        site.with_estorno("")
+        site.with_estorno(config)
     }
 
     pub fn migrate(&self) {
-        let migrated = Command::new("sh").args(["-c", &self.command("migrate", 0)]).output().unwrap();
-        assert!(migrated.status.success(), "{migrated:?}");
+        self.estorno("migrate");
+    }
+
+    pub fn estorno(&self, command: &str) {
+        let output = Command::new("sh").args(["-c", &self.command(command, 0)]).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
     }
 
     fn command(&self, command: &str, node: usize) -> String {

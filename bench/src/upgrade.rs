@@ -52,7 +52,7 @@ async fn write(site: &Site, store: Store, is_done: &AtomicBool) -> Vec<(Instant,
 pub async fn pause() {
     println!("| Store | `migrate` | The writer's slowest transaction before it | From its start on |");
     for store in [Store::Postgres, Store::SQLite] {
-        let mut site = Site::of_build(store, Build::Released);
+        let mut site = Site::of_build(store, Build::Released, "");
         fill(&site).await;
         site.build = Build::Present;
         let (site, is_done) = (Arc::new(site), AtomicBool::new(false));

@@ -7,7 +7,11 @@ use estorno_core::{
     saga::{Phase, SagaState},
 };
 
-use crate::{plan::Plan, store::Fence, world::ROUTES};
+use crate::{
+    plan::Plan,
+    store::Fence,
+    world::{FIRST_BAD_KEY, ROUTES},
+};
 
 #[derive(Default)]
 pub struct Checker {
@@ -77,6 +81,14 @@ impl Checker {
             .find(|&later| plan.steps[later].ancestors.contains(&step) && self.remains(saga, later));
         self.require(later.is_none(), || format!("step {step} of saga {saga} was undone before a later one"));
         self.effects.entry((saga, step)).and_modify(|remains| *remains = false);
+    }
+
+    pub fn has_arrived(&self, seq: usize) -> bool {
+        (0..ROUTES).all(|route| self.arrived.contains(&(route, seq)))
+    }
+
+    pub fn has_every_healthy_event(&self) -> bool {
+        self.written.iter().enumerate().all(|(seq, key)| *key >= FIRST_BAD_KEY || self.has_arrived(seq))
     }
 
     pub fn has_every_event(&self) -> bool {

@@ -74,6 +74,7 @@ mod tests {
             "released",
             "late",
             "held",
+            "bad event",
             "repeated event",
             "compensated",
         ];

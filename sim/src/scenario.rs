@@ -7,16 +7,22 @@ use std::{
     time::Duration,
 };
 
+use estorno_core::relay::Fault;
+
 use crate::{
     Tally,
     node::Node,
-    world::{ROUTES, SHARDS, World},
+    world::{FIRST_BAD_KEY, ROUTES, SHARDS, World},
 };
 
 const STORM: Duration = Duration::from_secs(8);
 /// Longer than any freeze, and than any message is late.
 const LAST_STRAGGLER: Duration = Duration::from_secs(4);
 const PATIENCE: Duration = Duration::from_secs(120);
+/// From the end of the faults, until every saga has ended and every healthy event has arrived.
+const RECOVERY: Duration = Duration::from_secs(20);
+/// For a new key's event, while other keys fail and more of them come.
+const PROMPT: Duration = Duration::from_secs(2);
 const SAGAS: usize = 8;
 
 #[derive(Clone)]
@@ -40,6 +46,12 @@ impl Scenario {
         world.checker.borrow_mut().is_strict = !has_faults;
         world.trouble.set(if has_faults { [0.0, 0.01, 0.03, 0.1][world.roll(0..4) as usize] } else { 0.0 });
         (0..world.roll(1..4)).for_each(|_| self.add_node());
+        if world.chance(0.3) {
+            let faults =
+                [Fault::Failed, Fault::Unavailable, Fault::Throttled, Fault::NoPlace, Fault::Rejected];
+            world.bad_keys_get.set(Some(faults[world.roll(0..5) as usize]));
+            world.executor.spawn(&world.outside, self.clone().write_bad_events());
+        }
         world.executor.spawn(&world.outside, self.clone().write_events());
         (0..SAGAS).for_each(|saga| world.executor.spawn(&world.outside, self.clone().order(saga)));
         while world.now() < STORM {
@@ -49,11 +61,52 @@ impl Scenario {
         world.trouble.set(0.0);
         self.add_node();
         world.executor.sleep(LAST_STRAGGLER).await;
+        self.check_liveness().await;
+        world.bad_keys_get.set(None);
         while !(self.is_done() && self.is_shared_evenly()) && world.now() < PATIENCE {
             world.pause(300..600).await;
         }
         self.judge();
         world.outside.is_dead.set(true);
+    }
+
+    /// Call it once the faults have ended. The bad keys still fail.
+    async fn check_liveness(&self) {
+        let (world, deadline) = (&self.world, self.world.now() + RECOVERY);
+        for key in 100.. {
+            let is_settled = self.is_shared_evenly();
+            let seq = self.write(key);
+            world.executor.sleep(PROMPT).await;
+            let mut checker = world.checker.borrow_mut();
+            let is_prompt = checker.has_arrived(seq);
+            checker.require(is_prompt || !is_settled, || {
+                format!("healthy event {seq} waited for over {PROMPT:?}")
+            });
+            let has_recovered =
+                is_settled && checker.has_every_healthy_event() && self.has_ended_every_saga();
+            if has_recovered || world.now() > deadline {
+                return checker.require(has_recovered, || {
+                    format!("healthy work was left {RECOVERY:?} after the faults")
+                });
+            }
+        }
+    }
+
+    /// Returns its `seq`.
+    fn write(&self, key: u64) -> usize {
+        self.world.checker.borrow_mut().written(key);
+        let outbox = &mut self.world.store.borrow_mut().outbox;
+        outbox.push(key);
+        outbox.len() - 1
+    }
+
+    /// They begin as the faults end, and each has a new key.
+    async fn write_bad_events(self) {
+        self.world.executor.sleep(STORM).await;
+        for key in (FIRST_BAD_KEY..).take_while(|_| self.world.bad_keys_get.get().is_some()) {
+            self.write(key);
+            self.world.pause(100..500).await;
+        }
     }
 
     fn running(&self) -> Vec<Rc<Node>> {
@@ -105,9 +158,7 @@ impl Scenario {
         let (world, keys) = (&self.world, self.world.roll(1..8));
         while world.now() < STORM {
             for _ in 0..world.roll(1..8) {
-                let key = world.roll(0..keys);
-                world.store.borrow_mut().outbox.push(key);
-                world.checker.borrow_mut().written(key);
+                self.write(world.roll(0..keys));
             }
             world.pause(50..2000).await;
         }
@@ -124,10 +175,12 @@ impl Scenario {
         world.store.borrow_mut().aborts.extend(world.chance(0.1).then_some(saga));
     }
 
+    fn has_ended_every_saga(&self) -> bool {
+        self.world.store.borrow().sagas.values().filter(|row| row.progress.state.has_ended()).count() == SAGAS
+    }
+
     fn is_done(&self) -> bool {
-        let sagas = &self.world.store.borrow().sagas;
-        let ended = sagas.values().filter(|row| row.progress.state.has_ended()).count();
-        ended == SAGAS && self.world.checker.borrow().has_every_event()
+        self.has_ended_every_saga() && self.world.checker.borrow().has_every_event()
     }
 
     fn is_shared_evenly(&self) -> bool {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use estorno_core::{event::Event, relay::Fault, saga::Phase};
 
-use crate::world::World;
+use crate::world::{FIRST_BAD_KEY, World};
 
 #[derive(Default)]
 pub struct Services {
@@ -15,6 +15,12 @@ pub struct Services {
 
 impl World {
     pub fn consume(&self, route: usize, event: &Event) -> Result<(), Fault> {
+        let is_bad =
+            event.key.as_ref().is_some_and(|key| key.parse().is_ok_and(|key: u64| key >= FIRST_BAD_KEY));
+        if let Some(fault) = self.bad_keys_get.get().filter(|_| is_bad) {
+            self.note("bad event", format_args!("{} on route {route}", event.seq));
+            return Err(fault);
+        }
         if self.goes_wrong() {
             return Err([Fault::Rejected, Fault::Failed, Fault::Throttled][self.roll(0..3) as usize]);
         }

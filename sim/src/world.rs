@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use estorno_core::relay::Fault;
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
 use crate::{
@@ -21,6 +22,8 @@ use crate::{
 
 pub const ROUTES: usize = 2;
 pub const SHARDS: i64 = 4;
+/// Keys from here on are bad.
+pub const FIRST_BAD_KEY: u64 = 1000;
 pub const LEASE: Duration = Duration::from_secs(2);
 
 pub struct World {
@@ -34,6 +37,8 @@ pub struct World {
     /// The chance of each way in which a message or a service can fail.
     pub trouble: Cell<f64>,
     pub store_is_down: Cell<bool>,
+    /// What the events of the bad keys get, until they are cured.
+    pub bad_keys_get: Cell<Option<Fault>>,
     pub tally: RefCell<Tally>,
     dice: RefCell<Xoshiro256PlusPlus>,
     is_told: bool,
@@ -51,6 +56,7 @@ impl World {
             checker: RefCell::default(),
             trouble: Cell::default(),
             store_is_down: Cell::default(),
+            bad_keys_get: Cell::default(),
             tally: RefCell::default(),
             dice: dice.into(),
             is_told,

@@ -7,7 +7,7 @@ use sqlx::Connection;
 use super::{Sink, Table, drain_backlog, fill_and_drain, kafka::read_all, site_for, table::KEYS, warm_kafka};
 use crate::{
     figures::{Latency, in_turns},
-    site::{Site, Store},
+    site::{Build, Site, Store},
 };
 
 const EVENTS: usize = 200_000;
@@ -26,6 +26,19 @@ pub async fn destinations() {
     report("NATS JetStream", Sink::start_nats().await).await;
     report("Redis Streams", Sink::start_redis().await).await;
     report("HTTP", Sink::start_http().await).await;
+}
+
+/// Each build has its own database, and they take turns.
+pub async fn against_the_release() {
+    println!("| Destination | Released, events/s | Present, events/s | Ratio |");
+    for (name, sink) in [("Kafka", warm_kafka(EVENTS).await), ("HTTP", Sink::start_http().await)] {
+        let config = format!("[[route]]\nname = 'all'\nto = '{}'", sink.url());
+        let sites =
+            [Build::Released, Build::Present].map(|build| Site::of_build(Store::Postgres, build, &config));
+        let [released, present] =
+            in_turns(7, async |case| fill_and_drain(&sink, &sites[case], EVENTS, KEYS).await.0).await;
+        println!("| {name} | {released:.0} | {present:.0} | {:.2} |", present / released);
+    }
 }
 
 /// More routes, more nodes, and more history.

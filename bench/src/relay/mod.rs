@@ -11,7 +11,7 @@ use std::time::Instant;
 
 pub use self::{
     against_debezium::{drain, latency},
-    alone::{destinations, open_transaction, shapes, steady},
+    alone::{against_the_release, destinations, open_transaction, shapes, steady},
     sink::Sink,
     table::Table,
 };

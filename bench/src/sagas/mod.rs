@@ -73,7 +73,7 @@ pub async fn against_the_release() {
     let _shop = Shop::start().await;
     println!("| Store | In flight | Released, sagas/s | Present, sagas/s | Ratio |");
     for (store, in_flight) in STORES.into_iter().flat_map(|store| [(store, IN_FLIGHT), (store, 1)]) {
-        let sites = [Build::Released, Build::Present].map(|build| Site::of_build(store, build));
+        let sites = [Build::Released, Build::Present].map(|build| Site::of_build(store, build, ""));
         let [released, present] = in_turns(7, async |case| {
             let _node = sites[case].start(0).await;
             measure(one_node(store), in_flight, 4).await.0

@@ -48,6 +48,8 @@ pub(crate) trait Dialect {
     fn cursor_at_end(&self) -> (&'static str, String);
     /// The event belongs to the window that `cursor` is in.
     fn in_window(&self, cursor: &Cursor, statement: &mut Statement) -> String;
+    /// `cursor` has passed the event.
+    fn is_read(&self, cursor: &Cursor, statement: &mut Statement) -> String;
     /// No more than the lowest `seq` that is ahead of any route `r` for which `chosen` holds.
     fn first_ahead(&self, chosen: &str) -> String;
     /// A number such that every event which commits from now on [`Self::is_after`] it.

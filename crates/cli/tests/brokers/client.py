@@ -16,6 +16,7 @@ import time
 
 MAX_MESSAGE = 100_000
 PARTITIONS = 15
+ODD = b'{"k": "a", "n": 1}'
 HELD = 5
 
 
@@ -66,6 +67,13 @@ class Amqp:
             properties = pika.BasicProperties(message_id=message_id, headers={"x-own": 7}, delivery_mode=2)
             self.channel.basic_publish("", self.name, body, properties)
 
+    def send_binary_header(self):
+        import pika
+
+        self.channel.confirm_delivery()
+        headers = {b"x-\xff": [{b"\xfe": 1}], "x-own": b"\xff\x00"}
+        self.channel.basic_publish("", self.name, ODD, pika.BasicProperties(message_id=b"\xff", headers=headers))
+
     def delete(self):
         self.channel.queue_delete(self.name)
 
@@ -80,7 +88,8 @@ class Nats:
         import nats
 
         self.wait, self.name = asyncio.new_event_loop().run_until_complete, name
-        self.streams = self.wait(nats.connect(url)).jetstream(timeout=60)
+        self.client = self.wait(nats.connect(url))
+        self.streams = self.client.jetstream(timeout=60)
 
     def create(self):
         subjects = [self.name, f"{self.name}.>"]
@@ -96,6 +105,12 @@ class Nats:
     def write(self, file):
         for body in lines(file):
             self.wait(self.streams.publish(self.name, body, headers={"x-own": "7"}))
+
+    def send_binary_header(self):
+        head = b"NATS/1.0\r\nx-own: \xff\x00\r\n\r\n"
+        command = f"HPUB {self.name} {len(head)} {len(head + ODD)}\r\n".encode()
+        self.wait(self.client._send_command(command + head + ODD + b"\r\n"))
+        self.wait(self.client.drain())
 
     def trim(self):
         self.wait(self.streams.purge_stream(self.name))

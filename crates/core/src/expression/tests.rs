@@ -199,3 +199,25 @@ fn deep_nesting_is_refused() {
     assert!(sum(1000).is_err());
     assert_eq!(sum(32).unwrap(), "32");
 }
+
+#[test]
+fn work_past_the_budget_fails_whatever_it_is_spent_on() {
+    let input = format!(r#"{{"list": {:?}, "text": "{}"}}"#, Vec::from_iter(0..2000), "x".repeat(1 << 20));
+    let scope = Scope::new([("input", Json::parse(input.as_bytes()).unwrap())]);
+    let sources = [
+        "input.list.map(a, input.list)",
+        "input.list.map(a, {'copy': input.text})",
+        "input.list.all(a, size(input.text + input.text) > 0)",
+        "input.list.all(a, input.text == input.text)",
+        "input.list.exists(a, input.text.contains('y')) || true",
+        "input.list.all(a, input.list.all(b, input.list.all(c, input.text.startsWith('x'))))",
+        "[input.text].map(a, [a, a, a, a]).map(a, [a, a, a, a]).map(a, [a, a, a, a]).map(a, [a, a, a, a])",
+    ];
+    for source in sources {
+        let expression = Expression::parse(source).unwrap();
+        assert!(briefly(|| expression.json(&scope)).is_none(), "{source}");
+        assert!(expression.json(&scope).unwrap_err().message.contains("over its budget"), "{source}");
+    }
+    let usual = Expression::parse("size(input.list.filter(a, a % 2 == 0))").unwrap();
+    assert_eq!(usual.text(&scope).unwrap(), "1000");
+}

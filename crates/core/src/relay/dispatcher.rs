@@ -171,7 +171,8 @@ impl<M> Dispatcher<M> {
         let record = &mut lane.record;
         record.is_blamed = blame == Blame::Event;
         let (wait, to_set_aside) = if blame == Blame::Destination {
-            record.probes = record.probes.saturating_add(1);
+            // An event that never reached its destination still counts as untried.
+            record.probes = record.probes.saturating_add((failure.fault != Fault::Unreachable).into());
             let asked = failure.retry_after.map(|asked| self.retry.delay(1, id as u64, Some(asked)));
             (asked.unwrap_or_default(), usize::from(is_hidden && lane.loaded.is_empty()))
         } else {

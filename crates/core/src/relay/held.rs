@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use super::{
-    Dispatcher, HeldRow, HeldState, LaneId, Load, Loaded, Room, lane::Status, lane_of_key, ledger::Ticket,
+    Dispatcher, HeldRow, HeldState, LaneId, Load, Loaded, Room, Unread, lane::Status, lane_of_key,
+    ledger::Ticket,
 };
 
 const LANES_PER_LOAD: usize = 64;
@@ -16,7 +17,7 @@ impl<M> Dispatcher<M> {
         for _ in 0..limit {
             let Some((event, ticket)) = self.lane(id).fresh.pop_front() else { break };
             self.memory.of(ticket).remove(&event);
-            let row = self.add_row(id, event.seq, ticket);
+            let row = self.add_row(id, event.seq, Some(ticket));
             self.ledger.pending.copies.extend(event.is_received().then(|| (row.position, event.clone())));
             let lane = self.lanes.get_mut(&id).expect("only a known lane is set aside");
             if lane.status == Status::InFlight && lane.loaded.is_empty() {
@@ -32,19 +33,31 @@ impl<M> Dispatcher<M> {
         }
     }
 
-    /// Puts a replay of this key ahead of the key's next event, without reading its own event yet.
-    pub fn set_replay_aside(&mut self, key: &str, seq: i64) {
-        let id = lane_of_key(Some(key), seq);
-        let was_empty = self.lanes.entry(id).or_default().is_empty();
-        self.set_aside(id, usize::MAX);
-        self.add_row(id, seq, Ticket::Replay(seq));
-        self.lane(id).has_unloaded = true;
-        if was_empty {
-            self.schedule(id);
+    /// Puts a replay ahead of its key's next event, without reading its own event yet.
+    pub fn set_replay_aside(&mut self, replay: &Unread) {
+        if let Some(new_lane) = self.add_unread(replay, Some(Ticket::Replay(replay.1))) {
+            self.schedule(new_lane);
         }
     }
 
-    fn add_row(&mut self, lane: LaneId, seq: i64, ticket: Ticket) -> HeldRow {
+    /// Takes an event from beyond the cursor, which the source will then skip. Each earlier one of its key must have
+    /// been taken.
+    pub fn take_early(&mut self, event: &Unread) {
+        let new_lane = self.add_unread(event, None);
+        self.queues.to_load_at_once.extend(new_lane);
+    }
+
+    /// Returns its lane, if that is new and so in no queue yet.
+    fn add_unread(&mut self, (key, seq): &Unread, ticket: Option<Ticket>) -> Option<LaneId> {
+        let id = lane_of_key(key.as_deref(), *seq);
+        let was_empty = self.lanes.entry(id).or_default().is_empty();
+        self.set_aside(id, usize::MAX);
+        self.add_row(id, *seq, ticket);
+        self.lane(id).has_unloaded = true;
+        was_empty.then_some(id)
+    }
+
+    fn add_row(&mut self, lane: LaneId, seq: i64, ticket: Option<Ticket>) -> HeldRow {
         let row = HeldRow {
             position: self.next_position,
             lane,
@@ -53,10 +66,10 @@ impl<M> Dispatcher<M> {
             attempts: 0,
             retry_at: None,
             error: None,
-            replayed: matches!(ticket, Ticket::Replay(_)),
+            replayed: matches!(ticket, Some(Ticket::Replay(_))),
         };
         self.next_position += 1;
-        self.ledger.settle(ticket);
+        ticket.into_iter().for_each(|ticket| self.ledger.settle(ticket));
         self.ledger.pending.held.insert(row.position, Some(row.clone()));
         row
     }

@@ -138,6 +138,9 @@ pub struct Loaded {
     pub has_more: bool,
 }
 
+/// An event that has not been read, as its key and its `seq`.
+pub type Unread = (Option<String>, i64);
+
 /// What operators have done to a route's events.
 #[derive(Debug, Default)]
 pub struct Repairs {

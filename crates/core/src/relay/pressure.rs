@@ -1,16 +1,18 @@
 //! Keeps a route's memory bounded without letting some keys stop the others.
 
-use std::time::Duration;
+use std::{cmp::Reverse, time::Duration};
 
 use jiff::Timestamp;
 
-use super::{Dispatcher, LaneId, Room, lane_of_key, ledger::Ticket};
+use super::{Dispatcher, LaneId, Room, Unread, health::Outage, lane_of_key, ledger::Ticket};
 use crate::retry::after;
 
 pub(super) const BUFFER: Room = Room { events: 8192, bytes: 16 << 20 };
 const PAGE: Room = Room { events: 2048, bytes: 4 << 20 };
 const REPLAY_PAGE: Room = Room { events: 1024, bytes: 2 << 20 };
 const LANES: usize = 50_000;
+/// Taken early in one look.
+const EARLY_KEYS: usize = 256;
 
 const REVIEW_GAP: Duration = Duration::from_millis(100);
 const SLOW_ATTEMPT: Duration = Duration::from_secs(1);
@@ -157,13 +159,28 @@ impl<M> Dispatcher<M> {
             && self.can_read()
     }
 
-    /// Takes unread events, as their keys and `seq`s. If one has a key that is not held up, the route sets its buffer
-    /// aside until it has read that far. Says whether it will.
-    pub fn consider(&mut self, unread: impl IntoIterator<Item = (Option<String>, i64)>) -> bool {
-        let is_free =
-            |(key, seq): &(Option<String>, i64)| !self.lanes.contains_key(&lane_of_key(key.as_deref(), *seq));
-        self.pressure.sought = unread.into_iter().filter(is_free).map(|(_, seq)| seq).min();
-        self.pressure.sought.is_some()
+    fn is_free(&self, (key, seq): &Unread) -> bool {
+        !self.lanes.contains_key(&lane_of_key(key.as_deref(), *seq))
+    }
+
+    /// If one of these has a key that is not held up, the route sets its buffer aside until it has read that far.
+    pub fn consider(&mut self, unread: &[Unread]) {
+        self.pressure.sought = unread.iter().filter(|event| self.is_free(event)).map(|(_, seq)| *seq).min();
+    }
+
+    /// The route seems down, and cannot read on. A key that has just been written could show that it is not, however
+    /// long the backlog. Give the newest events to [`Self::choose_early`].
+    pub fn is_hiding_new_keys(&self) -> bool {
+        self.health.outage.as_ref().is_some_and(Outage::is_reachable) && self.is_full() && self.can_read()
+    }
+
+    /// Those whose keys are worth taking early, as far as the sweep would soon try them.
+    pub fn choose_early(&self, mut newest: Vec<Unread>) -> Vec<Unread> {
+        let is_quick = self.health.outage.as_ref().is_none_or(|outage| outage.quick_tries > 0);
+        newest.retain(|event| self.is_free(event));
+        newest.sort_by_key(|(_, seq)| Reverse(*seq));
+        newest.truncate(if is_quick { EARLY_KEYS } else { EARLY_KEYS / 16 });
+        newest
     }
 
     /// Sets the oldest page of the buffer aside, so that reading goes on.

@@ -37,7 +37,7 @@ pub(super) struct Queues {
     pub blamed: VecDeque<LaneId>,
     pub sleeping: BinaryHeap<Reverse<(Timestamp, LaneId)>>,
     pub to_load: VecDeque<LaneId>,
-    /// They have their turn, and wait only for their first event.
+    /// They have their turn and wait only for their first event, or may end an outage.
     pub to_load_at_once: Vec<LaneId>,
     /// They have their turn and their first event.
     pub ready: VecDeque<LaneId>,

@@ -15,6 +15,7 @@ const MINUTE: Duration = Duration::from_secs(60);
 struct World {
     now: Timestamp,
     next_look: Timestamp,
+    looked_to: usize,
     keys: Vec<u32>,
     cursor: usize,
     held: BTreeMap<i64, HeldRow>,
@@ -32,6 +33,7 @@ impl World {
             now: Timestamp::UNIX_EPOCH,
             next_look: Timestamp::UNIX_EPOCH,
             keys: keys.into_iter().collect(),
+            looked_to: 0,
             cursor: 0,
             held: BTreeMap::new(),
             dispatcher: Dispatcher::new(Retry::ROUTE, 32, Vec::new(), 1),
@@ -73,16 +75,33 @@ impl World {
         self.flights.clear();
     }
 
+    fn unread_from(&self, first: usize) -> Vec<Unread> {
+        let unread =
+            (first.max(self.read)..self.keys.len()).filter(|seq| !self.already_held.contains(&(*seq as i64)));
+        unread.map(|seq| (Some(self.keys[seq].to_string()), seq as i64)).collect()
+    }
+
+    fn look_ahead(&mut self) {
+        if self.dispatcher.is_hiding_new_keys() && self.looked_to < self.keys.len() {
+            let chosen = self.dispatcher.choose_early(self.unread_from(self.looked_to));
+            self.looked_to = self.keys.len();
+            for event in
+                self.unread_from(0).iter().filter(|event| chosen.iter().any(|(key, _)| *key == event.0))
+            {
+                self.already_held.insert(event.1);
+                self.dispatcher.take_early(event);
+            }
+        }
+        if self.dispatcher.is_crowded() {
+            self.dispatcher.consider(&self.unread_from(0));
+        }
+    }
+
     fn feed(&mut self) {
         self.dispatcher.tick(self.now);
-        if self.dispatcher.is_crowded() && self.next_look <= self.now {
-            let ahead = BTreeMap::from_iter((self.read..self.keys.len()).map(|seq| (self.keys[seq], seq)));
-            if !self
-                .dispatcher
-                .consider(ahead.into_iter().map(|(key, seq)| (Some(key.to_string()), seq as i64)))
-            {
-                self.next_look = after(self.now, Duration::from_secs(1));
-            }
+        if self.next_look <= self.now {
+            self.next_look = after(self.now, Duration::from_millis(250));
+            self.look_ahead();
         }
         let loads = self.dispatcher.take_loads();
         self.commit();
@@ -213,6 +232,19 @@ fn a_healthy_key_passes_five_hundred_failing_ones_within_two_seconds_while_more_
 }
 
 #[test]
+fn a_new_key_passes_more_failing_keys_than_can_be_tried_and_keeps_its_order() {
+    let destination = |key| (QUICK, (key > 0).then_some(Fault::Unavailable));
+    let mut world = World::new(1..12_000);
+    world.run(Duration::from_secs(10), destination);
+    world.keys.extend([0, 0, 0]);
+    world.run(Duration::from_secs(1), destination);
+    assert_eq!(world.delivered_for(0), 3);
+    world.run(MINUTE, healthy);
+    world.assert_all_delivered_in_order();
+    assert_eq!(world.delivered.len(), world.keys.len());
+}
+
+#[test]
 fn new_keys_are_still_tried_long_after_the_quick_sweep() {
     let destination = |key| (QUICK, (key > 0).then_some(Fault::Unavailable));
     let mut world = World::new(1..3000);
@@ -286,8 +318,8 @@ fn an_outage_of_hours_parks_nothing_copies_little_and_is_probed_gently() {
         world.run(120 * MINUTE, |_| (QUICK, Some(fault)));
         assert!(world.dispatcher.trouble().is_some());
         assert_eq!(world.parked(), 0);
-        assert!(world.held.len() < 10, "{} events were set aside", world.held.len());
-        assert!(world.attempts < 120 * 70, "{} probes", world.attempts);
+        assert!(world.held.len() < 300, "{} events were set aside", world.held.len());
+        assert!(world.attempts < 120 * 60 + 1200, "{} probes", world.attempts);
         world.run(MINUTE, healthy);
         world.assert_all_delivered_in_order();
     }

@@ -9,7 +9,7 @@ use estorno_core::{
     expression::briefly,
     leases::{Token, route_lease},
     limits,
-    relay::{Checkpoint, Load, Loaded, Origin, Room},
+    relay::{Checkpoint, Load, Loaded, Origin, Room, Unread},
 };
 use estorno_store::{Cursor, Error, Page, Result, RouteSession, Store};
 use estorno_transport::{Interest, Places, Subscription, subscriber};
@@ -270,7 +270,12 @@ impl Feed for BrokerFeed<'_> {
 
     /// The only way to look ahead in a broker is to take its messages.
     async fn look_ahead(&mut self) -> Result<Ahead> {
-        Ok(Ahead::Unseen(self.error.is_some() && self.session.holds_fewer_than(SEARCH_DEPTH).await?))
+        let is_worth_it = self.error.is_some() && self.session.holds_fewer_than(SEARCH_DEPTH).await?;
+        Ok(if is_worth_it { Ahead::Unseen } else { Ahead::Nothing })
+    }
+
+    async fn look_at_newest(&mut self) -> Result<Vec<Unread>> {
+        Ok(Vec::new())
     }
 
     async fn close(mut self) {

@@ -2,15 +2,17 @@
 
 use std::time::Duration;
 
-use estorno_core::relay::{Checkpoint, Load, Loaded, Room};
+use estorno_core::relay::{Checkpoint, Load, Loaded, Room, Unread};
 use estorno_store::{Page, Result, RouteSession};
 
 /// What a route has yet to read.
 pub(super) enum Ahead {
-    /// Some of its keys, each with a `seq`, and whether a whole look is complete.
-    Keys(Vec<(Option<String>, i64)>, bool),
-    /// It cannot be seen without being read. Says whether that is worth it.
-    Unseen(bool),
+    /// One event for each key in the next stretch.
+    Keys(Vec<Unread>),
+    /// It cannot be seen without being read, and is worth that.
+    Unseen,
+    /// A pass over it has ended.
+    Nothing,
 }
 
 pub(super) trait Feed: Send + Sync {
@@ -33,5 +35,7 @@ pub(super) trait Feed: Send + Sync {
     ) -> impl Future<Output = Result<()>> + Send;
     fn refresh(&mut self) -> impl Future<Output = Result<()>> + Send;
     fn look_ahead(&mut self) -> impl Future<Output = Result<Ahead>> + Send;
+    /// One event for each key that has been written since the last call.
+    fn look_at_newest(&mut self) -> impl Future<Output = Result<Vec<Unread>>> + Send;
     fn close(self) -> impl Future<Output = ()> + Send;
 }

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use estorno_core::{
     config::Route,
     leases::{Token, route_lease},
-    relay::{Checkpoint, Load, Loaded, Room},
+    relay::{Checkpoint, Load, Loaded, Room, Unread},
     wal::{Next, Snapshot},
 };
 use estorno_store::{Cursor, Error, Page, Result, RouteSession};
@@ -119,7 +119,11 @@ impl Feed for OutboxFeed<'_> {
     }
 
     async fn look_ahead(&mut self) -> Result<Ahead> {
-        self.session.look_ahead().await.map(|(keys, is_complete)| Ahead::Keys(keys, is_complete))
+        Ok(self.session.look_further().await?.map_or(Ahead::Nothing, Ahead::Keys))
+    }
+
+    async fn look_at_newest(&mut self) -> Result<Vec<Unread>> {
+        self.session.look_at_newest().await
     }
 
     async fn close(self) {}

@@ -5,7 +5,7 @@ use std::{pin::pin, time::Duration};
 use estorno_core::{
     config::Route,
     leases::route_lease,
-    relay::{Attempt, Dispatcher, Failure},
+    relay::{Attempt, Dispatcher, Failure, Unread},
     retry::until,
 };
 use estorno_store::{Changes, Result};
@@ -35,7 +35,7 @@ use crate::{
 
 const BUSY_POLL: Duration = Duration::from_millis(5);
 const IDLE_POLL: Duration = Duration::from_millis(100);
-const LOOK_AHEAD_GAP: Duration = Duration::from_millis(250);
+const LOOK_AHEAD_GAP: Duration = Duration::from_millis(500);
 /// Keeps the scans of a large backlog to a small share of the time.
 const REST_PER_LOOK: u32 = 10;
 /// An attempt that takes this long is told to `status`, which reports it once it counts as a stall.
@@ -61,7 +61,10 @@ pub(super) struct Pump<'a, F: Feed> {
     next_commit: Instant,
     next_refresh: Instant,
     next_look_ahead: Instant,
+    next_look_at_newest: Instant,
     next_report: Instant,
+    /// For the next job.
+    early: Vec<Unread>,
 }
 
 impl<'a, F: Feed> Pump<'a, F> {
@@ -91,7 +94,9 @@ impl<'a, F: Feed> Pump<'a, F> {
             next_commit,
             next_refresh: now,
             next_look_ahead: now,
+            next_look_at_newest: now,
             next_report: now,
+            early: Vec::new(),
         })
     }
 
@@ -171,7 +176,13 @@ impl<'a, F: Feed> Pump<'a, F> {
             }
             (self.dispatcher.take_checkpoint(), trouble)
         });
+        let looks_at_newest = now >= self.next_look_at_newest && self.dispatcher.is_hiding_new_keys();
+        if looks_at_newest {
+            self.next_look_at_newest = now + REFRESH_GAP;
+        }
         let job = Job {
+            early: std::mem::take(&mut self.early),
+            looks_at_newest,
             commit,
             takes_changes,
             loads,
@@ -196,7 +207,10 @@ impl<'a, F: Feed> Pump<'a, F> {
         jobs.flatten().fold(Instant::now() + dispatcher, Instant::min)
     }
 
-    fn absorb(&mut self, Found { has_committed, changes, loaded, replays, page, ahead }: Found<F::Mark>) {
+    fn absorb(
+        &mut self,
+        Found { has_committed, changes, loaded, replays, early, page, newest, ahead }: Found<F::Mark>,
+    ) {
         self.report_health(has_committed);
         loaded.into_iter().for_each(|loaded| self.dispatcher.load(loaded));
         if let Some(Changes { repairs, must_halt }) = changes {
@@ -204,26 +218,27 @@ impl<'a, F: Feed> Pump<'a, F> {
             self.is_halting = must_halt;
         }
         replays.into_iter().for_each(|(event, origin)| self.dispatcher.accept(event, origin));
+        early.iter().for_each(|event| self.dispatcher.take_early(event));
         if let Some(page) = page {
             let found_some = page.passed.is_some() || page.has_more;
             self.poll_gap = if found_some { BUSY_POLL } else { IDLE_POLL.min(self.poll_gap * 3 / 2) };
             self.next_poll = Instant::now() + if page.has_more { Duration::ZERO } else { self.poll_gap };
-            page.replays_ahead.iter().for_each(|(key, seq)| self.dispatcher.set_replay_aside(key, *seq));
+            page.replays_ahead.iter().for_each(|replay| self.dispatcher.set_replay_aside(replay));
             page.events.into_iter().for_each(|(event, origin)| self.dispatcher.accept(event, origin));
             page.passed.into_iter().for_each(|cursor| self.dispatcher.pass(cursor));
         }
+        self.early = self.dispatcher.choose_early(newest);
         let Some((ahead, took)) = ahead else { return };
         let rest = match ahead {
-            Ahead::Keys(keys, is_complete) => match self.dispatcher.consider(keys) {
-                true => Duration::ZERO,
-                false if is_complete => LOOK_AHEAD_GAP.max(took * REST_PER_LOOK),
-                false => took * REST_PER_LOOK,
-            },
-            Ahead::Unseen(true) => {
+            Ahead::Keys(keys) => {
+                self.dispatcher.consider(&keys);
+                took * REST_PER_LOOK
+            }
+            Ahead::Unseen => {
                 self.dispatcher.make_room();
                 Duration::ZERO
             }
-            Ahead::Unseen(false) => LOOK_AHEAD_GAP,
+            Ahead::Nothing => LOOK_AHEAD_GAP,
         };
         self.next_look_ahead = Instant::now() + rest;
     }

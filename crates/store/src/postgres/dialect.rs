@@ -58,6 +58,16 @@ impl Dialect for Postgres {
         )
     }
 
+    fn is_read(&self, cursor: &Cursor, statement: &mut Statement) -> String {
+        let [done, open] = [&snapshots(cursor).done, &snapshots(cursor).open].map(|snapshot| {
+            format!(
+                "pg_visible_in_snapshot(o.txid, (SELECT {}::pg_snapshot))",
+                statement.bind(snapshot.as_str())
+            )
+        });
+        format!("({done} OR (o.seq <= {} AND {open}))", statement.bind(cursor.last_seq))
+    }
+
     fn first_ahead(&self, chosen: &str) -> String {
         format!(
             "(SELECT min(seq + 0) FROM estorno.outbox WHERE txid >= (

@@ -12,7 +12,7 @@ use estorno_core::{
     event::Event,
     flow::Flow,
     leases::flow_lease,
-    relay::{Checkpoint, Origin, Repairs},
+    relay::{Checkpoint, Origin, Repairs, Unread},
 };
 use jiff::Timestamp;
 
@@ -29,8 +29,8 @@ use crate::{
 const REPAIRS_AT_ONCE: usize = 1024;
 
 pub struct Page<M = Cursor> {
-    /// Replays, as keys and `seq`s, that must be set aside before any further event of their key is taken.
-    pub replays_ahead: Vec<(String, i64)>,
+    /// Replays that must be set aside before any further event of their key is taken.
+    pub replays_ahead: Vec<Unread>,
     pub events: Vec<(Event, Origin<M>)>,
     /// The source has nothing else for the route up to here. `None` if the cursor did not move.
     pub passed: Option<M>,
@@ -73,6 +73,7 @@ pub struct RouteSession {
     read_to: i64,
     /// Where the next look ahead goes on.
     looked_to: i64,
+    newest_seen: i64,
     replays: Replays,
     revision: i64,
     /// An operator has changed the route, so the owner should call [`Self::take_changes`].
@@ -134,6 +135,7 @@ impl Store {
             already_held: backend.read(held_ahead).await?.decode(Row::take)?.into_iter().collect(),
             read_to: 0,
             looked_to: 0,
+            newest_seen: 0,
             replays: Replays::default(),
             revision,
             outdated: route.is_some(),

@@ -2,7 +2,7 @@
 
 use estorno_core::{
     limits,
-    relay::{Origin, Room},
+    relay::{Origin, Room, Unread},
     text::matches_pattern,
     wal::{Slice, Snapshot},
 };
@@ -11,7 +11,7 @@ use super::{Page, RouteSession};
 use crate::{
     Cursor, Result,
     outbox::{KIND, Snapshots, Window, event_columns, row_size, take_event},
-    sql::{Param, Rows, sql},
+    sql::{Param, Rows, Statement, sql},
 };
 
 /// The widest stretch of the outbox that one page scans.
@@ -95,31 +95,67 @@ impl RouteSession {
         })
     }
 
-    /// The keys of some events that the cursor has yet to pass, each with a `seq`: those of the newest events, and of
-    /// one further stretch on each call. Also says whether that stretch was the last.
-    pub async fn look_ahead(&mut self) -> Result<(Vec<(Option<String>, i64)>, bool)> {
-        let backend = &*self.store.0;
+    /// The keys of the events that were written since the last call, each with a `seq`.
+    pub async fn look_at_newest(&mut self) -> Result<Vec<Unread>> {
+        let newest = sql!("SELECT coalesce(max(seq), 0) FROM estorno.outbox");
+        let newest: i64 = self.store.0.read(newest).await?.one()?.take()?;
+        let first = (std::mem::replace(&mut self.newest_seen, newest) + 1).max(newest - LOOK_SPAN);
+        if first > newest { Ok(Vec::new()) } else { self.unread_keys(first, newest).await }
+    }
+
+    /// The same for one further stretch of the backlog on each call. `None` ends each pass over it.
+    pub async fn look_further(&mut self) -> Result<Option<Vec<Unread>>> {
         let unread = self.window.next_range(1).map_or(self.read_to, |(first, _)| first);
-        let bounds = sql!(
-            "SELECT coalesce((SELECT min(seq) FROM estorno.outbox WHERE seq >= $1), 0),
-                 coalesce((SELECT max(seq) FROM estorno.outbox), 0)",
-            unread.max(self.looked_to)
+        let next = sql!("SELECT min(seq) FROM estorno.outbox WHERE seq >= $1", unread.max(self.looked_to));
+        let first: Option<i64> = self.store.0.read(next).await?.one()?.take()?;
+        self.looked_to = first.map_or(0, |first| first + LOOK_SPAN);
+        let Some(first) = first else { return Ok(None) };
+        self.unread_keys(first, first + LOOK_SPAN - 1).await.map(Some)
+    }
+
+    async fn unread_keys(&self, first: i64, last: i64) -> Result<Vec<Unread>> {
+        let mut select = sql!("", self.owner.route, first, last);
+        let unread = self.unread_rows(&mut select);
+        select.sql = format!(
+            "SELECT o.key, max(o.seq) {unread} AND o.seq BETWEEN $2 AND $3
+             GROUP BY o.key, CASE WHEN o.key IS NULL THEN o.seq END"
         );
-        let mut row = backend.read(bounds).await?.one()?;
-        let (first, newest): (i64, i64) = (row.take()?, row.take()?);
-        let (passed, owed, key) =
-            (backend.passed(), self.store.owed(), backend.start_of("o.key", limits::ATTRIBUTE_BYTES + 1));
-        let keys_from = |first: &str| {
-            format!(
-                "SELECT {key}, max(o.seq) FROM estorno.routes r, estorno.outbox o
-                 WHERE r.id = $1 AND o.seq BETWEEN {first} AND {first} + {LOOK_SPAN} AND NOT {passed} AND {owed} GROUP BY 1"
-            )
-        };
-        let (stretch, end) = (keys_from("$2"), keys_from("$3"));
-        let select = sql!("{stretch} UNION ALL {end}", self.owner.route, first, newest - LOOK_SPAN);
-        let keys = backend.read(select).await?.decode(|row| Ok((row.take()?, row.take()?)))?;
-        let is_last = first == 0 || first + 2 * LOOK_SPAN >= newest;
-        self.looked_to = if is_last { 0 } else { first + LOOK_SPAN };
-        Ok((keys, is_last))
+        self.find_unread(select).await
+    }
+
+    /// SQL: the events `o` that the route `$1` owes and has not read. One whose key is too long is left for its page.
+    fn unread_rows(&self, statement: &mut Statement) -> String {
+        let (owed, is_read) = (self.store.owed(), self.store.0.is_read(&self.window.cursor, statement));
+        format!(
+            "FROM estorno.routes r, estorno.outbox o
+             WHERE r.id = $1 AND NOT {is_read} AND {owed} AND coalesce(octet_length(o.key), 1) BETWEEN 1 AND {}",
+            limits::ATTRIBUTE_BYTES
+        )
+    }
+
+    async fn find_unread(&self, select: Statement) -> Result<Vec<Unread>> {
+        let mut found: Vec<Unread> =
+            self.store.0.read(select).await?.decode(|row| Ok((row.take()?, row.take()?)))?;
+        found.retain(|(_, seq)| !self.already_held.contains(seq));
+        Ok(found)
+    }
+
+    /// The first unread events of these events' keys, in order. The route must take them, since no page will have them.
+    pub async fn read_early(&mut self, chosen: Vec<Unread>) -> Result<Vec<Unread>> {
+        // A replay of its key would have to come first.
+        if chosen.is_empty() || self.is_replaying() {
+            return Ok(Vec::new());
+        }
+        let (keyed, mut events): (Vec<_>, Vec<_>) = chosen.into_iter().partition(|(key, _)| key.is_some());
+        events.retain(|(_, seq)| !self.already_held.contains(seq));
+        let mut select =
+            sql!("", self.owner.route, Param::texts(keyed.into_iter().filter_map(|(key, _)| key)));
+        let (unread, has_key) = (self.unread_rows(&mut select), self.store.0.is_in_hashed("o.key", "$2"));
+        select.sql =
+            format!("SELECT o.key, o.seq {unread} AND {has_key} ORDER BY o.seq + 0 LIMIT {LOOK_SPAN}");
+        events.extend(self.find_unread(select).await?);
+        events.sort_by_key(|(_, seq)| *seq);
+        self.already_held.extend(events.iter().map(|(_, seq)| *seq));
+        Ok(events)
     }
 }

@@ -7,7 +7,7 @@ use std::collections::{HashSet, VecDeque};
 
 use estorno_core::{
     event::Event,
-    relay::{Origin, Room},
+    relay::{Origin, Room, Unread},
 };
 
 use super::{Page, RouteSession, within_budget};
@@ -30,7 +30,7 @@ pub(super) struct Replays {
     clear_keys: HashSet<String>,
     withheld: Option<Page>,
     /// For the withheld page: the replays to give out first, and how far they have been looked for.
-    ahead: VecDeque<(String, i64)>,
+    ahead: VecDeque<Unread>,
     searched_up_to: i64,
 }
 

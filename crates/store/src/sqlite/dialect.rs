@@ -41,6 +41,10 @@ impl Dialect for Sqlite {
         "1".into()
     }
 
+    fn is_read(&self, cursor: &Cursor, statement: &mut Statement) -> String {
+        format!("(o.seq <= {})", statement.bind(cursor.last_seq))
+    }
+
     fn first_ahead(&self, chosen: &str) -> String {
         format!("(SELECT min(r.last_seq) FROM estorno.routes r WHERE {chosen})")
     }

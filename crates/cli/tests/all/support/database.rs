@@ -142,6 +142,21 @@ impl Session {
         .await;
     }
 
+    /// Sagas `order` with the ids `prefix1` and up.
+    pub async fn start_sagas(&self, prefix: &str, count: usize, input: &str) {
+        let numbers = format!(
+            "WITH RECURSIVE numbers (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {count})"
+        );
+        let values = format!("'order', '{prefix}' || n, '{input}'");
+        self.run(&match self {
+            Self::Postgres(_) => format!("{numbers} SELECT estorno.saga_start({values}) FROM numbers"),
+            Self::Sqlite(_) => format!(
+                "{numbers} INSERT INTO estorno.saga_start (name, id, input) SELECT {values} FROM numbers"
+            ),
+        })
+        .await;
+    }
+
     /// Events with the ids `prefix1` and up, dealt out over `keys` keys.
     pub async fn emit_many(&self, prefix: &str, count: usize, keys: usize) {
         self.run(&format!(

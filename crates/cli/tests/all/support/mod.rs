@@ -7,6 +7,7 @@ mod cluster;
 mod database;
 mod endpoint;
 mod project;
+mod wire;
 
 use std::time::Duration;
 
@@ -17,6 +18,7 @@ pub use cluster::{Cluster, Version};
 pub use database::{Database, Kind, Session};
 pub use endpoint::{Answer, Call, Endpoint, Reply, request, reserve_port};
 pub use project::{Node, Project};
+pub use wire::Wire;
 
 /// Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(90);
@@ -25,6 +27,7 @@ pub const PATIENCE: Duration = Duration::from_secs(90);
 macro_rules! on_each {
     (@module $name:ident [$($case:ident: $argument:expr),*]) => {
         mod $name {
+            #[allow(unused_imports, reason = "an argument may be a plain number")]
             use $crate::support::*;
             $(
                 #[tokio::test(flavor = "multi_thread")]

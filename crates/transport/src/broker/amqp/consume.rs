@@ -23,7 +23,7 @@ use lapin::{
 use serde_json::{Value as Json, json};
 
 use super::{
-    ATTRIBUTE_PREFIX, Publisher, failure, short,
+    ATTRIBUTE_PREFIX, Publisher, failure, named, short, socket,
     streams::{self, Mark},
 };
 use crate::broker::{
@@ -90,8 +90,8 @@ impl Subscriber for Consumer {
     }
 
     async fn subscribe(address: &AMQPUri, interest: &Interest) -> Result<Self, String> {
-        let connection =
-            Publisher::connect(address).await.map_err(|cause| format!("cannot connect: {cause}"))?.connection;
+        let connection = socket::connect(address, named()).await;
+        let connection = connection.map_err(|error| format!("cannot connect: {}", failure(error).message))?;
         let mut queues = Vec::new();
         for name in &interest.topics {
             let name = short("a queue's name", name).map_err(|failure| failure.message)?;

@@ -5,6 +5,8 @@
 
 mod checkup;
 mod consume;
+mod frames;
+mod socket;
 mod streams;
 
 use std::{sync::Mutex, time::Duration};
@@ -33,6 +35,10 @@ pub(super) struct Publisher {
     idle: Mutex<Vec<Channel>>,
 }
 
+fn named() -> ConnectionProperties {
+    ConnectionProperties::default().with_connection_name("estorno".into())
+}
+
 impl Connection for Publisher {
     type Address = AMQPUri;
 
@@ -47,8 +53,7 @@ impl Connection for Publisher {
     }
 
     async fn connect(address: &AMQPUri) -> Result<Self, String> {
-        let properties = ConnectionProperties::default().with_connection_name("estorno".into());
-        let connection = lapin::Connection::connect_uri(address.clone(), properties).await;
+        let connection = lapin::Connection::connect_uri(address.clone(), named()).await;
         Ok(Self { connection: connection.map_err(|error| failure(error).message)?, idle: Mutex::default() })
     }
 

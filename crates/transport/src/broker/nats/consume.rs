@@ -6,7 +6,7 @@
 use std::{
     collections::BTreeMap,
     convert::Infallible,
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     time::{Duration, SystemTime},
 };
 
@@ -14,16 +14,17 @@ use async_nats::{
     StatusCode, Subject,
     jetstream::{
         self,
-        consumer::{DeliverPolicy, PullConsumer, pull},
+        consumer::{self, DeliverPolicy, PullConsumer, pull},
     },
 };
+use bytes::Bytes;
 use estorno_core::{config::Broker, limits, received::Received, text::stable_hash};
 use futures_util::{StreamExt, future::try_join_all};
 use jiff::Timestamp;
-use percent_encoding::percent_decode_str;
+use percent_encoding::percent_decode;
 use serde_json::{Value as Json, json};
 
-use super::{Address, Publisher, gaps::Trail};
+use super::{Address, Publisher, gaps::Trail, stored::Stored};
 use crate::broker::{
     Interest,
     link::Connection,
@@ -36,12 +37,11 @@ const PULL: usize = 256;
 const PULL_EXPIRY: Duration = Duration::from_secs(1);
 const SILENCE: Duration = Duration::from_secs(5);
 
-const LOST: &str =
-    "the connection was lost; if that repeats, the next message may have a header that is not UTF-8";
-
 pub struct Consumer {
     connection: Publisher,
     subjects: Vec<Durable>,
+    /// An earlier connection has ended, perhaps at a message that the client cannot parse.
+    is_a_retry: bool,
 }
 
 struct Durable {
@@ -70,16 +70,17 @@ fn describe(error: impl ToString) -> String {
 }
 
 impl Subscriber for Consumer {
-    type Address = Address;
+    /// With whether it has been connected to.
+    type Address = (Address, AtomicBool);
     type Receipt = Receipt;
     /// The last sequence of each subject's stream.
     type End = Vec<u64>;
 
-    fn parse(broker: &Broker, timeout: Duration) -> Result<Address, String> {
-        Publisher::parse(broker, timeout)
+    fn parse(broker: &Broker, timeout: Duration) -> Result<Self::Address, String> {
+        Ok((Publisher::parse(broker, timeout)?, AtomicBool::new(false)))
     }
 
-    async fn subscribe(address: &Address, interest: &Interest) -> Result<Self, String> {
+    async fn subscribe((address, was_used): &Self::Address, interest: &Interest) -> Result<Self, String> {
         let mut connection =
             Publisher::connect(address).await.map_err(|cause| format!("cannot connect: {cause}"))?;
         connection.jetstream.set_timeout(SILENCE);
@@ -87,7 +88,7 @@ impl Subscriber for Consumer {
         for topic in &interest.topics {
             subjects.push(durable(&connection.jetstream, &topic.replace('*', ">"), interest).await?);
         }
-        Ok(Self { connection, subjects })
+        Ok(Self { connection, subjects, is_a_retry: was_used.swap(true, Relaxed) })
     }
 
     async fn read(&self, sink: &Sink<Receipt>) -> Result<Infallible, String> {
@@ -184,7 +185,46 @@ async fn durable(
 }
 
 impl Consumer {
+    /// If an unacknowledged message is one that the client cannot parse, this reads up to it through the API. It
+    /// then waits for their acknowledgement, since a pull would bring them again.
+    async fn pass_unreadable(&self, subject: usize, sink: &Sink<Receipt>) -> Result<(), String> {
+        let Durable { consumer, trail, .. } = &self.subjects[subject];
+        let (info, jetstream) = (consumer.cached_info(), &self.connection.jetstream);
+        let (source, first) =
+            ((&*info.stream_name, &*info.config.filter_subject), info.ack_floor.stream_sequence + 1);
+        let (mut next, mut last_unreadable) = (first, None);
+        // A user who may not use that API can still read all other messages.
+        while let Ok(Some(stored)) = Stored::next(jetstream, source, next).await
+            && stored.sequence <= info.delivered.stream_sequence
+        {
+            last_unreadable = (!stored.is_readable()).then_some(stored.sequence).or(last_unreadable);
+            next = stored.sequence + 1;
+        }
+        let Some(last) = last_unreadable else { return Ok(()) };
+        let mut next = first;
+        while let Some(stored) =
+            Stored::next(jetstream, source, next).await?.filter(|stored| stored.sequence <= last)
+        {
+            let Stored { sequence, time, subject: topic, payload, .. } = &stored;
+            let message =
+                received((&info.stream_name, *sequence, *time), topic, stored.headers(), payload.clone());
+            let reply = format!("$JS.ACK.{}.{}.1.{sequence}.1.0.0", info.stream_name, info.name).into();
+            trail.give(*sequence);
+            sink.put(message, Receipt { subject, sequence: *sequence, reply }).await;
+            next = sequence + 1;
+        }
+        let is_pending =
+            |info: consumer::Info| info.num_ack_pending > 0 && info.ack_floor.stream_sequence < last;
+        while is_pending(consumer.get_info().await.map_err(describe)?) {
+            tokio::time::sleep(PULL_EXPIRY / 10).await;
+        }
+        Ok(())
+    }
+
     async fn read_subject(&self, subject: usize, sink: &Sink<Receipt>) -> Result<Infallible, String> {
+        if self.is_a_retry && self.subjects[subject].consumer.cached_info().num_ack_pending > 0 {
+            self.pass_unreadable(subject, sink).await?;
+        }
         let inbox = Subject::from(self.connection.client.new_inbox());
         let answers = self.connection.client.subscribe(inbox.clone()).await.map_err(describe)?;
         let Durable { consumer, acknowledged, trail, .. } = &self.subjects[subject];
@@ -260,7 +300,7 @@ impl Pulls<'_> {
         let answer = tokio::time::timeout(SILENCE, self.answers.next()).await.ok().flatten();
         // The client reconnects by itself, and the server may have restarted with less than it had.
         let is_same_connection = self.connection.client.statistics().connects.load(Relaxed) == 1;
-        let message = answer.filter(|_| is_same_connection).ok_or(LOST)?;
+        let message = answer.filter(|_| is_same_connection).ok_or("the connection was lost")?;
         match message.status.unwrap_or(StatusCode::OK) {
             StatusCode::OK => self.delivery(message).map(Some),
             StatusCode::TIMEOUT => {
@@ -279,23 +319,34 @@ impl Pulls<'_> {
         let (sequence, count) = (info.stream_sequence, info.consumer_sequence);
         let time = Timestamp::try_from(SystemTime::from(info.published)).unwrap_or_default();
         let all = message.headers.iter().flat_map(|headers| headers.iter());
-        let headers =
-            all.map(|(name, values)| (name.to_string(), values.last().map_or("", |value| value.as_str())));
-        let decode = |(name, value): (String, &str)| {
-            let is_attribute = name.to_lowercase().starts_with("ce-");
-            (name, if is_attribute { percent_decode_str(value).collect() } else { value.into() })
-        };
-        let received = Received {
-            topic: message.subject.to_string(),
-            key: None,
-            headers: headers.map(decode).collect(),
-            prefix: "ce-",
-            // The time tells it from the same sequence in a stream that was deleted and made again.
-            stable_id: Some(format!("{}:{sequence}:{}", info.stream, time.as_millisecond()).into()),
-            time: Some(time),
-            payload: Some(message.payload.clone()),
-        };
+        let headers = all.map(|(name, values)| {
+            (name.to_string(), values.last().map_or("", |value| value.as_str()).as_bytes())
+        });
+        let received =
+            received((info.stream, sequence, time), &message.subject, headers, message.payload.clone());
         let reply = message.reply.clone().ok_or("a message came with no reply subject")?;
         Ok(Delivery { count, message: received, receipt: Receipt { subject: self.subject, sequence, reply } })
+    }
+}
+
+fn received<'a>(
+    (stream, sequence, time): (&str, u64, Timestamp),
+    subject: &str,
+    headers: impl Iterator<Item = (String, &'a [u8])>,
+    payload: Bytes,
+) -> Received {
+    let decode = |(name, value): (String, &[u8])| {
+        let is_attribute = name.to_lowercase().starts_with("ce-");
+        (name, if is_attribute { percent_decode(value).collect() } else { value.into() })
+    };
+    Received {
+        topic: subject.to_owned(),
+        key: None,
+        headers: headers.map(decode).collect(),
+        prefix: "ce-",
+        // The time tells it from the same sequence in a stream that was deleted and made again.
+        stable_id: Some(format!("{stream}:{sequence}:{}", time.as_millisecond()).into()),
+        time: Some(time),
+        payload: Some(payload),
     }
 }

@@ -2,6 +2,7 @@
 
 mod consume;
 mod gaps;
+mod stored;
 
 use std::{error::Error, time::Duration};
 
