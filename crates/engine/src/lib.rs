@@ -23,7 +23,7 @@ pub mod throttle;
 pub mod trace;
 mod troubles;
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, convert::Infallible, sync::Arc, time::Duration};
 
 use estorno_core::{
     config::{Config, Database, Destination, Route},
@@ -37,7 +37,7 @@ use estorno_core::{
 use estorno_store::{DEADLINE, Error, Result, Share, Store};
 use estorno_transport::HttpClient;
 use futures_util::future::BoxFuture;
-use tokio::task::JoinSet;
+use tokio::{sync::Notify, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -80,6 +80,7 @@ struct Context {
     tail: SharedTail,
     environment: Arc<Environment>,
     troubles: Troubles,
+    rejoined: Arc<Notify>,
     stop: CancellationToken,
 }
 
@@ -101,6 +102,7 @@ impl Engine {
             tail: SharedTail::default(),
             environment: environment.into(),
             troubles: Troubles::default(),
+            rejoined: Arc::default(),
             stop: stop.child_token(),
         };
         Ok(Self {
@@ -220,6 +222,7 @@ impl Engine {
             };
             tokio::select! {
                 never = node.keep_leases() => match never {},
+                never = self.register_after_each_rejoin() => match never {},
                 ended = work => started = Some(ended),
             }
         }
@@ -233,15 +236,32 @@ impl Engine {
             let attempt = async {
                 tables::check(&store).await?;
                 node.join().await?;
-                store.register_routes(&self.config.routes).await?;
-                for flow in self.flows.values() {
-                    store.register_flow(flow).await?;
-                }
-                self.orchestrator.prepare().await?;
+                self.register(&store).await?;
                 node.refresh().await
             };
             if is_up(attempt.await, &throttle).await? {
                 return Ok(());
+            }
+        }
+    }
+
+    async fn register(&self, store: &Store) -> Result<()> {
+        store.register_routes(&self.config.routes).await?;
+        for flow in self.flows.values() {
+            store.register_flow(flow).await?;
+        }
+        self.orchestrator.prepare().await
+    }
+
+    /// A database that has lost this node's row may be a backup, which lacks its routes and its sagas' definitions too.
+    async fn register_after_each_rejoin(&self) -> Infallible {
+        let (store, throttle) = (self.context.store.for_work(Share::Routes, DEADLINE), Throttle::default());
+        loop {
+            self.context.rejoined.notified().await;
+            while let Ok(false) = is_up(self.register(&store).await, &throttle)
+                .await
+                .inspect_err(|error| tracing::warn!("cannot register the routes and sagas again: {error}"))
+            {
             }
         }
     }

@@ -72,6 +72,7 @@ impl Node {
                     tracing::warn!("this node's lease ran out; it drops its work and joins again");
                     self.member.expired();
                     self.publish(Roster::default());
+                    self.context.rejoined.notify_one();
                 }
                 let id = format!("{}/{}", self.process, uuid::Uuid::new_v4());
                 store.join(&id, &self.offer, term).await.map(|()| id)?

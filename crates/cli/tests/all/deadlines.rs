@@ -27,7 +27,7 @@ async fn events_rows_and_sagas_flow_again_after_every_connection_goes_silent(mut
         (Endpoint::accepting(), Wire::to(&database.url).await, database.session().await);
     database.url.clone_from(&wire.url);
     let (mut project, _) = shop(database, &endpoint, &order("")).await;
-    app.run("CREATE TABLE own (id text PRIMARY KEY, place bigserial, body text)").await;
+    app.run("CREATE TABLE own (id text PRIMARY KEY, place bigserial, body text, estorno_txid xid8 DEFAULT pg_current_xact_id())").await;
     let source = "[[source]]\ntable = 'own'\nstart = 'earliest'\ntopic = 't'\ncolumns = { id = 'id', order = 'place', payload = 'body' }";
     project.lease = "10s";
     project.configure(&format!("{}{source}", route("main", &endpoint)));

@@ -121,6 +121,7 @@ impl<M> Dispatcher<M> {
                 self.doubted_window = self.concurrency.min(self.doubted_window + 1);
                 self.ledger.pending.delivered += 1;
                 let seq = self.remove_head(id);
+                self.pressure.newest_delivered = self.pressure.newest_delivered.max(seq);
                 self.ledger.pending.held.extend(flight.is_discarded.then_some((discard_position(seq), None)));
             }
             Err(_) if flight.is_discarded => _ = self.remove_head(id),

@@ -27,11 +27,19 @@ pub(super) struct Pressure {
     full_since: Option<Timestamp>,
     /// The `seq` of an unread event that is worth setting the buffer aside for.
     sought: Option<i64>,
+    /// The highest `seq` of the outbox that has been delivered. It may be beyond all that has been read.
+    pub newest_delivered: i64,
 }
 
 impl Default for Pressure {
     fn default() -> Self {
-        Self { window: usize::MAX, next_review: Timestamp::MIN, full_since: None, sought: None }
+        Self {
+            window: usize::MAX,
+            next_review: Timestamp::MIN,
+            full_since: None,
+            sought: None,
+            newest_delivered: 0,
+        }
     }
 }
 
@@ -107,6 +115,9 @@ impl<M> Dispatcher<M> {
         {
             self.set_aside(straggler, usize::MAX);
         }
+        while let Some(failed) = self.overtaken_failed_lane().filter(|_| !self.must_commit()) {
+            self.set_aside(failed, 1);
+        }
         self.pressure.full_since = self.is_full().then(|| self.pressure.full_since.unwrap_or(now));
         if self.pressure.sought.is_some() && self.is_full() && self.can_try_more_keys() && !self.must_commit()
         {
@@ -118,6 +129,15 @@ impl<M> Dispatcher<M> {
                 self.set_aside(lane, usize::MAX);
             }
         }
+    }
+
+    /// An outage sets nothing aside. But until the cursor passes a delivered event, that event is listed as pending.
+    fn overtaken_failed_lane(&self) -> Option<LaneId> {
+        let id = self.ledger.oldest_lane()?;
+        let (lane, newest) = (&self.lanes[&id], self.pressure.newest_delivered);
+        let is_overtaken = self.ledger.overtaken_lane().is_some()
+            || lane.fresh.front().is_some_and(|(event, _)| !event.is_received() && event.seq < newest);
+        (is_overtaken && lane.record.tries() > 0).then_some(id)
     }
 
     fn blocked_lanes(&self, now: Timestamp) -> Vec<LaneId> {

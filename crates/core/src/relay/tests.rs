@@ -318,7 +318,8 @@ fn an_outage_of_hours_parks_nothing_copies_little_and_is_probed_gently() {
         world.run(120 * MINUTE, |_| (QUICK, Some(fault)));
         assert!(world.dispatcher.trouble().is_some());
         assert_eq!(world.parked(), 0);
-        assert!(world.held.len() < 300, "{} events were set aside", world.held.len());
+        // The 256 newest keys are taken early, with two events each.
+        assert!(world.held.len() < 520, "{} events were set aside", world.held.len());
         assert!(world.attempts < 120 * 60 + 1200, "{} probes", world.attempts);
         world.run(MINUTE, healthy);
         world.assert_all_delivered_in_order();
@@ -369,5 +370,14 @@ fn random_faults_and_crashes_lose_and_reorder_nothing() {
         }
         world.run(5 * MINUTE, healthy);
         world.assert_all_delivered_in_order();
+    }
+}
+
+#[test]
+fn the_cursor_passes_an_event_that_is_delivered_in_an_outage() {
+    for bad in [100, 9000] {
+        let mut world = World::new(0..=bad);
+        world.run(MINUTE, |key| (QUICK, (key < bad).then_some(Fault::NoPlace)));
+        assert_eq!((world.delivered_for(bad), world.cursor), (1, world.keys.len()));
     }
 }

@@ -21,6 +21,8 @@ const CONNECTIONS: usize = 10;
 /// After the server has refused a connection, the pool tries for one more this often.
 const GROWTH_GAP: Duration = Duration::from_secs(10);
 const REFUSAL_PAUSE: Duration = Duration::from_millis(50);
+/// After the server has refused a connection, one that has been idle this long is closed, for an operator to use.
+const SPARE_AFTER: Duration = Duration::from_secs(1);
 const CANCEL_PATIENCE: Duration = Duration::from_secs(2);
 
 pub(super) struct Pool {
@@ -33,7 +35,8 @@ pub(super) struct Pool {
 
 #[derive(Default)]
 struct State {
-    idle: Vec<Session>,
+    /// Each with the time at which it was put back. The newest is taken first.
+    idle: Vec<(Session, Instant)>,
     /// Those that are connected, idle or not.
     open: usize,
     /// By share, with the connections that are being made.
@@ -66,6 +69,15 @@ impl State {
         let free = self.size().saturating_sub(self.busy.iter().sum());
         let reserved = busy.iter().filter(|busy| **busy == Some(0)).count();
         free > if busy[self.account(share)] == Some(0) { 0 } else { reserved }
+    }
+
+    fn take_idle(&mut self) -> Option<Session> {
+        let is_scarce = self.refused.is_some();
+        let must_close = |(session, since): &mut (Session, Instant)| {
+            session.client.is_closed() || (is_scarce && since.elapsed() >= SPARE_AFTER)
+        };
+        self.open -= self.idle.extract_if(.., must_close).count();
+        self.idle.pop().map(|(session, _)| session)
     }
 
     fn is_next(&self, share: usize) -> bool {
@@ -137,9 +149,7 @@ impl Pool {
                 let mut state = self.state();
                 if state.is_next(share) {
                     state.busy[share] += 1;
-                    let closed = state.idle.extract_if(.., |session| session.client.is_closed()).count();
-                    state.open -= closed;
-                    return Connection { pool: self.clone(), share, session: state.idle.pop() };
+                    return Connection { pool: self.clone(), share, session: state.take_idle() };
                 }
             }
             // The pool also grows with time.
@@ -168,7 +178,11 @@ pub(super) struct Connection {
 impl Connection {
     pub fn put_back(mut self) {
         let (session, mut state) = (self.session.take(), self.pool.state());
-        if state.open > state.size() { state.open -= 1 } else { state.idle.extend(session) }
+        if state.open > state.size() {
+            state.open -= 1
+        } else {
+            state.idle.extend(session.zip(Some(Instant::now())))
+        }
     }
 }
 
