@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use estorno_core::{
     leases::Token,
-    saga::{Phase, SagaState},
+    saga::{Phase, SagaState, StepState},
 };
 
 use crate::{
     plan::Plan,
     store::Fence,
-    world::{FIRST_BAD_KEY, ROUTES},
+    world::{FIRST_BAD_KEY, SIGNAL_ROUTE},
 };
 
 #[derive(Default)]
@@ -19,9 +19,13 @@ pub struct Checker {
     pub is_strict: bool,
     pub broken: Option<String>,
     holders: BTreeMap<String, Token>,
-    /// Each event's key.
-    written: Vec<u64>,
-    arrived: BTreeSet<(usize, usize)>,
+    /// By `seq`, the key of each event for the consumers.
+    written: BTreeMap<i64, u64>,
+    arrived: BTreeSet<(usize, i64)>,
+    /// By route and `seq`, the replays that have yet to arrive. With each is the last event from before it was asked for.
+    replays: BTreeMap<(usize, i64), i64>,
+    /// By saga: whether its signal was written so early that no node's clock can call it late.
+    signals: BTreeMap<usize, bool>,
     calls: BTreeSet<(usize, usize, &'static str)>,
     /// By saga and step, those that took effect, and whether it remains.
     effects: BTreeMap<(usize, usize), bool>,
@@ -44,19 +48,37 @@ impl Checker {
         });
     }
 
-    pub fn written(&mut self, key: u64) {
-        self.written.push(key);
+    pub fn written(&mut self, seq: i64, key: u64) {
+        self.written.insert(seq, key);
     }
 
-    pub fn arrived(&mut self, route: usize, seq: usize, takes_effect: bool) {
-        let before = (0..seq).rfind(|&earlier| self.written[earlier] == self.written[seq]);
-        let is_in_order = before.is_none_or(|before| self.arrived.contains(&(route, before)));
+    pub fn signalled(&mut self, saga: usize, is_in_time: bool) {
+        self.signals.insert(saga, is_in_time);
+    }
+
+    pub fn replay_asked(&mut self, route: usize, seq: i64) {
+        self.replays.insert((route, seq), self.written.keys().last().copied().unwrap_or_default());
+    }
+
+    pub fn arrived(&mut self, route: usize, seq: i64, takes_effect: bool) {
+        let key = self.written[&seq];
+        let before = self.written.range(..seq).rfind(|(_, earlier)| **earlier == key);
+        let is_in_order = before.is_none_or(|(before, _)| self.arrived.contains(&(route, *before)));
         self.require(is_in_order, || {
             format!("event {seq} overtook an earlier one of its key on route {route}")
         });
+        let is_overtaken = |((other, replayed), last): (&(usize, i64), &i64)| {
+            *other == route && self.written[replayed] == key && *last < seq
+        };
+        self.require(!self.replays.iter().any(is_overtaken), || {
+            format!("event {seq} overtook a replay of its key on route {route}")
+        });
+        let is_replay = self.replays.remove(&(route, seq)).is_some();
         let is_new = self.arrived.insert((route, seq));
         self.require(is_new == takes_effect, || format!("event {seq} took effect twice on route {route}"));
-        self.require(is_new || !self.is_strict, || format!("with no fault, event {seq} was sent twice"));
+        self.require(is_new || is_replay || !self.is_strict, || {
+            format!("with no fault, event {seq} was sent twice")
+        });
     }
 
     pub fn called(&mut self, saga: usize, step: usize, phase: Phase) {
@@ -83,21 +105,32 @@ impl Checker {
         self.effects.entry((saga, step)).and_modify(|remains| *remains = false);
     }
 
-    pub fn has_arrived(&self, seq: usize) -> bool {
-        (0..ROUTES).all(|route| self.arrived.contains(&(route, seq)))
+    pub fn has_arrived(&self, seq: i64) -> bool {
+        (0..SIGNAL_ROUTE).all(|route| self.arrived.contains(&(route, seq)))
     }
 
     pub fn has_every_healthy_event(&self) -> bool {
-        self.written.iter().enumerate().all(|(seq, key)| *key >= FIRST_BAD_KEY || self.has_arrived(seq))
+        self.written.iter().all(|(seq, key)| *key >= FIRST_BAD_KEY || self.has_arrived(*seq))
     }
 
     pub fn has_every_event(&self) -> bool {
-        self.arrived.len() == ROUTES * self.written.len()
+        self.arrived.len() == SIGNAL_ROUTE * self.written.len() && self.replays.is_empty()
+    }
+
+    /// `wait` is how the saga's wait for its signal ended.
+    pub fn waited(&mut self, saga: usize, wait: StepState) {
+        let signal = self.signals.get(&saga).copied();
+        self.require(wait != StepState::Failed || signal != Some(true), || {
+            format!("saga {saga} timed out, though its signal was sent in time")
+        });
+        self.require(wait != StepState::Done || signal.is_some(), || {
+            format!("saga {saga} went on without its signal")
+        });
     }
 
     /// For when no message is on its way any more.
     pub fn rests(&mut self, sagas: impl Iterator<Item = (usize, SagaState)>, plan: &Plan) {
-        self.require(self.has_every_event(), || "an event never arrived".to_owned());
+        self.require(self.has_every_event(), || "an event or a replay never arrived".to_owned());
         for (saga, state) in sagas {
             let remaining = (0..plan.steps.len()).filter(|&step| self.remains(saga, step)).count();
             let expected = if state == SagaState::Completed { plan.steps.len() } else { 0 };

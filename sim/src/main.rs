@@ -4,6 +4,7 @@
 
 mod checker;
 mod executor;
+mod feed;
 mod network;
 mod node;
 mod plan;
@@ -14,19 +15,16 @@ mod services;
 mod store;
 mod world;
 
-use std::{collections::BTreeMap, process::ExitCode, thread};
+use std::{process::ExitCode, thread};
 
-/// How often each kind of thing happened.
-type Tally = BTreeMap<&'static str, u64>;
+use crate::{scenario::Violation, world::Tally};
 
 /// Stops at a violation, and names its seed.
-fn run_seeds(count: u64) -> Result<Tally, String> {
+fn run_seeds(count: u64) -> Result<Tally, Violation> {
     let threads = thread::available_parallelism().map_or(1, usize::from);
     let run_share = |first| {
         let seeds = (first as u64..count).step_by(threads);
-        seeds
-            .map(|seed| scenario::run(seed, false).map_err(|broken| format!("seed {seed}: {broken}")))
-            .try_fold(Tally::new(), add)
+        seeds.map(|seed| scenario::run(seed, false)).try_fold(Tally::new(), add)
     };
     thread::scope(|scope| {
         let shares = Vec::from_iter((0..threads).map(|first| scope.spawn(move || run_share(first))));
@@ -37,7 +35,7 @@ fn run_seeds(count: u64) -> Result<Tally, String> {
     })
 }
 
-fn add(mut sum: Tally, more: Result<Tally, String>) -> Result<Tally, String> {
+fn add(mut sum: Tally, more: Result<Tally, Violation>) -> Result<Tally, Violation> {
     more?.into_iter().for_each(|(what, count)| *sum.entry(what).or_default() += count);
     Ok(sum)
 }
@@ -54,7 +52,7 @@ fn main() -> ExitCode {
     };
     match &result {
         Ok(tally) => println!("No violation. {tally:#?}"),
-        Err(broken) => println!("VIOLATION: {broken}"),
+        Err(Violation { seed, broken }) => println!("VIOLATION: seed {seed}: {broken}"),
     }
     u8::from(result.is_err()).into()
 }
@@ -74,6 +72,12 @@ mod tests {
             "released",
             "late",
             "held",
+            "parked",
+            "retried",
+            "replay",
+            "signal",
+            "timed out",
+            "timeout held",
             "bad event",
             "repeated event",
             "compensated",

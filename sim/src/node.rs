@@ -13,7 +13,7 @@ use jiff::Timestamp;
 use crate::{
     executor::Process,
     store::{Fence, Store},
-    world::{LEASE, ROUTES, SHARDS, World},
+    world::{CLOCK_SKEW, LEASE, ROUTES, SHARDS, World},
 };
 
 pub struct Node {
@@ -40,7 +40,7 @@ impl Node {
             live: RefCell::default(),
             member: Member::new(LEASE).into(),
             leases: RefCell::default(),
-            clock_skew: world.millis(0..1000),
+            clock_skew: world.millis(0..CLOCK_SKEW.as_millis() as u64),
         });
         node.spawn(node.clone().keep_leases());
         node.spawn(node.clone().keep_picking());

@@ -3,17 +3,25 @@
 use std::{
     collections::BTreeSet,
     sync::{Arc, OnceLock},
+    time::Duration,
 };
 
 use estorno_core::{saga::Definition, source::Source};
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
+use crate::world::SIGNAL;
+
 /// Parsing takes longer than a run, so runs share these.
 static PLANS: [OnceLock<Plan>; 256] = [const { OnceLock::new() }; _];
 
+pub const SIGNAL_TIMEOUT: Duration = Duration::from_secs(2);
+
 pub struct Plan {
     pub definition: Arc<Definition>,
+    /// Those that make calls.
     pub steps: Vec<Step>,
+    /// One more step, beside all the others, waits [`SIGNAL_TIMEOUT`] for a signal.
+    pub waits_for_signal: bool,
 }
 
 pub struct Step {
@@ -55,7 +63,17 @@ impl Plan {
                 may_refuse: index <= pivot,
             });
         }
+        let waits_for_signal = pivot == count && dice.random();
+        if waits_for_signal {
+            text += &format!(
+                "[[step]]\nname = 'wait'\nafter = []\nsignal = '{SIGNAL}'\ntimeout = '{SIGNAL_TIMEOUT:?}'\n"
+            );
+        }
         let definition = Definition::parse(Source { path: "order.toml", text: &text });
-        Self { definition: definition.unwrap_or_else(|problem| panic!("{problem}")).into(), steps }
+        Self {
+            definition: definition.unwrap_or_else(|problem| panic!("{problem}")).into(),
+            steps,
+            waits_for_signal,
+        }
     }
 }

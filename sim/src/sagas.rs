@@ -6,7 +6,9 @@ use estorno_core::{
     environment::Environment,
     leases::shard_lease,
     retry::until,
-    saga::{Call, Content, Mail, Outcome, Place, Response, Run, Saga},
+    saga::{
+        Call, Mail, NEVER, Outcome, Place, Response, Run, Saga, Schedule, SignalProgress, Situation, Wakeup,
+    },
 };
 use jiff::Timestamp;
 
@@ -15,7 +17,7 @@ use crate::{
     network::Lost,
     node::Node,
     store::{Fence, SagaRow},
-    world::SHARDS,
+    world::{SHARDS, SIGNAL},
 };
 
 const POLL_GAP: Duration = Duration::from_millis(200);
@@ -28,6 +30,8 @@ struct Task<'a> {
     row: SagaRow,
     fence: &'a Fence,
     in_flight: usize,
+    /// How much of its stored mail it has delivered since its last commit.
+    taken_mail: usize,
     /// `None` for a call that was not made, since the lease was lost.
     outcomes: Rc<Tray<Option<(Place, Outcome)>>>,
 }
@@ -54,10 +58,10 @@ impl Node {
         let Some(fence) =
             self.try_hold(&shard_lease(shard)).filter(|_| self.live.borrow_mut().insert(number))
         else {
-            self.world.ask(move |store, world| store.write_saga(number, &row, None, false, world)).await;
+            self.world.ask(move |store, world| store.write_saga(number, &row, None, 0, world)).await;
             return;
         };
-        Task::new(&self, number, row, &fence).run(false).await;
+        Task::new(&self, number, row, &fence).run().await;
         self.live.borrow_mut().remove(&number);
     }
 
@@ -65,15 +69,16 @@ impl Node {
         loop {
             self.world.executor.sleep(POLL_GAP).await;
             let now = self.clock();
-            let agenda = self.world.ask(move |store, _| {
+            let due = self.world.ask(move |store, _| {
                 let is_due = |(number, row): &(_, &SagaRow)| {
-                    row.wake_at.is_some_and(|at| at <= now) || store.aborts.contains(*number)
+                    row.wake_at.is_some_and(|at| at <= now)
+                        || store.mail.get(*number).is_some_and(|mail| !mail.is_empty())
                 };
                 Some(Vec::from_iter(
                     store.sagas.iter().filter(is_due).map(|(number, row)| (*number, row.shard)),
                 ))
             });
-            for (number, shard) in agenda.await.unwrap_or_default() {
+            for (number, shard) in due.await.unwrap_or_default() {
                 if let Some(fence) =
                     self.try_hold(&shard_lease(shard)).filter(|_| self.live.borrow_mut().insert(number))
                 {
@@ -84,17 +89,17 @@ impl Node {
     }
 
     async fn resume(self: Rc<Self>, number: usize, fence: Rc<Fence>) {
-        let stored = self
-            .world
-            .ask(move |store, _| Some((store.sagas[&number].clone(), store.aborts.contains(&number))));
-        if let Some((row, has_mail)) = stored.await.filter(|_| self.is_held(&fence)) {
+        let stored = self.world.ask(move |store, _| {
+            Some((store.sagas[&number].clone(), store.mail.get(&number).cloned().unwrap_or_default()))
+        });
+        if let Some((row, mail)) = stored.await
+            && self.is_held(&fence)
+            && Wakeup::Time.resumes(row.wake_at, None, !mail.is_empty(), self.clock())
+        {
             let mut task = Task::new(&self, number, SagaRow { version: row.version + 1, ..row }, &fence);
             task.saga.resume(&Environment::default(), self.clock());
-            if has_mail {
-                let abort = Mail::new("abort".into(), Content::Abort, self.clock());
-                task.saga.deliver(abort, &Environment::default(), self.clock());
-            }
-            task.run(has_mail).await;
+            task.take_mail(mail);
+            task.run().await;
         }
         self.live.borrow_mut().remove(&number);
     }
@@ -104,32 +109,86 @@ impl<'a> Task<'a> {
     fn new(node: &'a Rc<Node>, number: usize, row: SagaRow, fence: &'a Fence) -> Self {
         let mut saga = node.begin(number, row.started_at);
         saga.progress = row.progress.clone();
-        Self { node, number, saga, row, fence, in_flight: 0, outcomes: Tray::new() }
+        Self { node, number, saga, row, fence, in_flight: 0, taken_mail: 0, outcomes: Tray::new() }
     }
 
-    /// Decide, commit, act. It ends when it has no call in flight, or on any doubt about a commit.
-    async fn run(mut self, mut takes_mail: bool) -> Option<()> {
+    fn take_mail(&mut self, stored: Vec<Mail>) {
+        for mail in stored.into_iter().skip(self.taken_mail) {
+            self.saga.deliver(mail, &Environment::default(), self.node.clock());
+            self.taken_mail += 1;
+        }
+    }
+
+    async fn check_expired_waits(&mut self) -> Option<()> {
+        let (world, number, now) = (&self.node.world, self.number, self.node.clock());
+        let expired = self.saga.expired_waits(now);
+        if expired.is_empty() {
+            return Some(());
+        }
+        let horizon = world.ask(move |store, _| Some(store.signal_horizon(now))).await?;
+        let held_for = world.ask(|store, _| Some(store.held_signals())).await?;
+        let route = SignalProgress {
+            route: "signals".into(),
+            saga: "order".into(),
+            signal: SIGNAL.into(),
+            horizon,
+            held_for,
+        };
+        let checked = Vec::from_iter(expired.into_iter().map(|expired| {
+            let obstacle = route.obstacle(&self.saga.run.name, &self.saga.run.id, &expired);
+            obstacle
+                .iter()
+                .for_each(|cause| world.note("timeout held", format_args!("of saga {number}: {cause}")));
+            (expired, obstacle)
+        }));
+        self.take_mail(world.ask(move |store, _| store.mail.get(&number).cloned()).await?);
+        self.saga.settle_expired(&checked, true, now);
+        Some(())
+    }
+
+    /// Decide, commit, act. It ends when the saga leaves memory, or on any doubt about a commit.
+    async fn run(mut self) -> Option<()> {
         let (node, number) = (self.node, self.number);
         loop {
-            let (now, is_open) = (node.clock(), node.is_open(self.fence));
-            let next = self.saga.next(now, |_| is_open);
+            if self.row.version > 0 {
+                self.check_expired_waits().await?;
+            }
+            let (now, is_stopping) = (node.clock(), !node.is_open(self.fence));
+            let mut lacks_permit = false;
+            let next = self.saga.next(now, |_| {
+                let has_permit = !is_stopping && node.world.chance(0.95);
+                lacks_permit |= !has_permit;
+                has_permit
+            });
             self.in_flight += next.calls.len();
-            // The history would only make each copy slower.
+            let situation = Situation {
+                now,
+                has_ended: self.saga.progress.state.has_ended(),
+                is_calling: self.in_flight > 0,
+                is_stopping,
+                timer: next.wake_at,
+                lacks_permit,
+                stored_wake_at: self.row.wake_at,
+                stalled_after: Duration::from_secs(10),
+                ..Situation::default()
+            };
+            let Schedule { stays_in_memory, wake_at, .. } = situation.schedule(|| node.world.chance(0.5));
+            // These would only make each copy slower.
             self.saga.progress.history.clear();
-            let wake_at = if self.in_flight > 0 || !is_open { Some(Timestamp::MIN) } else { next.wake_at };
-            let wake_at = wake_at.filter(|_| !self.saga.progress.state.has_ended());
-            let (row, fence) =
-                (SagaRow { progress: self.saga.progress.clone(), wake_at, ..self.row }, self.fence.clone());
-            let mail = std::mem::take(&mut takes_mail);
+            self.saga.progress.unused_signals.clear();
+            let row = SagaRow { progress: self.saga.progress.clone(), wake_at, ..self.row };
+            let (fence, taken_mail) = (self.fence.clone(), std::mem::take(&mut self.taken_mail));
             node.world
-                .ask(move |store, world| store.write_saga(number, &row, Some(&fence), mail, world))
+                .ask(move |store, world| store.write_saga(number, &row, Some(&fence), taken_mail, world))
                 .await?;
             self.row.version += 1;
+            self.row.wake_at = wake_at;
             next.calls.into_iter().for_each(|call| self.call(call));
-            if self.in_flight == 0 {
+            if !stays_in_memory {
                 return Some(());
             }
-            let patience = next.wake_at.map_or(Duration::from_secs(3600), |at| until(at, node.clock()));
+            let patience =
+                if lacks_permit { POLL_GAP } else { until(next.wake_at.unwrap_or(NEVER), node.clock()) };
             for ended in self.outcomes.take(&node.world.executor, patience).await {
                 let (place, outcome) = ended?;
                 self.in_flight -= 1;

@@ -7,12 +7,17 @@ use std::{
     time::Duration,
 };
 
-use estorno_core::relay::Fault;
+use estorno_core::{
+    event::Event,
+    relay::Fault,
+    saga::{Content, Mail, StepState},
+};
+use jiff::Timestamp;
 
 use crate::{
-    Tally,
     node::Node,
-    world::{FIRST_BAD_KEY, ROUTES, SHARDS, World},
+    plan::SIGNAL_TIMEOUT,
+    world::{CLOCK_SKEW, FIRST_BAD_KEY, ROUTES, SHARDS, SIGNAL, SIGNAL_ROUTE, Tally, World},
 };
 
 const STORM: Duration = Duration::from_secs(8);
@@ -31,11 +36,19 @@ struct Scenario {
     nodes: Rc<RefCell<Vec<Rc<Node>>>>,
 }
 
-pub fn run(seed: u64, is_told: bool) -> Result<Tally, String> {
+#[derive(Debug)]
+pub struct Violation {
+    pub seed: u64,
+    /// The promise that was broken.
+    pub broken: String,
+}
+
+pub fn run(seed: u64, is_told: bool) -> Result<Tally, Violation> {
     let world = World::new(seed, is_told);
     world.executor.spawn(&world.outside, Scenario { world: world.clone(), nodes: Rc::default() }.play());
-    catch_unwind(AssertUnwindSafe(|| world.executor.run(&world.outside))).map_err(|_| "a panic")?;
-    world.checker.take().broken.map_or(Ok(world.tally.take()), Err)
+    catch_unwind(AssertUnwindSafe(|| world.executor.run(&world.outside)))
+        .map_err(|_| Violation { seed, broken: "a panic".into() })?;
+    world.checker.take().broken.map_or(Ok(world.tally.take()), |broken| Err(Violation { seed, broken }))
 }
 
 impl Scenario {
@@ -53,6 +66,7 @@ impl Scenario {
             world.executor.spawn(&world.outside, self.clone().write_bad_events());
         }
         world.executor.spawn(&world.outside, self.clone().write_events());
+        world.executor.spawn(&world.outside, self.clone().operate());
         (0..SAGAS).for_each(|saga| world.executor.spawn(&world.outside, self.clone().order(saga)));
         while world.now() < STORM {
             world.pause(100..1500).await;
@@ -93,11 +107,43 @@ impl Scenario {
     }
 
     /// Returns its `seq`.
-    fn write(&self, key: u64) -> usize {
-        self.world.checker.borrow_mut().written(key);
+    fn write(&self, key: u64) -> i64 {
+        let seq = self.append("orders", key);
+        self.world.checker.borrow_mut().written(seq, key);
+        seq
+    }
+
+    fn append(&self, topic: &str, key: u64) -> i64 {
         let outbox = &mut self.world.store.borrow_mut().outbox;
-        outbox.push(key);
-        outbox.len() - 1
+        let seq = outbox.len() as i64 + 1;
+        let time = Timestamp::UNIX_EPOCH + self.world.now();
+        outbox.push(Event { seq, topic: topic.into(), key: Some(key.to_string()), time, ..Event::default() });
+        seq
+    }
+
+    /// An operator who retries whatever is parked, and during the faults now and then asks for a replay.
+    async fn operate(self) {
+        let world = &self.world;
+        loop {
+            world.pause(200..2000).await;
+            let mut store = world.store.borrow_mut();
+            (0..ROUTES).for_each(|route| store.retry_parked(route, world));
+            if world.now() < STORM && world.chance(0.3) {
+                let first = world.roll(0..store.outbox.len() as u64 + 1) as usize;
+                store.replay(world.roll(0..SIGNAL_ROUTE as u64) as usize, first..first + 10, world);
+            }
+        }
+    }
+
+    /// Begins before the saga does, so the signal may come first, in time, late or never.
+    async fn signal(self, saga: usize) {
+        let world = &self.world;
+        let surely_in_time = world.now() + SIGNAL_TIMEOUT - CLOCK_SKEW;
+        world.pause(0..2500).await;
+        if world.chance(0.9) {
+            self.append(SIGNAL, saga as u64);
+            world.checker.borrow_mut().signalled(saga, world.now() < surely_in_time);
+        }
     }
 
     /// They begin as the faults end, and each has a new key.
@@ -168,11 +214,17 @@ impl Scenario {
     async fn order(self, saga: usize) {
         let world = &self.world;
         world.pause(0..STORM.as_millis() as u64).await;
+        if world.plan.waits_for_signal {
+            world.executor.spawn(&world.outside, self.clone().signal(saga));
+        }
         while !world.store.borrow().sagas.contains_key(&saga) {
             self.any_node().inspect(|node| node.spawn(Rc::clone(node).start_saga(saga)));
             world.pause(20..400).await;
         }
-        world.store.borrow_mut().aborts.extend(world.chance(0.1).then_some(saga));
+        if world.chance(0.1) {
+            let abort = Mail::new("abort".into(), Content::Abort, Timestamp::UNIX_EPOCH + world.now());
+            world.store.borrow_mut().mail.entry(saga).or_default().push(abort);
+        }
     }
 
     fn has_ended_every_saga(&self) -> bool {
@@ -204,6 +256,13 @@ impl Scenario {
         let (store, mut checker) = (world.store.borrow(), world.checker.borrow_mut());
         let state = |saga| store.sagas.get(&saga).map(|row| row.progress.state).unwrap_or_default();
         (0..SAGAS).for_each(|saga| world.note(state(saga).as_str(), format_args!("saga {saga}")));
+        for (saga, row) in store.sagas.iter().filter(|_| world.plan.waits_for_signal) {
+            let wait = row.progress.steps[world.plan.steps.len()].state;
+            checker.waited(*saga, wait);
+            if wait == StepState::Failed {
+                world.note("timed out", format_args!("saga {saga}"));
+            }
+        }
         checker.rests((0..SAGAS).map(|saga| (saga, state(saga))), world.plan);
         checker.require(is_even, || "the leases never came to be shared evenly".to_owned());
     }

@@ -2,9 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use estorno_core::{event::Event, relay::Fault, saga::Phase};
+use estorno_core::{
+    event::Event,
+    relay::Fault,
+    saga::{Content, Mail, Phase},
+};
 
-use crate::world::{FIRST_BAD_KEY, World};
+use crate::world::{FIRST_BAD_KEY, SIGNAL, World};
 
 #[derive(Default)]
 pub struct Services {
@@ -29,7 +33,23 @@ impl World {
             if is_first_time { "event" } else { "repeated event" },
             format_args!("{} on route {route}", event.seq),
         );
-        self.checker.borrow_mut().arrived(route, event.seq as usize, is_first_time);
+        self.checker.borrow_mut().arrived(route, event.seq, is_first_time);
+        Ok(())
+    }
+
+    /// What a route to `saga:order` does with a signal.
+    pub fn post_signal(&self, event: &Event) -> Result<(), Fault> {
+        let saga = event.key.as_ref().and_then(|key| key.parse().ok()).expect("a signal's key is its saga");
+        let mut store = self.store.borrow_mut();
+        if self.store_is_down.get() {
+            return Err(Fault::Unreachable);
+        }
+        if !store.sagas.contains_key(&saga) || self.goes_wrong() {
+            return Err(Fault::Rejected);
+        }
+        let signal = Content::signal(SIGNAL, b"{}").expect("it is a signal");
+        store.mail.entry(saga).or_default().push(Mail::new(event.seq.to_string(), signal, event.time));
+        self.note("signal", format_args!("to saga {saga}"));
         Ok(())
     }
 

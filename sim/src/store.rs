@@ -1,36 +1,42 @@
 //! The tables in memory. Each method is one atomic statement, with the conditions of the real one.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
+    ops::Range,
     time::Duration,
 };
 
 use estorno_core::{
+    event::Event,
     leases::{Holder, Offer, Roster, Token},
-    relay::{Checkpoint, HeldLane, HeldRow},
-    saga::Progress,
+    relay::{Checkpoint, HeldLane, HeldRow, HeldState, LaneId},
+    saga::{Horizon, Mail, Progress},
 };
 use jiff::Timestamp;
 
-use crate::world::{ROUTES, World};
+use crate::world::{ROUTES, SIGNAL, SIGNAL_ROUTE, World};
 
 #[derive(Default)]
 pub struct Store {
     nodes: BTreeMap<String, (Offer, Duration)>,
     leases: BTreeMap<String, Holder>,
-    /// Each event's key, in the order of their commits.
-    pub outbox: Vec<u64>,
+    /// In the order of their commits. The first has the `seq` 1.
+    pub outbox: Vec<Event>,
     pub routes: [RouteRow; ROUTES],
     pub sagas: BTreeMap<usize, SagaRow>,
-    /// The sagas that have an operator's abort in their mail.
-    pub aborts: BTreeSet<usize>,
+    /// By saga, the mail that it has yet to take.
+    pub mail: BTreeMap<usize, Vec<Mail>>,
 }
 
-#[derive(Default)]
+#[derive(Default, Clone)]
 pub struct RouteRow {
     pub version: u64,
     pub cursor: usize,
     pub held: BTreeMap<i64, HeldRow>,
+    pub replays: BTreeSet<i64>,
+    /// Counts the operators' changes.
+    pub revision: u64,
+    repaired_lanes: BTreeSet<LaneId>,
 }
 
 #[derive(Clone)]
@@ -118,7 +124,7 @@ impl Store {
         fence: &Fence,
         changes: &Checkpoint<usize>,
         world: &World,
-    ) -> Option<()> {
+    ) -> Option<u64> {
         self.passes(fence, world)?;
         let row = Some(&mut self.routes[route]).filter(|row| row.version == version)?;
         (row.version, row.cursor) = (version + 1, changes.mark.unwrap_or(row.cursor));
@@ -132,8 +138,59 @@ impl Store {
                 None => row.held.remove(position).map(drop),
             };
         }
+        row.replays.retain(|seq| !changes.finished_replays.contains(seq));
         world.checker.borrow_mut().committed(fence);
-        Some(())
+        Some(row.revision)
+    }
+
+    /// The lanes that an operator has changed, and the route's revision.
+    pub fn take_repairs(&mut self, (route, version): (usize, u64)) -> Option<(Vec<LaneId>, u64)> {
+        let row = Some(&mut self.routes[route]).filter(|row| row.version == version)?;
+        Some((std::mem::take(&mut row.repaired_lanes).into_iter().collect(), row.revision))
+    }
+
+    pub fn retry_parked(&mut self, route: usize, world: &World) {
+        let row = &mut self.routes[route];
+        for held in row.held.values_mut().filter(|held| held.state == HeldState::Parked) {
+            (held.state, held.attempts) = (HeldState::Waiting, 0);
+            row.repaired_lanes.insert(held.lane);
+            row.revision += 1;
+            world.note("retried", format_args!("event {} on route {route}", held.seq));
+        }
+    }
+
+    /// Asks for the delivered events among these again.
+    pub fn replay(&mut self, route: usize, seqs: Range<usize>, world: &World) {
+        let seqs = seqs.start..seqs.end.min(self.routes[route].cursor);
+        for seq in Vec::from_iter(self.events_for(route, seqs).map(|event| event.seq)) {
+            let row = &mut self.routes[route];
+            if row.held.values().all(|held| held.seq != seq) && row.replays.insert(seq) {
+                row.revision += 1;
+                world.checker.borrow_mut().replay_asked(route, seq);
+                world.note("replay", format_args!("of event {seq} on route {route}"));
+            }
+        }
+    }
+
+    pub fn event(&self, seq: i64) -> &Event {
+        &self.outbox[seq as usize - 1]
+    }
+
+    /// Those that the route takes, of the events at these indexes of the outbox.
+    pub fn events_for(&self, route: usize, range: Range<usize>) -> impl Iterator<Item = &Event> {
+        let events = self.outbox.get(range).unwrap_or_default().iter();
+        events.filter(move |event| (event.topic == SIGNAL) == (route == SIGNAL_ROUTE))
+    }
+
+    /// `now` is by the clock of the node that asks.
+    pub fn signal_horizon(&self, now: Timestamp) -> Horizon {
+        let unread = self.events_for(SIGNAL_ROUTE, self.routes[SIGNAL_ROUTE].cursor..self.outbox.len());
+        Horizon { at: unread.map(|event| event.time).fold(now, Timestamp::min), is_held_by_sources: false }
+    }
+
+    /// The ids of the sagas whose signal has been set aside.
+    pub fn held_signals(&self) -> HashSet<String> {
+        self.routes[SIGNAL_ROUTE].held.values().filter_map(|held| self.event(held.seq).key.clone()).collect()
     }
 
     /// Only an insert with no call in flight goes without a fence.
@@ -142,13 +199,13 @@ impl Store {
         saga: usize,
         row: &SagaRow,
         fence: Option<&Fence>,
-        takes_mail: bool,
+        taken_mail: usize,
         world: &World,
     ) -> Option<()> {
         fence.map_or(Some(()), |fence| self.passes(fence, world))?;
         (self.sagas.get(&saga).map(|stored| stored.version) == row.version.checked_sub(1)).then_some(())?;
         self.sagas.insert(saga, row.clone());
-        self.aborts.retain(|&other| other != saga || !takes_mail);
+        self.mail.entry(saga).or_default().drain(..taken_mail);
         fence.inspect(|fence| world.checker.borrow_mut().committed(fence));
         Some(())
     }
@@ -158,8 +215,11 @@ impl RouteRow {
     pub fn held_lanes(&self) -> Vec<HeldLane> {
         let mut lanes = BTreeMap::new();
         for row in self.held.values() {
-            let lane =
-                lanes.entry(row.lane).or_insert(HeldLane { lane: row.lane, parked: false, retry_at: None });
+            let lane = lanes.entry(row.lane).or_insert(HeldLane {
+                lane: row.lane,
+                parked: row.state == HeldState::Parked,
+                retry_at: None,
+            });
             lane.retry_at = lane.retry_at.max(row.retry_at);
         }
         lanes.into_values().collect()

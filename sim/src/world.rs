@@ -2,6 +2,7 @@
 
 use std::{
     cell::{Cell, RefCell},
+    collections::BTreeMap,
     fmt::Arguments,
     ops::Range,
     rc::Rc,
@@ -12,7 +13,6 @@ use estorno_core::relay::Fault;
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 
 use crate::{
-    Tally,
     checker::Checker,
     executor::{Executor, Process},
     plan::Plan,
@@ -20,11 +20,20 @@ use crate::{
     store::Store,
 };
 
-pub const ROUTES: usize = 2;
+pub const ROUTES: usize = 3;
+/// It sends signals to sagas. The routes before it each have a consumer.
+pub const SIGNAL_ROUTE: usize = ROUTES - 1;
+/// The name of the signal, and the topic of its events. An event's key is its saga.
+pub const SIGNAL: &str = "paid";
+/// How far a node's clock may be ahead.
+pub const CLOCK_SKEW: Duration = Duration::from_secs(1);
 pub const SHARDS: i64 = 4;
 /// Keys from here on are bad.
 pub const FIRST_BAD_KEY: u64 = 1000;
 pub const LEASE: Duration = Duration::from_secs(2);
+
+/// How often each kind of thing happened.
+pub type Tally = BTreeMap<&'static str, u64>;
 
 pub struct World {
     pub executor: Executor,

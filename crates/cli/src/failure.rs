@@ -2,7 +2,10 @@
 
 use std::process::ExitCode;
 
-use estorno_core::source::Problem;
+use estorno_core::{
+    error::{Error, Kind},
+    source::Problem,
+};
 
 pub type Outcome<T = ()> = Result<T, Failure>;
 
@@ -22,8 +25,8 @@ pub enum Failure {
 }
 
 impl Failure {
-    pub fn usage(message: impl Into<String>) -> Self {
-        Self::Usage(vec![message.into()])
+    pub fn usage(message: impl ToString) -> Self {
+        Self::Usage(vec![message.to_string()])
     }
 
     pub fn messages(&self) -> &[String] {
@@ -55,15 +58,21 @@ impl From<Problem> for Failure {
     }
 }
 
-impl From<estorno_store::Error> for Failure {
-    fn from(error: estorno_store::Error) -> Self {
-        match error {
-            estorno_store::Error::Refused(message) => Self::Failed(message),
-            estorno_store::Error::Missing(message) => Self::Missing(message),
-            estorno_store::Error::Rejected(_) | estorno_store::Error::Corrupt(_) => {
-                Self::Broken(error.to_string())
-            }
-            other => Self::Unavailable(other.to_string()),
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let message = error.to_string();
+        match error.kind() {
+            Kind::Invalid | Kind::UnsetVariable => Self::usage(message),
+            Kind::Refused => Self::Failed(message),
+            Kind::NotFound => Self::Missing(message),
+            Kind::Rejected | Kind::Corrupt => Self::Broken(message),
+            Kind::Unavailable
+            | Kind::TooManyConnections
+            | Kind::Blocked
+            | Kind::Stale
+            | Kind::Copied
+            | Kind::Setup
+            | Kind::Superseded => Self::Unavailable(message),
         }
     }
 }

@@ -6,14 +6,15 @@ mod console;
 mod demo;
 mod failure;
 mod operator;
+mod options;
 mod output;
 mod telemetry;
 
-use std::{path::PathBuf, process::ExitCode};
+use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::{commands::*, failure::Outcome};
+use crate::{commands::*, failure::Outcome, options::Options};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -31,16 +32,6 @@ struct Cli {
     options: Options,
     #[command(subcommand)]
     command: Command,
-}
-
-#[derive(clap::Args)]
-struct Options {
-    /// The configuration file
-    #[arg(short, long, global = true, value_name = "FILE", default_value = "estorno.toml")]
-    config: PathBuf,
-    /// Report in JSON; `run` logs in it
-    #[arg(long, global = true)]
-    json: bool,
 }
 
 #[derive(Subcommand)]

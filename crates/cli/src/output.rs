@@ -13,8 +13,8 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use crate::{
-    Options,
     failure::{Doing, Outcome},
+    options::Options,
 };
 
 pub fn print(text: &str) -> Outcome {

@@ -5,7 +5,7 @@ use std::{borrow::Cow, io::Read};
 use encoding_rs::{Encoding, UTF_8};
 use http::{HeaderMap, header};
 
-use crate::text::one_line;
+use crate::{error::Result, invalid, text::one_line};
 
 /// What a body's sender says of its bytes.
 #[derive(Debug, Clone, Copy, Default)]
@@ -33,14 +33,14 @@ impl<'a> Declared<'a> {
     }
 
     /// `limit` is for the decompressed bytes. A failure ends a sentence that starts with the body as its subject.
-    pub fn decompress<'b>(&self, body: &'b [u8], limit: usize) -> Result<Cow<'b, [u8]>, String> {
+    pub fn decompress<'b>(&self, body: &'b [u8], limit: usize) -> Result<Cow<'b, [u8]>> {
         let mut body = Cow::Borrowed(body);
         let codings = self.content_encoding.unwrap_or_default().to_ascii_lowercase();
         for coding in codings.rsplit(',').map(str::trim) {
             if body.len() > limit || body.is_empty() {
                 break;
             }
-            let broken = |error: &dyn std::fmt::Display| format!("is not valid {coding}: {error}");
+            let broken = |error: &dyn std::fmt::Display| invalid!("is not valid {coding}: {error}");
             let reader: Box<dyn Read> = match coding {
                 "gzip" | "x-gzip" => Box::new(flate2::read::MultiGzDecoder::new(&*body)),
                 "deflate" => Box::new(flate2::read::ZlibDecoder::new(&*body)),
@@ -50,7 +50,7 @@ impl<'a> Declared<'a> {
                         .map_err(|error| broken(&error))?,
                 ),
                 "compress" | "x-compress" | "dcb" | "dcz" => {
-                    return Err(format!("has the Content-Encoding `{coding}`, which Estorno cannot read"));
+                    return Err(invalid!("has the Content-Encoding `{coding}`, which Estorno cannot read"));
                 }
                 // Servers also put `identity`, `none` or a charset here.
                 _ => continue,
@@ -59,7 +59,7 @@ impl<'a> Declared<'a> {
             { reader }.take(limit as u64 + 1).read_to_end(&mut plain).map_err(|error| broken(&error))?;
             body = Cow::Owned(plain);
         }
-        if body.len() > limit { Err(format!("is over the limit of {limit} bytes")) } else { Ok(body) }
+        if body.len() > limit { Err(invalid!("is over the limit of {limit} bytes")) } else { Ok(body) }
     }
 
     /// A byte order mark outranks the declared charset, and with neither the text is UTF-8. The error has the text
@@ -92,9 +92,16 @@ mod tests {
         for (coding, bytes) in codings {
             let declared = Declared { content_encoding: Some(coding), content_type: None };
             assert_eq!(*declared.decompress(bytes, 100).unwrap(), text, "{coding}");
-            assert!(declared.decompress(bytes, 99).unwrap_err().contains("over the limit"), "{coding}");
             assert!(
-                declared.decompress(&bytes[..bytes.len() / 2], 100).unwrap_err().contains("not valid"),
+                declared.decompress(bytes, 99).unwrap_err().message().contains("over the limit"),
+                "{coding}"
+            );
+            assert!(
+                declared
+                    .decompress(&bytes[..bytes.len() / 2], 100)
+                    .unwrap_err()
+                    .message()
+                    .contains("not valid"),
                 "{coding}"
             );
         }

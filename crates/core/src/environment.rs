@@ -7,7 +7,10 @@ use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-pub(crate) const UNSET_VARIABLE: &str = "the environment variable";
+use crate::{
+    error::{Kind, Result},
+    invalid,
+};
 
 /// The variables of the process. It has no `Debug`, because it holds secrets.
 #[derive(Clone, Default)]
@@ -20,8 +23,11 @@ impl<K: Into<String>, V: Into<String>> FromIterator<(K, V)> for Environment {
 }
 
 impl Environment {
-    pub fn get(&self, name: &str) -> Result<&str, String> {
-        self.0.get(name).map(String::as_str).ok_or_else(|| format!("{UNSET_VARIABLE} {name} is not set"))
+    pub fn get(&self, name: &str) -> Result<&str> {
+        self.0
+            .get(name)
+            .map(String::as_str)
+            .ok_or_else(|| Kind::UnsetVariable.error(format!("the environment variable {name} is not set")))
     }
 
     /// Puts `${NAME}` back wherever `message` quotes the value of one of `names`.
@@ -109,7 +115,7 @@ pub struct Unresolved(pub Vec<Piece>);
 
 impl Unresolved {
     /// `$${` stands for a literal `${`.
-    pub fn parse(source: &str) -> Result<Self, String> {
+    pub fn parse(source: &str) -> Result<Self> {
         let mut text = Self::default();
         let mut rest = source;
         while let Some((before, after)) = rest.split_once("${") {
@@ -121,9 +127,7 @@ impl Unresolved {
             }
             let is_name =
                 |name: &str| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-            let (name, after) = after.split_once('}').filter(|(name, _)| is_name(name)).ok_or(
-                "`${` must be followed by a variable's name and `}`; write `$${` for a literal `${`, and `{{ }}` around an expression",
-            )?;
+            let (name, after) = after.split_once('}').filter(|(name, _)| is_name(name)).ok_or_else(|| invalid!("`${{` must be followed by a variable's name and `}}`; write `$${{` for a literal `${{`, and `{{{{ }}}}` around an expression"))?;
             text.push_literal(before);
             text.0.push(Piece::Variable { variable: name.to_owned() });
             rest = after;
@@ -151,11 +155,11 @@ impl Unresolved {
         })
     }
 
-    pub fn resolve(&self, environment: &Environment) -> Result<String, String> {
+    pub fn resolve(&self, environment: &Environment) -> Result<String> {
         self.fill(|name| environment.get(name).map(str::to_owned))
     }
 
-    pub fn fill(&self, mut value_of: impl FnMut(&str) -> Result<String, String>) -> Result<String, String> {
+    pub fn fill(&self, mut value_of: impl FnMut(&str) -> Result<String>) -> Result<String> {
         let mut text = String::new();
         for piece in &self.0 {
             match piece {
@@ -171,7 +175,7 @@ impl Unresolved {
 mod tests {
     use super::*;
 
-    fn resolve(source: &str) -> Result<String, String> {
+    fn resolve(source: &str) -> Result<String> {
         Unresolved::parse(source)?.resolve(&Environment::from_iter([("A", "${B}"), ("B", "b")]))
     }
 
@@ -205,7 +209,7 @@ mod tests {
 
     #[test]
     fn a_missing_or_malformed_variable_is_named() {
-        assert!(resolve("${C}").unwrap_err().contains("C is not set"));
-        assert!(resolve("${A").unwrap_err().contains("variable's name"));
+        assert!(resolve("${C}").unwrap_err().message().contains("C is not set"));
+        assert!(resolve("${A").unwrap_err().message().contains("variable's name"));
     }
 }

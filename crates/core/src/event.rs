@@ -4,7 +4,9 @@ use bytes::Bytes;
 use jiff::Timestamp;
 
 use crate::{
-    expression::{Known, Scope, may_parse},
+    error::{Error, Result},
+    expression::{Failed, Known, Scope, may_parse},
+    invalid,
     json::Json,
     limits, text,
 };
@@ -14,7 +16,8 @@ pub const TRACEPARENT: &str = "traceparent";
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Event {
-    /// Its place in the outbox. One that came from a broker has a negative number of its route's.
+    pub medium: Medium,
+    /// Its position in the outbox. A broker's message gets a number that is unique among those that its route holds.
     pub seq: i64,
     pub id: String,
     /// The service that wrote it, if that is not this one.
@@ -31,7 +34,33 @@ pub struct Event {
     pub is_undated: bool,
     pub payload: Option<Bytes>,
     /// Why it can never be sent as it stands.
-    pub defect: Option<String>,
+    pub defect: Option<Defect>,
+}
+
+/// Where a route read an event.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Medium {
+    /// The event stays there until every route is done with it.
+    #[default]
+    Outbox,
+    /// The broker forgets a message once it is acknowledged, so a route stores each one that it sets aside.
+    Broker,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Defect {
+    pub flaw: Flaw,
+    pub message: String,
+}
+
+/// What a defect leaves unknown.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Flaw {
+    /// The route's `event_key` failed on it.
+    NoKey,
+    /// Its id, its correlation id or its time is unusable, so it belongs to no flow.
+    NoIdentity,
+    Other,
 }
 
 /// What ties an event to others.
@@ -69,10 +98,12 @@ pub struct OutboxRow {
 
 impl From<OutboxRow> for Event {
     fn from(row: OutboxRow) -> Self {
-        let mut defects = Vec::new();
-        let mut attribute = |column: &str, bytes: Option<Vec<u8>>| {
+        // Each is a column, and what is wrong with it.
+        let mut defects: Vec<(&str, String)> = Vec::new();
+        let mut attribute = |column: &'static str, bytes: Option<Vec<u8>>| {
             let bytes = bytes?;
-            defects.extend(check_attribute(&bytes).err().map(|cause| format!("`{column}` {cause}")));
+            defects
+                .extend(check_attribute(&bytes).err().map(|cause| (column, format!("`{column}` {cause}"))));
             Some(
                 String::from_utf8(bytes)
                     .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned()),
@@ -95,53 +126,68 @@ impl From<OutboxRow> for Event {
         };
         match row.headers.as_deref().map(parse_headers).transpose() {
             Ok(headers) => event.headers = headers.unwrap_or_default(),
-            Err(cause) => defects.push(format!("`headers` {cause}")),
+            Err(cause) => defects.push(("headers", format!("`headers` {cause}"))),
         }
         let rules = [
-            (event.id.is_empty(), "`id` is empty"),
-            (event.id.trim() != event.id, "`id` starts or ends with a space, which a header would lose"),
-            (event.topic.is_empty(), "`topic` is empty"),
-            (row.time.is_none(), "`created_at` is not a time"),
-            (row.has_both_payloads, "both `payload` and `payload_bytes` are set"),
+            (event.id.is_empty(), "id", "`id` is empty"),
+            (
+                event.id.trim() != event.id,
+                "id",
+                "`id` starts or ends with a space, which a header would lose",
+            ),
+            (event.topic.is_empty(), "topic", "`topic` is empty"),
+            (row.time.is_none(), "created_at", "`created_at` is not a time"),
+            (row.has_both_payloads, "payload", "both `payload` and `payload_bytes` are set"),
         ];
-        defects.extend(rules.into_iter().filter(|(broken, _)| *broken).map(|(_, rule)| rule.to_owned()));
+        defects.extend(
+            rules
+                .into_iter()
+                .filter(|(broken, ..)| *broken)
+                .map(|(_, column, rule)| (column, rule.to_owned())),
+        );
         if row.payload_size > limits::PAYLOAD_BYTES {
             let (size, limit) = (row.payload_size, limits::PAYLOAD_BYTES);
-            defects.push(format!("the payload is too large: {size} bytes, over the limit of {limit}"));
+            defects.push((
+                "payload",
+                format!("the payload is too large: {size} bytes, over the limit of {limit}"),
+            ));
         }
-        event.defect = (!defects.is_empty()).then(|| defects.join("; "));
+        let (columns, messages): (Vec<_>, Vec<_>) = defects.into_iter().unzip();
+        let is_identity = |column: &&str| ["id", "correlation_id", "created_at"].contains(column);
+        let flaw = if columns.iter().any(is_identity) { Flaw::NoIdentity } else { Flaw::Other };
+        event.defect = (!messages.is_empty()).then(|| Defect { flaw, message: messages.join("; ") });
         event
     }
 }
 
-pub(crate) fn check_attribute(bytes: &[u8]) -> Result<(), String> {
+pub(crate) fn check_attribute(bytes: &[u8]) -> Result<()> {
     if bytes.len() > limits::ATTRIBUTE_BYTES {
-        return Err(format!("is over the limit of {} bytes", limits::ATTRIBUTE_BYTES));
+        return Err(invalid!("is over the limit of {} bytes", limits::ATTRIBUTE_BYTES));
     }
     match std::str::from_utf8(bytes) {
         Ok(text) if text.contains(char::is_control) => {
-            Err("has a line break or another control character".into())
+            Err(invalid!("has a line break or another control character"))
         }
         Ok(_) => Ok(()),
-        Err(_) => Err("is not UTF-8".into()),
+        Err(_) => Err(invalid!("is not UTF-8")),
     }
 }
 
-fn parse_headers(bytes: &[u8]) -> Result<Vec<(String, String)>, String> {
+fn parse_headers(bytes: &[u8]) -> Result<Vec<(String, String)>> {
     if bytes.len() > limits::EVENT_HEADERS_BYTES {
-        return Err(format!("is over the limit of {} bytes", limits::EVENT_HEADERS_BYTES));
+        return Err(invalid!("is over the limit of {} bytes", limits::EVENT_HEADERS_BYTES));
     }
     let fields = match Json::parse(bytes) {
         Ok(Json::Object(fields)) => fields,
         Ok(Json::Null) => return Ok(Vec::new()),
-        Ok(_) => return Err("is not a JSON object".to_owned()),
-        Err(cause) => return Err(format!("is not a JSON object: {}", text::one_line(&cause))),
+        Ok(_) => return Err(invalid!("is not a JSON object")),
+        Err(cause) => return Err(invalid!("is not a JSON object: {}", text::one_line(cause.message()))),
     };
     let present = fields.into_iter().filter(|(_, value)| *value != Json::Null);
     present
         .map(|(name, value)| match value.scalar_text() {
             Some(value) => Ok((name, value)),
-            None => Err(format!("has a list or an object as the value of `{}`", text::one_line(&name))),
+            None => Err(invalid!("has a list or an object as the value of `{}`", text::one_line(&name))),
         })
         .collect()
 }
@@ -166,12 +212,17 @@ impl Event {
     }];
 
     /// Stands in for a row that somebody deleted while a route still owed it.
-    pub fn missing(seq: i64) -> Self {
-        Self { seq, defect: Some("its row was deleted from the outbox".into()), ..Self::default() }
+    pub fn missing(medium: Medium, seq: i64) -> Self {
+        let defect = Defect { flaw: Flaw::Other, message: "its row was deleted from the outbox".into() };
+        Self { medium, seq, defect: Some(defect), ..Self::default() }
     }
 
-    pub fn is_received(&self) -> bool {
-        self.seq < 0
+    pub fn is_from_broker(&self) -> bool {
+        self.medium == Medium::Broker
+    }
+
+    pub fn has_flaw(&self, flaw: Flaw) -> bool {
+        self.defect.as_ref().is_some_and(|defect| defect.flaw == flaw)
     }
 
     /// No other producer has such an id.
@@ -200,12 +251,11 @@ impl Event {
     }
 
     /// Adds the likely cause to an expression's error.
-    pub(crate) fn explain(&self, error: String) -> String {
-        let is_json = Json::parse(&self.body()).is_ok();
-        if is_json || !error.contains("event.payload") {
-            error
+    pub(crate) fn explain(&self, failed: Failed) -> Error {
+        if failed.expression.contains("event.payload") && Json::parse(&self.body()).is_err() {
+            Error::from(failed).reword(|message| format!("the payload is not JSON, so {message}"))
         } else {
-            format!("the payload is not JSON, so {error}")
+            failed.into()
         }
     }
 

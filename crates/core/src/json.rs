@@ -9,7 +9,11 @@ use json_event_parser::{JsonEvent, SliceJsonParser};
 use serde::{Serialize, Serializer, ser::Error};
 use serde_json::value::RawValue;
 
-use crate::{limits, number::Digits};
+use crate::{
+    error::{Kind, Result},
+    invalid, limits,
+    number::Digits,
+};
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub enum Json {
@@ -25,20 +29,20 @@ pub enum Json {
 }
 
 impl Json {
-    pub fn parse(bytes: &[u8]) -> Result<Self, String> {
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
         let mut events = SliceJsonParser::new(bytes);
         let value = Self::read(next_event(&mut events)?, &mut events, limits::JSON_DEPTH)?;
-        events.next().transpose().map_err(|error| error.to_string()).map(|_| value)
+        events.next().transpose().map_err(|error| Kind::Invalid.wrap(error)).map(|_| value)
     }
 
-    fn read(first: JsonEvent, events: &mut SliceJsonParser, depth: usize) -> Result<Self, String> {
+    fn read(first: JsonEvent, events: &mut SliceJsonParser, depth: usize) -> Result<Self> {
         Ok(match first {
             JsonEvent::Null => Self::Null,
             JsonEvent::Boolean(value) => Self::Bool(value),
             JsonEvent::Number(text) => Self::Number(Digits::from_json(text.into_owned())),
             JsonEvent::String(text) => Self::String(text.into_owned()),
             _ if depth == 0 => {
-                return Err(format!("it is over the limit of {} levels of nesting", limits::JSON_DEPTH));
+                return Err(invalid!("it is over the limit of {} levels of nesting", limits::JSON_DEPTH));
             }
             JsonEvent::StartArray => {
                 let mut items = Vec::new();
@@ -83,8 +87,8 @@ impl Json {
     }
 }
 
-fn next_event<'a>(events: &mut SliceJsonParser<'a>) -> Result<JsonEvent<'a>, String> {
-    events.next().ok_or("it ends too early")?.map_err(|error| error.to_string())
+fn next_event<'a>(events: &mut SliceJsonParser<'a>) -> Result<JsonEvent<'a>> {
+    events.next().ok_or_else(|| invalid!("it ends too early"))?.map_err(|error| Kind::Invalid.wrap(error))
 }
 
 impl Serialize for Json {
@@ -124,6 +128,11 @@ impl From<i64> for Json {
     fn from(number: i64) -> Self {
         Self::Number(Digits::from_json(number.to_string()))
     }
+}
+
+/// For serde's `skip_serializing_if`, so that stored JSON stays small.
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 #[cfg(test)]

@@ -4,7 +4,11 @@ use num_bigint::BigInt;
 use num_rational::BigRational;
 use num_traits::{One, Signed, Zero};
 
-use crate::{limits, text::one_line};
+use crate::{
+    error::{Error, Result},
+    invalid, limits,
+    text::one_line,
+};
 
 /// A number in JSON's syntax. Two are equal if their values are, so `19.90` equals `19.9`.
 #[derive(Debug, Clone)]
@@ -39,7 +43,7 @@ impl Scientific {
         })
     }
 
-    fn value(&self) -> Result<BigRational, String> {
+    fn value(&self) -> Result<BigRational> {
         if self.significant.len() as u64 + self.exponent.unsigned_abs() > limits::NUMBER_DIGITS.into() {
             return Err(too_long());
         }
@@ -54,12 +58,12 @@ fn ten_to(power: u32) -> BigInt {
     BigInt::from(10).pow(power)
 }
 
-fn too_long() -> String {
-    format!("a number is over the limit of {} digits for arithmetic", limits::NUMBER_DIGITS)
+fn too_long() -> Error {
+    invalid!("a number is over the limit of {} digits for arithmetic", limits::NUMBER_DIGITS)
 }
 
 /// Refuses a result that has outgrown the limit.
-pub(crate) fn bounded(value: BigRational) -> Result<BigRational, String> {
+pub(crate) fn bounded(value: BigRational) -> Result<BigRational> {
     let most_bits = u64::from(limits::NUMBER_DIGITS) * 10 / 3;
     if value.numer().bits().max(value.denom().bits()) > most_bits { Err(too_long()) } else { Ok(value) }
 }
@@ -71,9 +75,9 @@ impl Digits {
     }
 
     /// Reads what a person wrote. Its spelling stays if JSON allows it.
-    pub(crate) fn parse(text: &str) -> Result<Self, String> {
+    pub(crate) fn parse(text: &str) -> Result<Self> {
         let number =
-            Scientific::parse(text).ok_or_else(|| format!("`{}` is not a number", one_line(text)))?;
+            Scientific::parse(text).ok_or_else(|| invalid!("`{}` is not a number", one_line(text)))?;
         match serde_json::from_str::<serde::de::IgnoredAny>(text) {
             Ok(_) => Ok(Self(text.to_owned())),
             Err(_) => Self::exactly(&number.value()?),
@@ -81,7 +85,7 @@ impl Digits {
     }
 
     /// In as few decimal places as the value needs.
-    pub(crate) fn exactly(value: &BigRational) -> Result<Self, String> {
+    pub(crate) fn exactly(value: &BigRational) -> Result<Self> {
         let twos = value.denom().trailing_zeros().unwrap_or(0);
         let (mut rest, mut fives) = (value.denom() >> twos, 0);
         while (&rest % 5u8).is_zero() {
@@ -89,7 +93,7 @@ impl Digits {
         }
         if !rest.is_one() {
             let start = Self::rounded(value, 6).0;
-            return Err(format!("about {start} has no exact decimal form: round it, as in `round(x, 2)`"));
+            return Err(invalid!("about {start} has no exact decimal form: round it, as in `round(x, 2)`"));
         }
         Ok(Self::rounded(value, twos.max(fives) as u32))
     }
@@ -113,7 +117,7 @@ impl Digits {
         !self.0.contains(['.', 'e', 'E'])
     }
 
-    pub(crate) fn value(&self) -> Result<BigRational, String> {
+    pub(crate) fn value(&self) -> Result<BigRational> {
         Scientific::parse(&self.0).ok_or_else(too_long)?.value()
     }
 

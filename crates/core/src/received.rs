@@ -7,15 +7,16 @@ use bytes::Bytes;
 use jiff::Timestamp;
 
 use crate::{
-    event::{Event, check_attribute},
+    error::{Error, Result},
+    event::{Defect, Event, Flaw, Medium, check_attribute},
     expression::Expression,
+    invalid,
     json::Json,
     limits,
     text::one_line,
 };
 
 const STRUCTURED: &str = "application/cloudevents+json";
-const EVENT_KEY: &str = "`event_key`";
 const NO_ID: &str = "it has no id that a redelivery would keep: no CloudEvents id and no `message_id`. Give the route \
                      an `event_id`, such as \"event.headers['x-id']\", restart, and retry it";
 
@@ -91,6 +92,7 @@ impl Received {
             .or(self.time)
             .filter(|time| *time >= Timestamp::UNIX_EPOCH);
         Event {
+            medium: Medium::Broker,
             seq,
             id: take("id").or(self.stable_id.map(plain_text)).unwrap_or_default(),
             source: take("source"),
@@ -127,10 +129,10 @@ impl Identity {
                 }
                 Event { id, key, defect: None, ..event }
             }
-            Err(cause) => {
+            Err(defect) => {
                 let key = self.key.as_ref().and_then(|key| key.text(&event.scope()).ok());
                 let key = key.filter(|key| check_attribute(key.as_bytes()).is_ok()).or(event.key);
-                Event { key, defect: Some(one_line(&cause)), ..event }
+                Event { key, defect: Some(defect), ..event }
             }
         }
     }
@@ -144,53 +146,61 @@ impl Identity {
         self.id.is_none() && event.source.is_some() && event.defect.is_none() && !event.has_a_uuid()
     }
 
-    /// Whether `event_key` failed on it. That is read from the defect, since a held event keeps no more.
-    pub(crate) fn found_no_key(event: &Event) -> bool {
-        event.defect.as_ref().is_some_and(|defect| defect.starts_with(EVENT_KEY))
-    }
-
-    fn find(&self, event: &Event) -> Result<(String, Option<String>), String> {
-        let size = event.payload.as_ref().map_or(0, Bytes::len);
-        if size > limits::PAYLOAD_BYTES {
-            return Err(format!(
-                "the payload is too large: {size} bytes, over the limit of {}",
-                limits::PAYLOAD_BYTES
-            ));
-        }
-        if event.headers.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>()
-            > limits::EVENT_HEADERS_BYTES
-        {
-            return Err(format!("its headers are over the limit of {} bytes", limits::EVENT_HEADERS_BYTES));
-        }
+    /// Its id and its key.
+    fn find(&self, event: &Event) -> Result<(String, Option<String>), Defect> {
+        let defect = |flaw| move |error: Error| Defect { flaw, message: one_line(error.message()) };
+        check_size(event).map_err(defect(Flaw::Other))?;
         let scope = LazyCell::new(|| event.scope());
         let value = |name: &str, expression: &Option<Expression>| {
             let value = expression.as_ref().map(|expression| expression.text(&scope));
-            value.transpose().map_err(|failed| format!("{name}: {}", event.explain(failed.message)))
+            value.transpose().map_err(|failed| event.explain(failed).context(name))
         };
-        let key = value(EVENT_KEY, &self.key)?.or_else(|| event.key.clone());
-        let id = value("`event_id`", &self.id)?.unwrap_or_else(|| event.id.clone());
-        if id.is_empty() {
-            return Err(NO_ID.into());
-        }
-        if id.trim() != id {
-            return Err("its id starts or ends with a space, which a header would lose".into());
-        }
-        let attributes = [
-            ("id", Some(&id)),
-            ("key", key.as_ref()),
-            ("topic", Some(&event.topic)),
-            ("source", event.source.as_ref()),
-            ("type", event.kind.as_ref()),
-            ("content type", Some(&event.content_type)),
-            ("correlation id", Some(&event.correlation_id)),
-            ("causation id", event.causation_id.as_ref()),
-        ];
-        for (name, value) in attributes {
-            check_attribute(value.map_or(b"", |value| value.as_bytes()))
-                .map_err(|cause| format!("its {name} {cause}"))?;
-        }
+        let key = value("`event_key`", &self.key).map_err(defect(Flaw::NoKey))?.or_else(|| event.key.clone());
+        let id =
+            value("`event_id`", &self.id).map_err(defect(Flaw::Other))?.unwrap_or_else(|| event.id.clone());
+        check_attributes(event, &id, &key).map_err(defect(Flaw::Other))?;
         Ok((id, key))
     }
+}
+
+fn check_size(event: &Event) -> Result<()> {
+    let size = event.payload.as_ref().map_or(0, Bytes::len);
+    if size > limits::PAYLOAD_BYTES {
+        return Err(invalid!(
+            "the payload is too large: {size} bytes, over the limit of {}",
+            limits::PAYLOAD_BYTES
+        ));
+    }
+    if event.headers.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>()
+        > limits::EVENT_HEADERS_BYTES
+    {
+        return Err(invalid!("its headers are over the limit of {} bytes", limits::EVENT_HEADERS_BYTES));
+    }
+    Ok(())
+}
+
+fn check_attributes(event: &Event, id: &String, key: &Option<String>) -> Result<()> {
+    if id.is_empty() {
+        return Err(invalid!("{NO_ID}"));
+    }
+    if id.trim() != id {
+        return Err(invalid!("its id starts or ends with a space, which a header would lose"));
+    }
+    let attributes = [
+        ("id", Some(id)),
+        ("key", key.as_ref()),
+        ("topic", Some(&event.topic)),
+        ("source", event.source.as_ref()),
+        ("type", event.kind.as_ref()),
+        ("content type", Some(&event.content_type)),
+        ("correlation id", Some(&event.correlation_id)),
+        ("causation id", event.causation_id.as_ref()),
+    ];
+    for (name, value) in attributes {
+        check_attribute(value.map_or(b"", |value| value.as_bytes()))
+            .map_err(|cause| invalid!("its {name} {cause}"))?;
+    }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -221,7 +231,10 @@ mod tests {
     #[test]
     fn no_id_is_guessed_and_a_mended_route_finds_one_once() {
         let parked = Identity::default().apply(event(&[("x-id", b"a")], None));
-        assert_eq!((parked.id.as_str(), parked.defect.as_deref()), ("", Some(NO_ID)));
+        assert_eq!(
+            (parked.id.as_str(), parked.defect.as_ref().map(|defect| &*defect.message)),
+            ("", Some(NO_ID))
+        );
         let mended =
             Identity { id: Expression::parse("event.headers['x-id']").ok(), key: None }.apply(parked);
         assert_eq!((&*mended.id, &*mended.correlation_id, mended.defect), ("a", "a", None));
@@ -231,7 +244,10 @@ mod tests {
     fn a_message_with_no_id_still_holds_its_key() {
         let by_order = Identity { id: None, key: Expression::parse("event.payload.order").ok() };
         let parked = by_order.apply(event(&[], None));
-        assert_eq!((parked.key.as_deref(), parked.defect.as_deref()), (Some("7"), Some(NO_ID)));
+        assert_eq!(
+            (parked.key.as_deref(), parked.defect.as_ref().map(|defect| &*defect.message)),
+            (Some("7"), Some(NO_ID))
+        );
     }
 
     #[test]
@@ -245,7 +261,7 @@ mod tests {
     #[test]
     fn what_is_over_a_limit_is_kept_whole() {
         let long = Identity::default().apply(event(&[("note", &[b'x'; 20_000])], Some("p")));
-        assert!(long.defect.unwrap().contains("headers are over the limit"));
+        assert!(long.defect.unwrap().message.contains("headers are over the limit"));
         assert_eq!(long.headers[0].1.len(), 20_000);
     }
 }

@@ -2,10 +2,17 @@
 
 use std::{fmt, ops::Range, time::Duration};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, de::DeserializeOwned};
-use toml::Spanned;
 
-use crate::{limits, retry::Retry, text};
+use crate::{
+    error::{Error, Kind, Result},
+    invalid, limits,
+    retry::Retry,
+    schema::DurationText,
+    spanned::Spanned,
+    text,
+};
 
 /// A file's text, and the name to call it by in errors.
 #[derive(Clone, Copy)]
@@ -17,16 +24,17 @@ pub struct Source<'a> {
 /// Something wrong in a file.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub struct Problem {
+    /// With [`Kind::UnsetVariable`], the file may be valid on another node.
+    pub kind: Kind,
     pub message: String,
     pub path: String,
     /// The line's number, and its text with secrets hidden.
     pub line: Option<(usize, String)>,
 }
 
-impl Problem {
-    /// The file may be valid where that variable is set.
-    pub fn is_for_want_of_a_variable(&self) -> bool {
-        self.message.contains(crate::environment::UNSET_VARIABLE)
+impl From<Problem> for Error {
+    fn from(problem: Problem) -> Self {
+        problem.kind.wrap(problem)
     }
 }
 
@@ -59,7 +67,7 @@ impl Source<'_> {
     }
 
     pub fn problem(&self, message: impl Into<String>) -> Problem {
-        Problem { message: message.into(), path: self.path.to_owned(), line: None }
+        Problem { kind: Kind::Invalid, message: message.into(), path: self.path.to_owned(), line: None }
     }
 
     pub fn problem_at(&self, span: Range<usize>, message: impl Into<String>) -> Problem {
@@ -70,19 +78,23 @@ impl Source<'_> {
         problem
     }
 
+    pub(crate) fn blame(&self, span: Range<usize>, error: &Error) -> Problem {
+        Problem { kind: error.kind(), ..self.problem_at(span, error.to_string()) }
+    }
+
     /// Converts a value, and blames its line if that fails.
     pub fn read<T, U>(
         &self,
         value: &Spanned<T>,
-        convert: impl FnOnce(&T) -> Result<U, String>,
+        convert: impl FnOnce(&T) -> Result<U>,
     ) -> Result<U, Problem> {
-        convert(value.get_ref()).map_err(|message| self.problem_at(value.span(), message))
+        convert(value.get_ref()).map_err(|error| self.blame(value.span(), &error))
     }
 
     pub fn read_optional<T, U>(
         &self,
         value: &Option<Spanned<T>>,
-        convert: impl FnOnce(&T) -> Result<U, String>,
+        convert: impl FnOnce(&T) -> Result<U>,
     ) -> Result<Option<U>, Problem> {
         value.as_ref().map(|value| self.read(value, convert)).transpose()
     }
@@ -99,7 +111,7 @@ impl Source<'_> {
 
     pub fn duration(&self, value: &Option<Spanned<String>>) -> Result<Option<Duration>, Problem> {
         self.read_optional(value, |text| match parse_duration(text)? {
-            Duration::ZERO => Err("this duration must be above zero".to_owned()),
+            Duration::ZERO => Err(invalid!("this duration must be above zero")),
             duration => Ok(duration),
         })
     }
@@ -109,28 +121,36 @@ pub(crate) fn span<T>(value: &Option<Spanned<T>>) -> Option<Range<usize>> {
     value.as_ref().map(Spanned::span)
 }
 
-pub fn parse_duration(text: &str) -> Result<Duration, String> {
+pub fn parse_duration(text: &str) -> Result<Duration> {
     match humantime::parse_duration(text) {
         Ok(duration) if duration <= limits::DURATION => Ok(duration),
-        Ok(_) => Err("a duration may be at most 100 years".to_owned()),
-        Err(error) => Err(format!("not a duration such as \"200ms\", \"10s\", \"5m\" or \"7d\": {error}")),
+        Ok(_) => Err(invalid!("a duration may be at most 100 years")),
+        Err(error) => Err(invalid!("not a duration such as \"200ms\", \"10s\", \"5m\" or \"7d\": {error}")),
     }
 }
 
 /// The `retry` table of a route or a step.
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct RetryTable {
+    /// Default: 20 for a route, and 10 for a step
+    #[schemars(range(min = 1))]
     attempts: Option<Spanned<u32>>,
+    /// The first wait. Default: 200ms
+    #[schemars(with = "Option<DurationText>")]
     backoff: Option<Spanned<String>>,
+    /// The longest wait. Default: 30s
+    #[schemars(with = "Option<DurationText>")]
     max_backoff: Option<Spanned<String>>,
+    /// For a step: no call is made later than this after the first
+    #[schemars(with = "Option<DurationText>")]
     pub within: Option<Spanned<String>>,
 }
 
 impl RetryTable {
     pub fn read(&self, source: Source, default: Retry) -> Result<Retry, Problem> {
         let attempts = source.read_optional(&self.attempts, |&attempts| match attempts {
-            0 => Err("`attempts` must be at least 1".to_owned()),
+            0 => Err(invalid!("`attempts` must be at least 1")),
             _ => Ok(attempts),
         })?;
         let backoff = source.duration(&self.backoff)?.unwrap_or(default.backoff);

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 
 use http::HeaderName;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use toml::Spanned;
 
 use crate::{
     environment::{Environment, Piece, Unresolved},
+    error::Result,
     expression::{Expression, Failed, Scope},
-    limits,
+    invalid, limits,
     source::{Problem, Source},
+    spanned::Spanned,
 };
 
 /// Everything but RFC 3986's unreserved characters.
@@ -26,11 +27,12 @@ enum Part {
 pub struct Template(Vec<Part>);
 
 impl Template {
-    pub fn parse(source: &str) -> Result<Self, String> {
+    pub fn parse(source: &str) -> Result<Self> {
         let mut parts = Vec::new();
         let mut rest = source;
         while let Some((before, after)) = rest.split_once("{{") {
-            let (expression, after) = after.split_once("}}").ok_or("`{{` has no closing `}}`")?;
+            let (expression, after) =
+                after.split_once("}}").ok_or_else(|| invalid!("`{{{{` has no closing `}}}}`"))?;
             parts.push(Part::Fixed(Unresolved::parse(before)?));
             parts.push(Part::Computed(Expression::parse(expression)?));
             rest = after;
@@ -40,24 +42,23 @@ impl Template {
     }
 
     /// As [`Self::parse`], and refuses a template through which input could choose the host.
-    pub fn parse_url(source: &str) -> Result<Self, String> {
+    pub fn parse_url(source: &str) -> Result<Self> {
         let template = Self::parse(source)?;
         if !["http://", "https://", "${"].iter().any(|start| source.starts_with(start)) {
-            return Err("a URL starts with http://, https:// or a variable such as ${STOCK}".to_owned());
+            return Err(invalid!("a URL starts with http://, https:// or a variable such as ${{STOCK}}"));
         }
         let is_braced = |part: &Part| matches!(part, Part::Fixed(text) if text.fill(|_| Ok(String::new())).is_ok_and(|text| text.contains('{')));
         if template.0.iter().any(is_braced) {
-            return Err(
-                "an expression in a URL takes two braces, as in `{{ input.id }}`; a brace itself is %7B"
-                    .to_owned(),
-            );
+            return Err(invalid!(
+                "an expression in a URL takes two braces, as in `{{{{ input.id }}}}`; a brace itself is %7B"
+            ));
         }
         if let Some((fixed, _)) = source.split_once("{{") {
             let after_scheme = fixed.split_once("://").map_or(fixed, |(_, rest)| rest);
             if !after_scheme.contains(['/', '?']) {
-                return Err(
-                    "`{{ }}` may stand in a URL's path or query, but not in its host or port".to_owned()
-                );
+                return Err(invalid!(
+                    "`{{{{ }}}}` may stand in a URL's path or query, but not in its host or port"
+                ));
             }
         }
         Ok(template)
@@ -109,7 +110,7 @@ impl Template {
         })?;
         let shape = shape_of(&url)?;
         if shape.len() > limits::URL_BYTES {
-            return Err(format!("the URL is over the limit of {} bytes", limits::URL_BYTES).into());
+            return Err(invalid!("the URL is over the limit of {} bytes", limits::URL_BYTES).into());
         }
         // Servers resolve these segments, so the call would reach another resource than the one meant.
         let path = shape.split(['?', '#']).next().unwrap_or_default();
@@ -146,8 +147,8 @@ pub(crate) fn read_headers(
     reserved: impl Fn(&str) -> bool,
 ) -> Result<Vec<(String, Template)>, Problem> {
     let read = |name: &str, value: &str| match HeaderName::try_from(name) {
-        Err(_) => Err(format!("`{name}` is not a valid header name")),
-        Ok(header) if reserved(header.as_str()) => Err(format!("Estorno sets the header `{name}` itself")),
+        Err(_) => Err(invalid!("`{name}` is not a valid header name")),
+        Ok(header) if reserved(header.as_str()) => Err(invalid!("Estorno sets the header `{name}` itself")),
         Ok(_) => Ok((name.to_owned(), Template::parse(value)?)),
     };
     table.iter().map(|(name, value)| source.read(value, |value| read(name, value))).collect()
@@ -173,10 +174,9 @@ pub fn is_framing_header(name: &str) -> bool {
 mod tests {
     use super::*;
 
-    fn url(template: &str, value: &str) -> Result<String, String> {
+    fn url(template: &str, value: &str) -> Result<String> {
         let scope = Scope::new([("input", value.into())]);
-        let rendered =
-            Template::parse_url(template)?.render_url(|| &scope).map_err(|failed| failed.message)?;
+        let rendered = Template::parse_url(template)?.render_url(|| &scope)?;
         rendered.fill(|_| Ok("http://shop".into()))
     }
 

@@ -2,7 +2,7 @@
 
 use unicode_normalization::{UnicodeNormalization, char::is_combining_mark};
 
-use crate::limits;
+use crate::{error::Result, invalid, limits};
 
 pub fn size(bytes: u64) -> String {
     bytesize::ByteSize(bytes).to_string()
@@ -29,13 +29,13 @@ pub(crate) fn is_letter_or_digit(character: char) -> bool {
 }
 
 /// Names of routes, sagas and steps appear in URLs, headers and commands, so they stay plain.
-pub fn parse_name(what: &str, written: &str) -> Result<String, String> {
+pub fn parse_name(what: &str, written: &str) -> Result<String> {
     let name = normalized(written);
     let plain = name.chars().all(|c| is_letter_or_digit(c) || "_-.".contains(c));
     if plain && name.len() <= limits::NAME_BYTES && name.starts_with(char::is_alphanumeric) {
         return Ok(name);
     }
-    Err(format!(
+    Err(invalid!(
         "`{}` cannot name a {what}: start with a letter or digit, then use letters, digits, `_`, `-` and `.`, \
          up to {} bytes",
         one_line(written),
@@ -70,6 +70,15 @@ pub(crate) fn escape_mermaid(text: &str) -> String {
         if c.is_alphanumeric() || " .,-".contains(c) { c.to_string() } else { format!("#{};", u32::from(c)) }
     };
     text.chars().map(escape).collect()
+}
+
+/// `what` is the kind of thing that `name` should be one of.
+pub fn check_known<'a>(what: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> Result<String> {
+    match nearest(name, known) {
+        Some(found) if found == name => Ok(name.to_owned()),
+        Some(found) => Err(invalid!("no {what} is named `{name}`; did you mean `{found}`?")),
+        None => Err(invalid!("no {what} is named `{name}`; there is none")),
+    }
 }
 
 #[cfg(test)]

@@ -2,7 +2,8 @@
 
 use std::time::Instant;
 
-use estorno_store::{Error, KeyChange, KeyWrite, Letter, Result, SagaWrite, Store};
+use estorno_core::error::Kind;
+use estorno_store::{KeyChange, KeyWrite, Letter, Result, SagaWrite, Store, unavailable};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::telemetry::note_commit;
@@ -81,7 +82,7 @@ impl<W: Write> Committer<W> {
     pub async fn write(&self, write: W) -> Result<bool> {
         let (reply, result) = oneshot::channel();
         let _ = self.0.send((write, reply)).await;
-        result.await.unwrap_or_else(|_| Err(Error::Unavailable("this node is stopping".into())))
+        result.await.unwrap_or_else(|_| Err(unavailable("this node is stopping")))
     }
 }
 
@@ -91,7 +92,7 @@ async fn commit<W: Write>(store: &Store, writes: &[W]) -> Vec<Result<bool>> {
     while let Some(group) = groups.pop() {
         match W::commit(store, group).await {
             Ok(applied) => results.extend(applied.into_iter().map(Ok)),
-            Err(Error::Rejected(_)) if group.len() > 1 => {
+            Err(error) if error.is(Kind::Rejected) && group.len() > 1 => {
                 let (first, second) = group.split_at(group.len() / 2);
                 groups.extend([second, first]);
             }

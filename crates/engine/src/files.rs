@@ -9,15 +9,16 @@ use std::{
 };
 
 use estorno_core::{
-    config::{Basics, Config, Destination, Folder, Others, Route},
+    config::{Basics, Config, Destination, Folder, ParseDatabase, Peer, Route},
     environment::Environment,
+    error::{Kind, Result},
     flow::Flow,
-    limits,
+    invalid, limits,
     saga::{Definition, asks_for, missing_variables, news_topics},
     source::{Problem, Source},
     text,
 };
-use estorno_store::Store;
+use estorno_store::{Store, parse_database};
 
 /// Saga definitions by name.
 pub type Definitions = BTreeMap<String, Arc<Definition>>;
@@ -42,8 +43,7 @@ impl Project {
     /// Reports the first problem of each file.
     pub fn load(path: &Path, environment: &Environment) -> Result<Self, Vec<Problem>> {
         let project = Self::load_for_library(path, environment)?;
-        check_started_sagas(&project.config, &project.sagas)
-            .map_err(|message| vec![problem(path, message)])?;
+        check_started_sagas(&project.config, &project.sagas).map_err(|error| vec![problem(path, error)])?;
         Ok(project)
     }
 
@@ -56,7 +56,7 @@ impl Project {
     pub fn parse(text: &str, environment: &Environment) -> Result<Self, Vec<Problem>> {
         let path = "the configuration";
         Self::with_sagas(
-            Config::parse(Source { path, text }, Path::new(""), environment),
+            Config::parse(Source { path, text }, Path::new(""), environment, parse_database),
             path.as_ref(),
             environment,
         )
@@ -71,9 +71,9 @@ impl Project {
         check_addresses(&config, path, environment).map_err(|problem| vec![problem])?;
         let sagas = load_sagas(&config.sagas, Some(environment))?;
         for (name, definition) in &sagas {
-            check_loops(&config, name, definition).map_err(|message| vec![problem(path, message)])?;
+            check_loops(&config, name, definition).map_err(|error| vec![problem(path, error)])?;
         }
-        Ok(Self { flows: load_flows(&config.flows, &config.others)?, config: config.into(), sagas })
+        Ok(Self { flows: load_flows(&config.flows, &config.peers)?, config: config.into(), sagas })
     }
 }
 
@@ -85,7 +85,7 @@ pub fn check_config(path: &Path, environment: &Environment) -> Result<(), Proble
 /// This connects to nothing.
 fn check_addresses(config: &Config, path: &Path, environment: &Environment) -> Result<(), Problem> {
     for database in [&config.database].into_iter().chain(&config.capture.wal_database) {
-        Store::open(database, environment).map_err(|error| problem(path, error.to_string()))?;
+        Store::open(database, environment).map_err(|error| problem(path, error))?;
     }
     for route in &config.routes {
         let blame = |cause| problem(path, format!("the route `{}`: {cause}", route.name));
@@ -107,22 +107,22 @@ fn started_by(route: &Route) -> Option<&str> {
     if let Destination::Saga { name, signal: None, .. } = &route.to { Some(name) } else { None }
 }
 
-pub(crate) fn check_started_sagas(config: &Config, sagas: &Definitions) -> Result<(), String> {
+pub(crate) fn check_started_sagas(config: &Config, sagas: &Definitions) -> Result<()> {
     let mut started = config.routes.iter().filter_map(|route| Some((&route.name, started_by(route)?)));
     started.find(|(_, name)| !sagas.contains_key(*name)).map_or(Ok(()), |(route, name)| {
         let file = config.sagas.path.join(format!("{name}.toml"));
-        Err(format!("the route `{route}` starts the saga `{name}`, but there is no {}", file.display()))
+        Err(invalid!("the route `{route}` starts the saga `{name}`, but there is no {}", file.display()))
     })
 }
 
 /// Refuses a route that would start a saga again for each event that the saga itself writes.
-pub(crate) fn check_loops(config: &Config, name: &str, definition: &Definition) -> Result<(), String> {
+pub(crate) fn check_loops(config: &Config, name: &str, definition: &Definition) -> Result<()> {
     let news = news_topics(name);
     let patterns = || config.routes.iter().flat_map(|route| &route.topics);
     let asked = news.iter().filter(|topic| patterns().any(|pattern| asks_for(pattern, topic)));
     for topic in definition.topics().chain(asked.map(String::as_str)) {
         if let Some(route) = routes_starting(config, name).find(|route| route.takes_from_outbox(topic)) {
-            return Err(format!(
+            return Err(invalid!(
                 "the route `{}` would start the saga `{name}` for its own `{topic}` events, for ever: narrow its `topics`",
                 route.name
             ));
@@ -138,16 +138,13 @@ pub fn load_basics(path: &Path, environment: &Environment) -> Result<Basics, Pro
 fn parse_config<T>(
     path: &Path,
     environment: &Environment,
-    parse: fn(Source, &Path, &Environment) -> Result<T, Problem>,
+    parse: fn(Source, &Path, &Environment, ParseDatabase) -> Result<T, Problem>,
 ) -> Result<T, Problem> {
     if !path.exists() {
-        return Err(problem(
-            path,
-            "no such file; `estorno init` writes one, and `-c FILE` names another".into(),
-        ));
+        return Err(problem(path, "no such file; `estorno init` writes one, and `-c FILE` names another"));
     }
     let source = Source { path: &path.to_string_lossy(), text: &read(path)? };
-    parse(source, path.parent().unwrap_or(Path::new("")), environment)
+    parse(source, path.parent().unwrap_or(Path::new("")), environment, parse_database)
 }
 
 /// With an `environment`, also refuses a saga that names a variable which it lacks.
@@ -155,8 +152,8 @@ pub fn load_sagas(folder: &Folder, environment: Option<&Environment>) -> Result<
     all_valid(Files::read(folder).map_err(|problem| vec![problem])?.sagas(environment))
 }
 
-pub fn load_flows(folder: &Folder, others: &Others) -> Result<Flows, Vec<Problem>> {
-    let peers = Vec::from_iter(others.peers.iter().map(|peer| peer.name.as_str()));
+pub fn load_flows(folder: &Folder, peers: &[Peer]) -> Result<Flows, Vec<Problem>> {
+    let peers = Vec::from_iter(peers.iter().map(|peer| peer.name.as_str()));
     let files = Files::read(folder).map_err(|problem| vec![problem])?;
     all_valid(files.parse("flow", |name, source| Flow::parse(name, source, &peers)))
 }
@@ -203,7 +200,7 @@ impl Files {
             let name = path.file_stem().unwrap_or_default().to_string_lossy();
             let name = text::normalized(&name);
             let parsed = text.clone().and_then(|text| {
-                text::parse_name(what, &name).map_err(|message| problem(path, message))?;
+                text::parse_name(what, &name).map_err(|error| problem(path, error))?;
                 parse(&name, Source { path: &path.to_string_lossy(), text: &text })
             });
             (name, parsed)
@@ -231,6 +228,11 @@ fn read(path: &Path) -> Result<String, Problem> {
     text.map_err(|error| problem(path, format!("cannot read it: {error}")))
 }
 
-fn problem(path: &Path, message: String) -> Problem {
-    Problem { message, path: path.to_string_lossy().into_owned(), line: None }
+fn problem(path: &Path, message: impl ToString) -> Problem {
+    Problem {
+        kind: Kind::Invalid,
+        message: message.to_string(),
+        path: path.to_string_lossy().into_owned(),
+        line: None,
+    }
 }

@@ -9,13 +9,13 @@ mod committer;
 pub mod effort;
 pub mod files;
 mod flows;
-mod janitor;
 mod leases;
 mod node;
 pub mod orchestrator;
 mod proxy;
 pub mod rehearse;
 mod relay;
+mod retention;
 pub mod services;
 mod tables;
 pub mod telemetry;
@@ -26,22 +26,23 @@ mod troubles;
 use std::{collections::HashMap, convert::Infallible, sync::Arc, time::Duration};
 
 use estorno_core::{
-    config::{Config, Database, Destination, Route},
+    config::{Config, Destination, Route},
     environment::Environment,
+    error::{Kind, Recovery},
     event::Event,
+    invalid,
     leases::{flow_lease, route_lease, shard_lease},
     relay::Failure,
     saga::Definition,
     text::stable_hash,
 };
-use estorno_store::{DEADLINE, Error, Result, Share, Store};
+use estorno_store::{DEADLINE, Result, Share, Store};
 use estorno_transport::HttpClient;
 use futures_util::future::BoxFuture;
 use tokio::{sync::Notify, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    capture::SharedTail,
     files::{Flows, Project},
     leases::Leases,
     node::Node,
@@ -77,7 +78,6 @@ struct Context {
     store: Store,
     leases: Leases,
     client: HttpClient,
-    tail: SharedTail,
     environment: Arc<Environment>,
     troubles: Troubles,
     rejoined: Arc<Notify>,
@@ -99,7 +99,6 @@ impl Engine {
             store,
             leases: Leases::default(),
             client: HttpClient::default(),
-            tail: SharedTail::default(),
             environment: environment.into(),
             troubles: Troubles::default(),
             rejoined: Arc::default(),
@@ -114,7 +113,7 @@ impl Engine {
             services: Services::new(
                 &project.config.service,
                 context.store.clone(),
-                &project.config.others.peers,
+                &project.config.peers,
                 &context.environment,
             )
             .into(),
@@ -125,12 +124,12 @@ impl Engine {
         })
     }
 
-    pub fn add_handler(&mut self, name: &str, handler: Handler) -> std::result::Result<(), String> {
+    pub fn add_handler(&mut self, name: &str, handler: Handler) -> Result<()> {
         if self.config.routes.iter().all(|route| handler_name(route) != Some(name)) {
-            return Err(format!("no route has `to = \"handler:{name}\"`"));
+            return Err(invalid!("no route has `to = \"handler:{name}\"`"));
         }
         match self.handlers.insert(name.to_owned(), handler) {
-            Some(_) => Err(format!("there is a handler named `{name}` already")),
+            Some(_) => Err(invalid!("there is a handler named `{name}` already")),
             None => Ok(()),
         }
     }
@@ -141,7 +140,7 @@ impl Engine {
         name: &str,
         definition: Definition,
         functions: HashMap<String, Function>,
-    ) -> std::result::Result<(), String> {
+    ) -> Result<()> {
         files::check_loops(&self.config, name, &definition)?;
         self.orchestrator.catalog.add(name, definition, functions)
     }
@@ -168,24 +167,24 @@ impl Engine {
     }
 
     /// Why this node cannot take work now, if it cannot.
-    pub async fn check_ready(&self) -> std::result::Result<(), &'static str> {
+    pub async fn check_ready(&self) -> Result<()> {
         if self.context.stop.is_cancelled() {
-            return Err("this node is shutting down");
+            return Err(Kind::Unavailable.error("this node is shutting down"));
         }
         if !self.context.leases.has_started() {
-            return Err("this node is waiting for its database");
+            return Err(Kind::Unavailable.error("this node is waiting for its database"));
         }
         let store = self.context.store.for_work(Share::Leases, DEADLINE);
         match tokio::time::timeout(Duration::from_secs(2), store.check_schema()).await {
             Ok(Ok(())) => Ok(()),
-            _ => Err("the database is unavailable"),
+            _ => Err(Kind::Unavailable.error("the database is unavailable")),
         }
     }
 
     /// Waits for a database that is down, and fails only on what waiting cannot fix.
     pub async fn run(&self) -> Result<()> {
         let (config, context) = (&self.config, &self.context);
-        files::check_started_sagas(config, &self.orchestrator.catalog.current()).map_err(Error::Refused)?;
+        files::check_started_sagas(config, &self.orchestrator.catalog.current())?;
         let (routes, left): (Vec<_>, Vec<_>) = config.routes.iter().partition(|route| self.can_run(route));
         for route in left {
             tracing::warn!("route `{}` is left to a process that has its handler", route.name);
@@ -195,7 +194,7 @@ impl Engine {
             .iter()
             .map(|route| (route_lease(&route.name), stable_hash(route.topics.join("\n").as_bytes())));
         let others =
-            self.orchestrator.catalog.shards().into_iter().map(shard_lease).chain([janitor::LEASE.into()]);
+            self.orchestrator.catalog.shards().into_iter().map(shard_lease).chain([retention::LEASE.into()]);
         let flows = self
             .flows
             .values()
@@ -304,10 +303,8 @@ impl Engine {
             ));
         }
         loops.spawn(self.orchestrator.clone().run());
-        loops.spawn(janitor::run(context.for_work(Share::Upkeep), config.retention));
-        if matches!(config.database, Database::Postgres { .. }) {
-            loops.spawn(capture::run(context.for_work(Share::Routes), config.clone()));
-        }
+        loops.spawn(retention::run(context.for_work(Share::Upkeep), config.retention));
+        loops.spawn(capture::run(context.for_work(Share::Routes), config.clone()));
         let overdue = async {
             context.stop.cancelled().await;
             tokio::time::sleep(GRACE + LAST_COMMIT).await;
@@ -322,7 +319,10 @@ impl Engine {
 
 /// Pauses, and says no, if the database was down.
 async fn is_up(attempt: Result<()>, throttle: &Throttle) -> Result<bool> {
-    let Err(error @ Error::Unavailable(_)) = attempt else { return attempt.map(|()| true) };
+    let Err(error) = attempt else { return Ok(true) };
+    if error.recovery() != Recovery::Retry {
+        return Err(error);
+    }
     throttle.warn(format_args!("{error}; waiting for it"));
     tokio::time::sleep(DATABASE_PAUSE).await;
     Ok(false)

@@ -8,7 +8,7 @@ use std::{
 };
 
 use estorno_core::leases::{Member, Move, Offer, Roster};
-use estorno_store::{DEADLINE, Result, Share};
+use estorno_store::{CrashPoint, DEADLINE, Result, Share};
 use jiff::Timestamp;
 use tokio::time::sleep;
 
@@ -92,7 +92,10 @@ impl Node {
         for change in &moves {
             let (id, store) = (self.join().await?, &self.context.store);
             match change {
-                Move::Acquire(name) => store.acquire(name, &id).await.map(drop)?,
+                Move::Acquire(name) => {
+                    store.acquire(name, &id).await?;
+                    CrashPoint::LeaseAcquired.reach();
+                }
                 Move::Release(name, token) => store.release(name, *token).await?,
             }
         }

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use estorno_core::{config::Peer, environment::Environment, text::one_line};
-use estorno_store::{Error, Store};
+use estorno_core::{config::Peer, environment::Environment, error::Result, text::one_line};
+use estorno_store::{Store, unavailable};
 use serde::Serialize;
 
 /// For one question to a peer.
@@ -19,7 +19,7 @@ pub struct Unknown {
 
 pub struct Service {
     pub name: String,
-    store: Result<Store, String>,
+    store: Result<Store>,
 }
 
 pub struct Services {
@@ -34,8 +34,8 @@ impl Service {
         F: Future<Output = estorno_store::Result<T>>,
     {
         let unknown = |cause: &str| Unknown { service: self.name.clone(), cause: one_line(cause) };
-        let store = self.store.as_ref().map_err(|cause| unknown(cause))?;
-        let timed_out = |_| Err(Error::Unavailable(format!("no answer within {PATIENCE:?}")));
+        let store = self.store.as_ref().map_err(|error| unknown(&error.to_string()))?;
+        let timed_out = |_| Err(unavailable(format!("no answer within {PATIENCE:?}")));
         let answer = tokio::time::timeout(PATIENCE, question(store.clone())).await;
         answer.unwrap_or_else(timed_out).map_err(|error| unknown(&error.to_string()))
     }
@@ -45,10 +45,8 @@ impl Services {
     /// Makes no connection yet.
     pub fn new(name: &str, store: Store, peers: &[Peer], environment: &Environment) -> Self {
         let peers = peers.iter().map(|Peer { name, database }| {
-            let database = database.as_ref().map_err(|problem| problem.message.clone());
-            let store = database.and_then(|database| {
-                Store::open_to_read(database, environment).map_err(|error| error.to_string())
-            });
+            let database = database.as_ref().map_err(|problem| problem.kind.error(&problem.message));
+            let store = database.and_then(|database| Store::open_to_read(database, environment));
             Service { name: name.clone(), store }
         });
         let own = Service { name: name.to_owned(), store: Ok(store.clone()) };

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use estorno_store::{Error, Result, Share, Store};
+use estorno_core::error::{Kind, Recovery};
+use estorno_store::{Result, Share, Store};
 
 use crate::{Context, throttle::Throttle};
 
@@ -13,7 +14,7 @@ const ADOPTION_DEADLINE: Duration = Duration::from_secs(3600);
 /// Fails unless the tables are the ones that this version expects. It carries on in a copy of them.
 pub(crate) async fn check(store: &Store) -> Result<()> {
     match store.check_schema().await {
-        Err(Error::Copied) => {
+        Err(error) if error.is(Kind::Copied) => {
             tracing::warn!(
                 "this database is a copy: finding each route's place in it. Some events may repeat"
             );
@@ -29,11 +30,12 @@ pub(crate) async fn watch(context: Context) -> Result<()> {
     let checks = async {
         loop {
             tokio::time::sleep(CHECK_GAP).await;
-            match check(&context.store).await {
-                Err(error @ Error::Superseded(_)) => return error,
+            let Err(error) = check(&context.store).await else { continue };
+            match error.recovery() {
+                Recovery::Stop => return error,
                 // The lease's renewal reports that.
-                Ok(()) | Err(Error::Unavailable(_)) => {}
-                Err(error) => throttle.warn(format_args!("cannot check the tables: {error}")),
+                Recovery::Retry => {}
+                Recovery::Reload => throttle.warn(format_args!("cannot check the tables: {error}")),
             }
         }
     };

@@ -67,7 +67,7 @@ impl Engine {
                 tx.commit().await.map_err(blame(Fault::Failed))
             })
         };
-        self.node.add_handler(name, Arc::new(handle)).map_err(Error::Invalid)?;
+        self.node.add_handler(name, Arc::new(handle)).map_err(|error| Error::Invalid(error.to_string()))?;
         Ok(self)
     }
 }

@@ -8,13 +8,22 @@ use sha2::Sha256;
 #[derive(Clone)]
 pub struct SigningKey(Hmac<Sha256>);
 
+#[derive(Debug, thiserror::Error)]
+pub enum BadSecret {
+    /// The decoder's error is left out, because it quotes a byte of the secret.
+    #[error("the secret after `whsec_` is not base64")]
+    NotBase64,
+    #[error("the secret is empty")]
+    Empty,
+}
+
 impl SigningKey {
     /// The standard writes a key as `whsec_` and base64. Any other secret is the key as it stands.
-    pub fn parse(secret: &str) -> Result<Self, String> {
+    pub fn parse(secret: &str) -> Result<Self, BadSecret> {
         let key = secret.strip_prefix("whsec_").map_or(Ok(secret.into()), |key| BASE64_STANDARD.decode(key));
         match key {
-            Err(_) => Err("the secret after `whsec_` is not base64".into()),
-            Ok(key) if key.trim_ascii().is_empty() => Err("the secret is empty".into()),
+            Err(_) => Err(BadSecret::NotBase64),
+            Ok(key) if key.trim_ascii().is_empty() => Err(BadSecret::Empty),
             Ok(key) => Ok(Self(Hmac::new_from_slice(&key).expect("HMAC takes a key of any length"))),
         }
     }

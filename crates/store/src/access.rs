@@ -29,7 +29,7 @@ pub enum Share {
 pub(crate) const SHARES: usize = Share::Upkeep as usize + 1;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Access {
+pub struct Access {
     pub share: Share,
     pub deadline: Duration,
 }

@@ -2,13 +2,15 @@
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
+use async_trait::async_trait;
+use estorno_core::error::Result;
 use estorno_protocol::idempotency::{Earlier, Identity, Stored};
 use jiff::Timestamp;
 use serde::Serialize;
 
 use crate::{
-    Bookmark, Listed, Result, Store,
-    sql::{Row, Rows, Statement, sql},
+    page_token::{Listed, PageToken},
+    sql::{Connection, Statement, sql},
 };
 
 /// One request's hold on a key. Only it can settle the key, so one that has lost the key changes nothing.
@@ -27,7 +29,8 @@ pub struct KeyWrite {
 
 #[derive(Debug, Clone)]
 pub enum KeyChange {
-    /// Applies unless the key exists, in its own scope or a rival one. It is running for `at_most`, while a node whose id starts with `node` lives.
+    /// Applies unless the key exists, in its own scope or a rival one. The request counts as running for `at_most`,
+    /// and only while a node whose id starts with `node` lives.
     Take {
         identity: Arc<Identity>,
         request: String,
@@ -65,16 +68,16 @@ pub struct KeyFilter {
     pub key: Option<String>,
     pub scope: Option<String>,
     pub only_unknown: bool,
-    pub after: Option<Bookmark>,
+    pub after: Option<PageToken>,
 }
 
 impl Listed for KeySummary {
-    fn bookmark(&self) -> Bookmark {
-        Bookmark::at(self.created_at, [&self.key, &self.scope])
+    fn page_token(&self) -> PageToken {
+        PageToken::at(self.created_at, [&self.key, &self.scope])
     }
 }
 
-/// SQL: the key `i` is in the way of a request, whose key, rival scope and pattern of format 1 scopes these are.
+/// SQL: the rows `i` in other scopes that stand in the way of a request with this key.
 pub(crate) fn rivals(columns: &str, [key, rival_scope, format_1_scopes]: [&str; 3]) -> String {
     format!(
         "SELECT {columns} FROM estorno.idempotency i WHERE i.key = {key} AND i.scope = {rival_scope}
@@ -93,7 +96,7 @@ impl KeyFilter {
         conditions.extend(self.key.as_deref().map(|key| format!("key = {}", statement.bind(key))));
         conditions.extend(self.scope.as_deref().map(|scope| format!("scope = {}", statement.bind(scope))));
         conditions.extend(self.only_unknown.then(|| format!("status IS NULL AND NOT {IS_RUNNING}")));
-        if let Some(Bookmark { time, names: [key, scope], .. }) = &self.after {
+        if let Some(PageToken { time, names: [key, scope], .. }) = &self.after {
             let last = statement.bind_rows([[(*time).into(), key.as_str().into(), scope.as_str().into()]]);
             conditions.push(format!("(created_at, key, scope) > {last}"));
         }
@@ -101,17 +104,22 @@ impl KeyFilter {
     }
 }
 
-impl Store {
-    /// Commits the writes together, and says of each whether it applied.
-    pub async fn write_keys(&self, writes: &[KeyWrite]) -> Result<Vec<bool>> {
-        let applied: HashSet<_> = self.0.write_keys(writes).await?.into_iter().collect();
-        Ok(writes.iter().map(|write| applied.contains(&write.claim.token)).collect())
-    }
+/// For each write, whether its token is among those that applied.
+pub(crate) fn which_applied(writes: &[KeyWrite], tokens: HashSet<i64>) -> Vec<bool> {
+    writes.iter().map(|write| tokens.contains(&write.claim.token)).collect()
+}
+
+#[async_trait]
+pub trait KeyStore: Connection {
+    /// Commits the writes together and flushes them, and says of each whether it applied. Of two claims on one key,
+    /// from any nodes, at most one applies: that is what keeps a request from running twice.
+    async fn write_keys(&self, writes: &[KeyWrite]) -> Result<Vec<bool>>;
 
     /// What a request is told of the one that has its key, and that one's claim.
-    pub async fn earlier_request(&self, identity: &Identity) -> Result<Option<(Earlier, Claim)>> {
+    async fn earlier_request(&self, identity: &Identity) -> Result<Option<(Earlier, Claim)>> {
         let columns = format!(
-            "scope, coalesce(claim, 0), coalesce(fingerprint, ''), {IS_RUNNING}, status, headers, body_bytes"
+            "scope, coalesce(claim, 0) AS claim, coalesce(fingerprint, '') AS fingerprint, {IS_RUNNING} AS is_running,
+             status, headers, body_bytes"
         );
         let rivals = rivals(&columns, ["$1", "$3", "$4"]);
         let select = sql!(
@@ -121,51 +129,58 @@ impl Store {
             identity.rival_scope.as_deref(),
             identity.format_1_scopes.as_deref()
         );
-        let Some(mut row) = self.0.read(select).await?.pop() else { return Ok(None) };
-        let claim = Claim { key: identity.key.clone(), scope: row.take()?, token: row.take()? };
-        let fingerprint: String = row.take()?;
-        let outcome = match (row.take()?, row.take()?) {
-            (true, None) => Earlier::Running,
-            (false, None) => Earlier::Unknown,
-            (_, Some(status)) => {
-                let (headers, body) = (row.take()?, row.take::<Option<Vec<u8>>>()?);
-                Earlier::Finished(Stored { status, headers, body: body.unwrap_or_default().into() })
-            }
+        let Some(mut row) = self.read(select).await?.first() else { return Ok(None) };
+        let claim = Claim { key: identity.key.clone(), scope: row.get("scope")?, token: row.get("claim")? };
+        let fingerprint: String = row.get("fingerprint")?;
+        let outcome = match row.get("status")? {
+            None if row.get("is_running")? => Earlier::Running,
+            None => Earlier::Unknown,
+            Some(status) => Earlier::Finished(Stored {
+                status,
+                headers: row.get("headers")?,
+                body: row.get::<Option<Vec<u8>>>("body_bytes")?.unwrap_or_default().into(),
+            }),
         };
         Ok(Some((identity.judge(&claim.scope, &fingerprint, outcome), claim)))
     }
 
     /// The oldest first.
-    pub async fn keys(&self, filter: &KeyFilter, limit: usize) -> Result<Vec<KeySummary>> {
+    async fn keys(&self, filter: &KeyFilter, limit: usize) -> Result<Vec<KeySummary>> {
         let mut select = sql!("", limit);
         let conditions = filter.conditions(&mut select);
         select.sql = format!(
-            "SELECT status, {IS_RUNNING}, key, scope, request, error, created_at FROM estorno.idempotency i
+            "SELECT status, {IS_RUNNING} AS is_running, key, scope, request, error, created_at FROM estorno.idempotency i
              WHERE {conditions} ORDER BY created_at, key, scope LIMIT $1"
         );
-        self.0.read(select).await?.decode(|row: &mut Row| {
-            let status: Option<u32> = row.take()?;
-            let state = match row.take()? {
-                _ if status.is_some() => KeyState::Finished,
-                true => KeyState::Running,
-                false => KeyState::Unknown,
-            };
-            let (key, scope, request, error) = (row.take()?, row.take()?, row.take()?, row.take()?);
-            Ok(KeySummary { key, scope, state, request, status, error, created_at: row.take()? })
+        self.read(select).await?.decode(|row| {
+            let status: Option<u32> = row.get("status")?;
+            Ok(KeySummary {
+                state: match status {
+                    Some(_) => KeyState::Finished,
+                    None if row.get("is_running")? => KeyState::Running,
+                    None => KeyState::Unknown,
+                },
+                status,
+                key: row.get("key")?,
+                scope: row.get("scope")?,
+                request: row.get("request")?,
+                error: row.get("error")?,
+                created_at: row.get("created_at")?,
+            })
         })
     }
 
-    pub async fn count_unknown_keys(&self) -> Result<u64> {
+    async fn count_unknown_keys(&self) -> Result<u64> {
         let count =
             sql!("SELECT count(*) FROM estorno.idempotency i WHERE status IS NULL AND NOT {IS_RUNNING}");
-        self.0.read(count).await?.one()?.take()
+        self.read(count).await?.value()
     }
 
     /// Forgets keys, so that a repeat runs. Returns how many.
-    pub async fn release_keys(&self, filter: &KeyFilter) -> Result<usize> {
+    async fn release_keys(&self, filter: &KeyFilter) -> Result<usize> {
         let mut delete = sql!("");
         let conditions = filter.conditions(&mut delete);
-        delete.sql = format!("DELETE FROM estorno.idempotency AS i WHERE {conditions} RETURNING 1");
-        Ok(self.0.write(delete).await?.len())
+        delete.sql = format!("DELETE FROM estorno.idempotency AS i WHERE {conditions}");
+        Ok(self.write(delete).await?.count())
     }
 }

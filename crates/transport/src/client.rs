@@ -10,7 +10,8 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use estorno_core::{
     encoding::Declared,
-    limits,
+    error::{Kind, Result},
+    invalid, limits,
     saga::{Outcome, Request, Response},
 };
 use http::{HeaderName, HeaderValue, Method, header};
@@ -93,7 +94,7 @@ impl HttpClient {
         let timeout = request.timeout;
         let mut request = match build(request) {
             Ok(request) => request,
-            Err(error) => return Outcome::NotSent(error),
+            Err(error) => return Outcome::NotSent(error.to_string()),
         };
         let connection = capture_connection(&mut request);
         match tokio::time::timeout(timeout, self.exchange(request, body_limit)).await {
@@ -130,8 +131,9 @@ impl HttpClient {
     }
 }
 
-fn build(request: Request) -> Result<http::Request<Full<Bytes>>, String> {
-    let mut url = url::Url::parse(&request.url).map_err(|error| format!("the URL is invalid: {error}"))?;
+fn build(request: Request) -> Result<http::Request<Full<Bytes>>> {
+    let mut url =
+        url::Url::parse(&request.url).map_err(|error| Kind::Invalid.because("the URL is invalid", error))?;
     let mut headers = http::HeaderMap::with_capacity(request.headers.len() + 4);
     headers
         .insert(header::USER_AGENT, HeaderValue::from_static(concat!("estorno/", env!("CARGO_PKG_VERSION"))));
@@ -146,13 +148,14 @@ fn build(request: Request) -> Result<http::Request<Full<Bytes>>, String> {
         (header::AUTHORIZATION.to_string(), format!("Basic {}", BASE64_STANDARD.encode(pair)))
     });
     for (name, value) in request.headers.into_iter().chain(credentials) {
-        let invalid = || format!("the header `{name}` has a character that HTTP cannot carry");
+        let invalid = || invalid!("the header `{name}` has a character that HTTP cannot carry");
         let value = HeaderValue::from_bytes(value.as_bytes()).map_err(|_| invalid())?;
         headers.insert(HeaderName::try_from(&name).map_err(|_| invalid())?, value);
     }
     let mut built = http::Request::new(Full::new(request.body));
     *built.method_mut() = request.method;
-    *built.uri_mut() = url.as_str().parse().map_err(|error| format!("the URL is invalid: {error}"))?;
+    *built.uri_mut() =
+        url.as_str().parse().map_err(|error| Kind::Invalid.because("the URL is invalid", error))?;
     let proxy = Some(built.uri()).filter(|target| is_plain(target)).and_then(proxy_for);
     headers.extend(proxy.and_then(|proxy| Some((header::PROXY_AUTHORIZATION, proxy.basic_auth()?.clone()))));
     *built.headers_mut() = headers;

@@ -33,7 +33,7 @@ impl Envelope<'_> {
         self.event.headers.iter().map(move |(name, value)| {
             let lower = name.to_lowercase();
             let bare = ["ce_", "ce-", "cloudevents_"].into_iter().find_map(|known| lower.strip_prefix(known));
-            match bare.filter(|_| self.event.is_received()) {
+            match bare.filter(|_| self.event.is_from_broker()) {
                 Some(bare) => ([prefix, bare].concat(), value.as_str(), true),
                 None => (name.clone(), value.as_str(), false),
             }
@@ -59,7 +59,7 @@ impl Envelope<'_> {
         // Nobody could mend a header that came from another broker, so it is left out instead.
         let is_left_out = |(name, value): &(String, String)| {
             // One that only repeats the id, as Debezium's does, loses nothing that way.
-            (self.event.is_received() || (name == "id" && *value == self.event.id)) && is_taken(&name)
+            (self.event.is_from_broker() || (name == "id" && *value == self.event.id)) && is_taken(&name)
         };
         let of_event = self
             .event_headers(prefix)

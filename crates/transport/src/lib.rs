@@ -2,6 +2,7 @@
 //!
 //! This crate is internal and its API changes between releases.
 
+mod batches;
 mod broker;
 mod client;
 mod egress;
@@ -16,7 +17,7 @@ use async_trait::async_trait;
 pub use broker::{Interest, Places, Subscribe, Subscription, publisher, subscriber};
 pub use client::HttpClient;
 pub use envelope::Envelope;
-use estorno_core::{checkup::Finding, relay::Failure};
+use estorno_core::{checkup::Finding, error::Result, relay::Failure};
 pub use server::{Listener, make_room_for_connections, serve};
 pub use stdout::Stdout;
 pub use upstream::{Streamed, Undelivered, Upstream, whole};
@@ -31,7 +32,7 @@ pub trait Transport: Send + Sync {
     async fn send(&self, envelope: Envelope<'_>) -> Result<(), Failure>;
 
     /// Connects, and looks for ways in which the destination could lose events of these topics. It sends none.
-    async fn examine(&self, _topics: &[String]) -> Result<Vec<Finding>, String> {
+    async fn examine(&self, _topics: &[String]) -> Result<Vec<Finding>> {
         Ok(Vec::new())
     }
 }

@@ -1,33 +1,46 @@
 //! `stdout:` routes: one CloudEvent in JSON on each line.
 
-use std::{collections::BTreeMap, io::Write, sync::LazyLock, time::Duration};
+use std::{collections::BTreeMap, fmt::Display, io::Write, sync::LazyLock, time::Duration};
 
 use async_trait::async_trait;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use estorno_core::relay::{Failure, Fault};
 use serde_json::{Value, json, value::RawValue};
-use tokio::sync::{mpsc, oneshot};
 
-use crate::{Envelope, Transport};
-
-const LINES_PER_WRITE: usize = 256;
-
-type Line = (String, oneshot::Sender<Result<(), String>>);
+use crate::{
+    Envelope, Transport,
+    batches::{BatchResult, BatchSender, Batches},
+};
 
 /// One thread writes for all routes, so that lines never mix and a full pipe blocks nothing else.
-static OUTPUT: LazyLock<mpsc::Sender<Line>> = LazyLock::new(|| {
-    let (sender, mut queue) = mpsc::channel::<Line>(LINES_PER_WRITE);
-    std::thread::spawn(move || {
-        let mut lines = Vec::new();
-        while queue.blocking_recv_many(&mut lines, LINES_PER_WRITE) > 0 {
-            lines.retain(|(_, reply)| !reply.is_closed());
-            let text: String = lines.iter().map(|(line, _)| line.as_str()).collect();
-            let written = std::io::stdout().write_all(text.as_bytes()).map_err(|error| error.to_string());
-            lines.drain(..).for_each(|(_, reply)| _ = reply.send(written.clone()));
-        }
-    });
-    sender
+static OUTPUT: LazyLock<Batches<Lines>> = LazyLock::new(|| {
+    let (batches, work) = Batches::new(Lines);
+    let runtime = tokio::runtime::Builder::new_current_thread().build().expect("it opens nothing");
+    std::thread::spawn(move || runtime.block_on(work));
+    batches
 });
+
+struct Lines;
+
+impl BatchSender for Lines {
+    type Entry = String;
+    const MOST_ENTRIES: usize = 256;
+    const MOST_BYTES: usize = 1 << 20;
+    const BATCHES_IN_FLIGHT: usize = 1;
+
+    fn size(line: &String) -> usize {
+        line.len()
+    }
+
+    async fn send(&self, lines: &[String]) -> BatchResult {
+        std::io::stdout().write_all(lines.concat().as_bytes()).map_err(cannot_write)?;
+        Ok(vec![Ok(()); lines.len()])
+    }
+}
+
+fn cannot_write(cause: impl Display) -> Failure {
+    Failure::new(Fault::Unreachable, format!("cannot write to stdout: {cause}"))
+}
 
 pub struct Stdout {
     pub timeout: Duration,
@@ -61,13 +74,8 @@ fn line(envelope: Envelope) -> String {
 #[async_trait]
 impl Transport for Stdout {
     async fn send(&self, envelope: Envelope<'_>) -> Result<(), Failure> {
-        let (reply, written) = oneshot::channel();
-        let write = async {
-            let _ = OUTPUT.send((line(envelope), reply)).await;
-            written.await.expect("the writing thread never ends")
-        };
-        let late = |_| Err(format!("nothing has read it for {:?}", self.timeout));
-        let written = tokio::time::timeout(self.timeout, write).await.unwrap_or_else(late);
-        written.map_err(|error| Failure::new(Fault::Unreachable, format!("cannot write to stdout: {error}")))
+        let written = tokio::time::timeout(self.timeout, OUTPUT.send(line(envelope))).await;
+        written
+            .unwrap_or_else(|_| Err(cannot_write(format_args!("nothing has read it for {:?}", self.timeout))))
     }
 }

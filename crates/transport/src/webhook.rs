@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
-
 use estorno_core::{
+    error::Result,
+    invalid,
     relay::{Failure, Fault},
     saga::{Outcome, Request},
     template::is_framing_header,
@@ -27,7 +28,7 @@ pub struct Webhook {
 }
 
 impl Webhook {
-    fn headers(&self, envelope: Envelope) -> Result<Vec<(String, String)>, String> {
+    fn headers(&self, envelope: Envelope) -> Result<Vec<(String, String)>> {
         let event = envelope.event;
         let attributes = envelope.attributes();
         let mut headers = vec![("content-type".to_owned(), event.content_type.clone())];
@@ -41,10 +42,10 @@ impl Webhook {
                 (HeaderName::try_from(&name), HeaderValue::from_bytes(value.as_bytes()))
             else {
                 // Nobody could mend a header that came from a broker.
-                if event.is_received() {
+                if event.is_from_broker() {
                     continue;
                 }
-                return Err(format!("`headers` has `{name}`, whose name or value HTTP cannot carry"));
+                return Err(invalid!("`headers` has `{name}`, whose name or value HTTP cannot carry"));
             };
             let header = header.as_str();
             let is_attribute =
@@ -52,8 +53,8 @@ impl Webhook {
             let is_signature = matches!(header, "webhook-id" | "webhook-timestamp" | "webhook-signature");
             if !(is_attribute || is_signature || is_framing_header(header) || header == "idempotency-key") {
                 headers.push((name, value));
-            } else if !event.is_received() {
-                return Err(format!("`headers` has `{name}`, which Estorno sets itself"));
+            } else if !event.is_from_broker() {
+                return Err(invalid!("`headers` has `{name}`, which Estorno sets itself"));
             }
         }
         for (name, value) in attributes {

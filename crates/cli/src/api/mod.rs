@@ -18,16 +18,11 @@ pub mod sagas;
 use std::sync::Arc;
 
 use axum::{Json, Router, extract::FromRef, http::StatusCode, middleware, routing::get};
-use estorno_core::config::Config;
 use estorno_engine::Engine;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 use self::{access::Tokens, problem::Problem};
-use crate::{
-    console::{self, History},
-    operator::Operator,
-    telemetry::Meters,
-};
+use crate::{operator::Operator, telemetry::Meters};
 
 pub type Answer<T> = Result<Json<T>, Problem>;
 
@@ -35,7 +30,6 @@ pub type Answer<T> = Result<Json<T>, Problem>;
 pub struct App {
     pub engine: Arc<Engine>,
     pub operator: Arc<Operator>,
-    pub history: Arc<History>,
     pub meters: Meters,
 }
 
@@ -51,7 +45,11 @@ impl FromRef<App> for Arc<Operator> {
     }
 }
 
-pub fn router(app: App, config: &Config) -> Router {
+pub async fn wrong_method() -> Problem {
+    Problem::new(StatusCode::METHOD_NOT_ALLOWED, "this path does not take that method")
+}
+
+pub fn router(tokens: Tokens) -> Router<App> {
     let (guarded, of_guarded) = OpenApiRouter::new()
         .routes(routes!(node::status))
         .routes(routes!(node::metrics))
@@ -87,17 +85,11 @@ pub fn router(app: App, config: &Config) -> Router {
     let (probes, of_probes) =
         OpenApiRouter::new().routes(routes!(node::alive)).routes(routes!(node::ready)).split_for_parts();
     let description = description::complete(of_guarded, of_probes);
-    let wrong_method =
-        async || Problem::new(StatusCode::METHOD_NOT_ALLOWED, "this path does not take that method");
-    let tokens = Tokens::from(config);
     guarded
         .route("/openapi.json", get(async || Json(description)))
         .fallback(async || Problem::new(StatusCode::NOT_FOUND, "there is nothing at this path"))
         .method_not_allowed_fallback(wrong_method)
         .layer(middleware::from_fn(room::take))
         .layer(middleware::from_fn_with_state(tokens, access::check))
-        .merge(
-            probes.merge(console::router(tokens, &config.service)).method_not_allowed_fallback(wrong_method),
-        )
-        .with_state(app)
+        .merge(probes.method_not_allowed_fallback(wrong_method))
 }

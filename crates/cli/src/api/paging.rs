@@ -3,7 +3,7 @@
 use axum::{extract::FromRequestParts, http::request::Parts};
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD as BASE64};
 use estorno_core::limits;
-use estorno_store::{Bookmark, Listed};
+use estorno_store::{Listed, PageToken};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use utoipa::{IntoParams, ToSchema};
 
@@ -40,7 +40,7 @@ impl<T> From<Vec<T>> for Page<T> {
 /// A filter, and which page of what it finds.
 pub struct Listing<F> {
     pub filter: F,
-    after: Option<Bookmark>,
+    after: Option<PageToken>,
     limit: usize,
 }
 
@@ -52,13 +52,13 @@ impl<F> Listing<F> {
     /// `find` takes where to go on, and how many rows to find.
     pub async fn page<T: Listed, E, R>(
         &self,
-        find: impl FnOnce(Option<Bookmark>, usize) -> R,
+        find: impl FnOnce(Option<PageToken>, usize) -> R,
     ) -> Result<Page<T>, E>
     where
         R: Future<Output = Result<Vec<T>, E>>,
     {
         let mut items = find(self.after.clone(), self.limit + 1).await?;
-        let last = items.get(self.limit).map(|_| items[self.limit - 1].bookmark());
+        let last = items.get(self.limit).map(|_| items[self.limit - 1].page_token());
         items.truncate(self.limit);
         Ok(Page { items, next: last.map(|last| BASE64.encode(serde_json::json!(last).to_string())) })
     }
@@ -72,7 +72,7 @@ impl<S: Send + Sync, F: DeserializeOwned> FromRequestParts<S> for Listing<F> {
         let (paging, filter): (Vec<_>, Vec<_>) =
             pairs.partition(|pair| pair.starts_with("limit=") || pair.starts_with("cursor="));
         let Paging { limit, cursor } = read_query(&paging.join("&"))?;
-        let read = |cursor: String| BASE64.decode(cursor).ok().and_then(|json| Bookmark::from_json(&json));
+        let read = |cursor: String| BASE64.decode(cursor).ok().and_then(|json| PageToken::from_json(&json));
         let after = cursor
             .map(|cursor| read(cursor).ok_or(Problem::bad_request("`cursor` is not the `next` of a page")));
         Ok(Self {

@@ -18,12 +18,12 @@ pub struct Problem(pub estorno_protocol::Problem);
 pub struct Detail(pub String);
 
 impl Problem {
-    pub fn new(status: StatusCode, detail: impl Into<String>) -> Self {
-        Self(estorno_protocol::Problem::new(status, detail))
+    pub fn new(status: StatusCode, detail: impl ToString) -> Self {
+        Self(estorno_protocol::Problem::new(status, detail.to_string()))
     }
 
     pub fn bad_request(detail: impl ToString) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, detail.to_string())
+        Self::new(StatusCode::BAD_REQUEST, detail)
     }
 }
 

@@ -10,13 +10,13 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use estorno_core::{
-    limits,
+    invalid, limits,
     saga::{Content, Resolution, SagaState},
     text::parse_name,
 };
 use estorno_engine::{
     Engine,
-    orchestrator::{Receipt, Repair, SagaView, Verdict},
+    orchestrator::{Receipt, Repair, RepairResult, SagaView},
 };
 use estorno_store::{SagaFilter, SagaSummary};
 use serde::{Deserialize, Serialize};
@@ -145,7 +145,7 @@ impl<S: Send + Sync> FromRequest<S> for Requested {
                 ),
                 (_, Some(Verb::Upgrade), _) => return Ok(Self { content: None, note }),
                 (_, Some(Verb::Resolve), None) => {
-                    Err("the body needs `as`: done, refused or compensated".to_owned())
+                    Err(invalid!("the body needs `as`: done, refused or compensated"))
                 }
                 _ => {
                     return Err(Problem::new(
@@ -195,11 +195,11 @@ pub async fn one(
     let receipt = repair.send(engine.store(), sagas, Some(engine.orchestrator())).await?.remove(0);
     let refuse = |status| Err(Problem::new(status, receipt.detail.clone().unwrap_or_default()));
     let status = match receipt.result {
-        Verdict::Applied => StatusCode::OK,
-        Verdict::Pending => StatusCode::ACCEPTED,
-        Verdict::Missing => return refuse(StatusCode::NOT_FOUND),
-        Verdict::Ignored => return refuse(StatusCode::CONFLICT),
-        Verdict::Invalid => return refuse(StatusCode::UNPROCESSABLE_ENTITY),
+        RepairResult::Applied => StatusCode::OK,
+        RepairResult::Pending => StatusCode::ACCEPTED,
+        RepairResult::Missing => return refuse(StatusCode::NOT_FOUND),
+        RepairResult::Ignored => return refuse(StatusCode::CONFLICT),
+        RepairResult::Invalid => return refuse(StatusCode::UNPROCESSABLE_ENTITY),
     };
     let saga = target.find(&engine).await?;
     Ok((status, Json(Repaired { saga: SagaView::from(&*saga), detail: receipt.detail })).into_response())

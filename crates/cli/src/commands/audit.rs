@@ -8,9 +8,9 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use crate::{
-    Options,
     failure::{Failure, Outcome},
     operator::{Operator, events::parse_time, flows},
+    options::Options,
     output::{Progress, count, duration, print, quote, table},
 };
 
@@ -34,7 +34,7 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Verdict<'a> {
+struct AuditResult<'a> {
     clean: bool,
     findings: Vec<Finding>,
     #[serde(flatten)]
@@ -67,7 +67,7 @@ pub async fn run(options: &Options, args: Args) -> Outcome {
         return print_missing(route, &report);
     }
     let findings = findings(&report, &args, &options.program());
-    let verdict = Verdict { clean: findings.is_empty(), findings, report: &report };
+    let verdict = AuditResult { clean: findings.is_empty(), findings, report: &report };
     options.report(&verdict, || describe(&verdict))?;
     if verdict.clean { Ok(()) } else { Err(Failure::Found) }
 }
@@ -183,7 +183,7 @@ fn is_slow(consumer: &ConsumerReport) -> bool {
     consumer.p99_ms > Some(consumer.budget_ms)
 }
 
-fn describe(Verdict { findings, report, .. }: &Verdict) -> String {
+fn describe(AuditResult { findings, report, .. }: &AuditResult) -> String {
     let since = report.since.map(|since| format!("from {since:.0} ")).unwrap_or_default();
     let mut parts = vec![format!(
         "{} retained and written {since}until {:.0}.",

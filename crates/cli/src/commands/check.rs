@@ -9,7 +9,7 @@ use estorno_core::{
 use estorno_engine::files::{self, Project};
 use serde_json::json;
 
-use crate::{Options, failure::Outcome, output::count};
+use crate::{failure::Outcome, options::Options, output::count};
 
 pub fn run(options: &Options) -> Outcome {
     let environment = files::environment();

@@ -4,6 +4,7 @@ use estorno_core::{
     checkup::{Finding, Grade, or_ok},
     config::Capture,
     environment::Environment,
+    error::Recovery,
     text::one_line,
 };
 use estorno_engine::{
@@ -15,13 +16,13 @@ use futures_util::future::join_all;
 use serde_json::json;
 
 use crate::{
-    Options,
     failure::{Failure, Outcome},
     operator::{
         Operator,
         concern::{Concern, Subject},
         status::Status,
     },
+    options::Options,
     output::{count, word},
 };
 
@@ -75,8 +76,8 @@ async fn database(operator: &Operator) -> (Vec<Finding>, bool) {
     let mut findings = match operator.store().examine().await {
         Ok(findings) => findings,
         Err(error) => {
-            let fix = match error {
-                Error::Unavailable(_) => "start it, or correct the host and port in `database`",
+            let fix = match error.recovery() {
+                Recovery::Retry => "start it, or correct the host and port in `database`",
                 _ => "correct the name, role, password or TLS settings in `database`",
             };
             return (vec![Grade::Problem.of("database", error.to_string()).fix(fix)], false);
@@ -92,19 +93,15 @@ async fn database(operator: &Operator) -> (Vec<Finding>, bool) {
             let concern = Concern::of_lost(missing);
             Finding { fix: concern.advice(), ..Grade::Problem.of("tables", concern.what) }
         })),
-        Err(error) => vec![with_its_own_fix("tables", &error.to_string())],
+        Err(error) => vec![with_its_own_fix("tables", &error)],
     };
     let has_tables = problems.is_empty();
     findings.extend(or_ok("tables", problems, "they are all there, at this binary's version"));
     (findings, has_tables)
 }
 
-/// The store's errors end in what to do, after their last colon.
-fn with_its_own_fix(check: &str, message: &str) -> Finding {
-    match message.rsplit_once(": ") {
-        Some((detail, fix)) => Grade::Problem.of(check, detail).fix(fix),
-        None => Grade::Problem.of(check, message),
-    }
+fn with_its_own_fix(check: &str, error: &Error) -> Finding {
+    Finding { fix: error.fix().map(str::to_owned), ..Grade::Problem.of(check, error.message()) }
 }
 
 async fn wal(config: &Capture, status: &Status, environment: &Environment) -> Vec<Finding> {
@@ -117,18 +114,18 @@ async fn wal(config: &Capture, status: &Status, environment: &Environment) -> Ve
         Vec::from_iter(capture.problems().into_iter().map(|what| Grade::Problem.of("capture", what)));
     if let (true, Ok(database)) = (config.reads_wal, &config.wal_database) {
         let has_slot = capture.status.slot.is_some();
-        let checked =
-            async { estorno_store::Store::open(database, environment)?.check_wal_settings(has_slot).await };
-        findings.extend(checked.await.err().map(|error| match error {
-            Error::Setup(message) if !message.starts_with("Postgres") => {
-                with_its_own_fix("capture", &message)
-            }
-            other => {
-                Grade::Problem.of("capture", other.to_string()).fix("give `wal_database` a direct connection")
-            }
+        let checked = async {
+            let store = estorno_store::Store::open(database, environment)?;
+            let Some(capture) = store.capture() else { return Ok(()) };
+            capture.check_wal_settings(has_slot).await
+        };
+        findings.extend(checked.await.err().map(|error| {
+            Grade::Problem
+                .of("capture", error.message())
+                .fix(error.fix().unwrap_or("give `wal_database` a direct connection"))
         }));
     }
-    let unguarded = capture.status.warning().map(|warning| with_its_own_fix("capture", warning));
+    let unguarded = capture.status.warning().map(|warning| with_its_own_fix("capture", &warning));
     findings.extend(unguarded.map(|finding| Finding { result: Grade::Warning, ..finding }));
     or_ok("capture", findings, "the WAL settings, the slot and the sources are in order")
 }

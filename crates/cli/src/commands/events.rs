@@ -10,10 +10,10 @@ use jiff::Timestamp;
 use serde_json::json;
 
 use crate::{
-    Options,
     commands::typed_name,
     failure::{Doing, Failure, Outcome},
     operator::events::{EventRepair, EventReport, NEEDING_ATTENTION, parse_states, parse_time},
+    options::Options,
     output::{age, count, fields, table, word},
 };
 

@@ -4,18 +4,19 @@ use std::sync::Arc;
 
 use estorno_core::{
     config::Basics,
+    error::Result,
     flow::{Arrow, Comparison, Flow, FlowState, Instance},
-    limits,
+    invalid, limits,
 };
 use estorno_engine::files::{self, Flows};
 use estorno_store::FlowFilter;
 use serde_json::json;
 
 use crate::{
-    Options,
     commands::typed_name,
     failure::{Failure, Outcome},
     operator::flows::{self, InstanceReport},
+    options::Options,
     output::{age, count, fields, table},
 };
 
@@ -81,15 +82,15 @@ pub struct Sample {
     instances: usize,
 }
 
-fn parse_state(text: &str) -> Result<FlowState, &'static str> {
-    serde_json::from_value(text.into()).map_err(|_| "use open, done, undone or overdue")
+fn parse_state(text: &str) -> Result<FlowState> {
+    serde_json::from_value(text.into()).map_err(|_| invalid!("use open, done, undone or overdue"))
 }
 
-fn parse_end(text: &str) -> Result<FlowState, &'static str> {
+fn parse_end(text: &str) -> Result<FlowState> {
     parse_state(text)
         .ok()
         .filter(|state| matches!(state, FlowState::Done | FlowState::Undone))
-        .ok_or("use done or undone")
+        .ok_or_else(|| invalid!("use done or undone"))
 }
 
 /// A name with no file is wrong usage.

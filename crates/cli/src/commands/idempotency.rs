@@ -3,9 +3,9 @@
 use estorno_store::{KeyFilter, KeyState, KeySummary};
 
 use crate::{
-    Options,
     failure::Outcome,
     operator::keys::Release,
+    options::Options,
     output::{age, count, table, word},
 };
 

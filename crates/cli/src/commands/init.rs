@@ -2,16 +2,13 @@
 
 use std::{fs, io::Write, path::Path};
 
-use estorno_core::{
-    config::{Basics, Database},
-    source::Source,
-};
+use estorno_core::{config::Basics, source::Source};
 use estorno_engine::files;
 use serde_json::json;
 
 use crate::{
-    Options,
     failure::{Doing, Failure, Outcome},
+    options::Options,
 };
 
 const CONFIG: &str = include_str!("init/estorno.toml");
@@ -36,8 +33,13 @@ pub async fn run(options: &Options, args: Args) -> Outcome {
     let (folder, environment) = (path.parent().unwrap_or(Path::new("")), files::environment());
     let text =
         CONFIG.replacen(&format!("\"{DEFAULT_DATABASE}\""), &toml::Value::from(args.database).to_string(), 1);
-    let basics = Basics::parse(Source { path: "--database", text: &text }, folder, &environment)
-        .map_err(|problem| Failure::usage(format!("--database: {}", problem.message)))?;
+    let basics = Basics::parse(
+        Source { path: "--database", text: &text },
+        folder,
+        &environment,
+        estorno_store::parse_database,
+    )
+    .map_err(|problem| Failure::usage(format!("--database: {}", problem.message)))?;
 
     // The tables come first, so that a wrong URL leaves no file to clean up before the next try.
     fs::create_dir_all(folder).doing(format_args!("create {}", folder.display()))?;
@@ -53,8 +55,7 @@ pub async fn run(options: &Options, args: Args) -> Outcome {
         written.push(file.display().to_string());
     }
 
-    let outbox =
-        if matches!(basics.database, Database::Sqlite { .. }) { "estorno_outbox" } else { "estorno.outbox" };
+    let outbox = format!("{}outbox", basics.database.table_prefix);
     options.report(&json!({"written": written}), || {
         format!(
             "Wrote {}, and installed the tables.\n\nNext, start `estorno run`, and commit an event to see it printed:\n\n  \

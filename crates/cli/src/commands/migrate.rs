@@ -1,12 +1,12 @@
 //! `estorno migrate`.
 
 use estorno_engine::{capture, files};
-use estorno_store::{Error, Migrated};
+use estorno_store::{Kind, Migrated};
 use serde_json::json;
 
 use crate::{
-    Options,
     failure::{Failure, Outcome},
+    options::Options,
     output::print,
 };
 
@@ -38,15 +38,15 @@ pub async fn run(options: &Options, args: Args) -> Outcome {
     }
     let Migrated { from, changed } = store.migrate().await?;
     let warning = match capture::set_up(&store, &basics.capture, &environment).await {
-        Err(Error::Refused(message)) => return Err(Failure::usage(message)),
-        set_up => set_up?,
+        Err(error) if error.is(Kind::Refused) => return Err(Failure::usage(error)),
+        set_up => set_up?.map(|warning| warning.to_string()),
     };
-    options.report(&json!({"changed": changed, "warnings": Vec::from_iter(warning)}), || {
+    options.report(&json!({"changed": changed, "warnings": Vec::from_iter(&warning)}), || {
         let summary = match from {
             _ if !changed => "The tables are up to date.".to_owned(),
             1.. if from < format => format!("Upgraded the tables from format {from} to {format}."),
             _ => "Installed the tables.".to_owned(),
         };
-        warning.map_or(summary.clone(), |warning| format!("{summary}\nWarning: {warning}"))
+        warning.as_ref().map_or(summary.clone(), |warning| format!("{summary}\nWarning: {warning}"))
     })
 }

@@ -30,9 +30,9 @@ use estorno_engine::{files, services::Services};
 use estorno_store::Store;
 
 use crate::{
-    Options,
     failure::{Failure, Outcome},
     operator::Operator,
+    options::Options,
 };
 
 fn limit_parser() -> clap::builder::RangedU64ValueParser<usize> {
@@ -68,7 +68,7 @@ async fn operator(options: &Options) -> Outcome<Operator> {
 }
 
 fn with_peers(store: Store, basics: Basics, options: &Options) -> Operator {
-    let services = Services::new(&basics.service, store, &basics.others.peers, &files::environment());
+    let services = Services::new(&basics.service, store, &basics.peers, &files::environment());
     Operator { services: services.into(), basics, config_path: options.config.clone() }
 }
 

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::{Options, failure::Outcome, output::count};
+use crate::{failure::Outcome, options::Options, output::count};
 
 pub async fn run(options: &Options) -> Outcome {
     let (store, basics) = super::connect(options).await?;

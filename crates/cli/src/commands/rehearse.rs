@@ -3,13 +3,14 @@
 use std::{collections::BTreeSet, path::PathBuf, sync::Arc, time::Duration};
 
 use estorno_core::{
-    config::{Config, Destination, Route, check_known, origin_of},
+    config::{Config, Destination, Route, origin_of},
     environment::{Environment, Unresolved},
-    limits,
+    error::Result,
+    invalid, limits,
     probe::State,
     saga::{Definition, Run},
     source::parse_duration,
-    text::one_line,
+    text::{check_known, one_line},
 };
 use estorno_engine::{
     files::{self, Project},
@@ -19,9 +20,9 @@ use estorno_engine::{
 use serde_json::json;
 
 use crate::{
-    Options,
     commands::typed_name,
     failure::{Doing, Failure, Outcome},
+    options::Options,
     output::{count, table},
 };
 
@@ -90,10 +91,10 @@ pub async fn run(options: &Options, args: Args) -> Outcome {
     let services = Services::new(
         &config.service,
         super::open_to_read(&config.database, &environment)?,
-        &config.others.peers,
+        &config.peers,
         &environment,
     );
-    let probes = Probes::new(&config.others.probes, &services)?;
+    let probes = Probes::new(&config.probes, &services)?;
     let (hosts, settle) = match &subject {
         Subject::Saga(_, definition) => (definition.hosts(&environment), Duration::ZERO),
         Subject::Route(route, _) if matches!(route.to, Destination::Broker(_)) => {
@@ -115,7 +116,7 @@ pub async fn run(options: &Options, args: Args) -> Outcome {
             .map_err(Failure::usage)?;
     }
     ask(&hosts, &places, args.yes)?;
-    rehearsal.check_probes().await.map_err(Failure::Failed)?;
+    rehearsal.check_probes().await.map_err(|error| Failure::Failed(error.to_string()))?;
     let checks = match &subject {
         Subject::Saga(name, definition) => rehearsal.saga(name, definition).await,
         Subject::Route(route, sample) => rehearsal.route(route, &config.service, sample).await,
@@ -130,34 +131,35 @@ pub async fn run(options: &Options, args: Args) -> Outcome {
     if has_fault || passed == 0 { Err(Failure::Found) } else { Ok(()) }
 }
 
-fn route<'a>(config: &'a Config, name: &str, args: &Args) -> Result<Subject<'a>, String> {
+fn route<'a>(config: &'a Config, name: &str, args: &Args) -> Result<Subject<'a>> {
     check_known("route", name, config.routes.iter().map(|route| route.name.as_str()))?;
     let route = config.routes.iter().find(|route| route.name == name).expect("it is known");
-    Sample::host(route).ok_or("only a route to HTTP or to a broker can be rehearsed")?;
+    Sample::host(route).ok_or_else(|| invalid!("only a route to HTTP or to a broker can be rehearsed"))?;
     let only_topic = Some(&route.topics[0]).filter(|topic| route.topics.len() == 1 && !topic.contains('*'));
     let topic = args
         .topic
         .as_ref()
         .or(only_topic)
-        .ok_or("this route takes several topics: choose one with --topic")?;
+        .ok_or_else(|| invalid!("this route takes several topics: choose one with --topic"))?;
     Ok(Subject::Route(route, Sample { topic: topic.clone(), kind: args.kind.clone() }))
 }
 
-fn endpoint<'a>(url: &str, args: &Args, environment: &Environment) -> Result<Subject<'a>, String> {
+fn endpoint<'a>(url: &str, args: &Args, environment: &Environment) -> Result<Subject<'a>> {
     let texts = Vec::from_iter(
         args.header.iter().map(String::as_str).chain([url]).filter_map(|text| Unresolved::parse(text).ok()),
     );
     let resolve = |text: &str| Unresolved::parse(text)?.resolve(environment);
     let url = Some(resolve(url)?).filter(|url| url.starts_with("http") && origin_of(url).is_some());
     let header = |line: &String| {
-        let (name, value) = line.split_once(':').ok_or("a --header is a name, a colon and a value")?;
+        let (name, value) =
+            line.split_once(':').ok_or_else(|| invalid!("a --header is a name, a colon and a value"))?;
         Ok((name.to_owned(), resolve(value.trim())?))
     };
     Ok(Subject::Endpoint(KeyedEndpoint {
         variables: texts.iter().flat_map(Unresolved::variables).map(str::to_owned).collect(),
         method: args.method.clone(),
-        url: url.ok_or("--endpoint is a URL that starts with http:// or https://")?,
-        headers: args.header.iter().map(header).collect::<Result<_, String>>()?,
+        url: url.ok_or_else(|| invalid!("--endpoint is a URL that starts with http:// or https://"))?,
+        headers: args.header.iter().map(header).collect::<Result<_>>()?,
     }))
 }
 

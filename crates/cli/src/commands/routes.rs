@@ -1,10 +1,10 @@
 //! `estorno routes`.
 
 use crate::{
-    Options,
     commands::typed_name,
     failure::Outcome,
     operator::routes::{RouteChange, RouteReport},
+    options::Options,
     output::{age, count, table},
 };
 

@@ -6,7 +6,7 @@ use estorno_engine::{
     Engine,
     files::{self, Project},
 };
-use estorno_store::Error;
+use estorno_store::Kind;
 use hyper_util::service::TowerToHyperService;
 use tokio::{
     net::TcpListener,
@@ -15,11 +15,11 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    Options,
-    api::{self, App},
-    console::History,
+    api::{self, App, access::Tokens},
+    console::{self, History},
     failure::{Doing, Failure, Outcome},
     operator::Operator,
+    options::Options,
     telemetry::{self, Meters, Tracing},
 };
 
@@ -48,8 +48,10 @@ pub async fn run(options: &Options) -> Outcome {
         basics,
         config_path: options.config.clone(),
     });
-    let app = App { engine: engine.clone(), history: History::keep(engine.clone()), operator, meters };
-    let service = TowerToHyperService::new(api::router(app, &config));
+    let app = App { engine: engine.clone(), operator, meters };
+    let tokens = Tokens::from(&*config);
+    let console = console::router(tokens, &config.service, History::keep(engine.clone()));
+    let service = TowerToHyperService::new(api::router(tokens).merge(console).with_state(app));
     let server = tokio::spawn(estorno_transport::serve(
         estorno_transport::Listener::Api,
         listener,
@@ -64,7 +66,7 @@ pub async fn run(options: &Options) -> Outcome {
         tracing.flush().await;
     }
     match ended {
-        Err(Error::Refused(message)) => Err(Failure::usage(message)),
+        Err(error) if error.is(Kind::Refused) => Err(Failure::usage(error)),
         ended => Ok(ended.inspect(|()| tracing::info!("stopped"))?),
     }
 }

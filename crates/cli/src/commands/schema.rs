@@ -1,5 +1,7 @@
 //! `estorno schema`.
 
+use estorno_core::{config::Config, flow::Flow, saga::Definition};
+
 use crate::{failure::Outcome, output::print};
 
 #[derive(clap::Args)]
@@ -20,9 +22,10 @@ enum File {
 }
 
 pub fn run(args: Args) -> Outcome {
-    print(match args.file {
-        File::Config => include_str!("schema/config.json"),
-        File::Saga => include_str!("schema/saga.json"),
-        File::Flow => include_str!("schema/flow.json"),
-    })
+    let schema = match args.file {
+        File::Config => Config::json_schema(),
+        File::Saga => Definition::json_schema(),
+        File::Flow => Flow::json_schema(),
+    };
+    print(&format!("{schema:#}"))
 }

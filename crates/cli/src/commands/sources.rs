@@ -4,9 +4,9 @@ use estorno_core::text::size;
 use estorno_store::{CaptureStatus, SourceStatus};
 
 use crate::{
-    Options,
     failure::Outcome,
     operator::capture::{CaptureReport, SourceChange, state_of},
+    options::Options,
     output::{age, fields, table},
 };
 

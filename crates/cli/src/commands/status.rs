@@ -4,9 +4,9 @@ use estorno_store::SagaCounts;
 
 use super::{routes, sources};
 use crate::{
-    Options,
     failure::{Failure, Outcome},
     operator::status::{NodeReport, Status},
+    options::Options,
     output::{age, count, table},
 };
 

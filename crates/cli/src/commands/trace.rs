@@ -2,13 +2,13 @@
 
 use std::collections::HashMap;
 
-use estorno_core::{limits, retry::until, text::one_line};
+use estorno_core::{error::Result, invalid, limits, retry::until, text::one_line};
 use estorno_engine::trace::{By, Moment, RouteState, Trace, What};
 
 use crate::{
-    Options,
     failure::{Failure, Outcome},
     operator::Operator,
+    options::Options,
     output::{duration, table, word},
 };
 
@@ -24,8 +24,8 @@ pub struct Args {
     limit: usize,
 }
 
-fn parse_by(text: &str) -> Result<By, &'static str> {
-    serde_json::from_value(text.into()).map_err(|_| "use event, key, correlation or saga")
+fn parse_by(text: &str) -> Result<By> {
+    serde_json::from_value(text.into()).map_err(|_| invalid!("use event, key, correlation or saga"))
 }
 
 pub async fn run(options: &Options, Args { id, by, limit }: Args) -> Outcome {

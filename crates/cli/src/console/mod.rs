@@ -13,12 +13,13 @@ mod parts;
 
 use std::sync::Arc;
 
-use axum::{Router, http::header, middleware, routing::get};
+use axum::{Extension, Router, http::header, middleware, routing::get};
+
+use crate::api::{App, access::Tokens, wrong_method};
 
 pub use self::history::History;
-use crate::api::{App, access::Tokens};
 
-pub fn router(tokens: Tokens, service: &str) -> Router<App> {
+pub fn router(tokens: Tokens, service: &str, history: Arc<History>) -> Router<App> {
     let asset = |kind: &'static str, text: &'static str| {
         get(async move || ([(header::CONTENT_TYPE, kind), (header::CACHE_CONTROL, "no-cache")], text))
     };
@@ -34,7 +35,9 @@ pub fn router(tokens: Tokens, service: &str) -> Router<App> {
         .route("/keys", get(pages::keys::list))
         .route("/nodes", get(pages::nodes::list))
         .route_layer(middleware::from_fn_with_state((tokens, Arc::from(service)), frame::wrap))
+        .route_layer(Extension(history))
         .route("/console.css", asset("text/css; charset=utf-8", include_str!("assets/console.css")))
         .route("/console.js", asset("text/javascript; charset=utf-8", include_str!("assets/console.js")))
         .route("/icon.svg", asset("image/svg+xml", include_str!("assets/icon.svg")))
+        .method_not_allowed_fallback(wrong_method)
 }

@@ -21,9 +21,9 @@ use self::{
     shop::{Order, Shop},
 };
 use crate::{
-    Options,
     commands::run::stop_on_signal,
     failure::{Doing, Failure, Outcome},
+    options::Options,
 };
 
 const ORDERS: i64 = 300;

@@ -1,8 +1,8 @@
 //! The replication slot, and the application's own outbox tables.
 
-use estorno_core::{config::Database, text::size};
+use estorno_core::text::size;
 use estorno_engine::files;
-use estorno_store::{CaptureStatus, Capturer, Error, SourceStatus};
+use estorno_store::{CaptureStatus, CaptureStore, Kind, SourceStatus};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -50,10 +50,10 @@ pub fn state_of(source: &SourceStatus) -> &'static str {
 }
 
 impl Operator {
-    /// `None` on SQLite.
+    /// `None` on a database that cannot capture.
     pub async fn capture(&self) -> Outcome<Option<CaptureReport>> {
-        let Database::Postgres { .. } = self.basics.database else { return Ok(None) };
-        let (store, capture) = (self.store(), &self.basics.capture);
+        let Some(store) = self.store().capture() else { return Ok(None) };
+        let capture = &self.basics.capture;
         let status = store.capture_status().await?;
         let is_streaming = status.error.is_none() && status.slot.as_ref().is_some_and(|slot| slot.active);
         Ok(Some(CaptureReport {
@@ -67,7 +67,11 @@ impl Operator {
     }
 
     pub async fn sources(&self) -> Outcome<Vec<SourceStatus>> {
-        Ok(self.capture().await?.ok_or(Failure::usage("sources need Postgres"))?.sources)
+        Ok(self.capture_store()?.sources(&self.basics.capture).await?)
+    }
+
+    fn capture_store(&self) -> Outcome<&dyn CaptureStore> {
+        self.store().capture().ok_or_else(|| Failure::usage("sources need Postgres"))
     }
 
     pub async fn change_source(
@@ -76,25 +80,25 @@ impl Operator {
         change: SourceChange,
         is_confirmed: bool,
     ) -> Outcome<SourceChanged> {
-        self.sources().await?;
+        let store = self.capture_store()?;
         let result = match change {
-            SourceChange::AcceptGap => self.store().accept_gap(&table).await.map(|()| "resumed")?,
+            SourceChange::AcceptGap => store.accept_gap(&table).await.map(|()| "resumed")?,
             SourceChange::Forget => {
                 if !is_confirmed {
                     self.check_nothing_is_unread(&table).await?;
                 }
-                self.store().forget_source(&table, &self.basics.capture).await.map(|()| "forgotten")?
+                store.forget_source(&table, &self.basics.capture).await.map(|()| "forgotten")?
             }
         };
         Ok(SourceChanged { source: table, result })
     }
 
     async fn check_nothing_is_unread(&self, table: &str) -> Outcome {
-        let capturer = Capturer::new(self.store(), &self.basics.capture, &files::environment());
+        let capturer = self.capture_store()?.capturer(&self.basics.capture, &files::environment());
         let rows = match async { capturer?.count_unread(table).await }.await {
             Ok(0) => return Ok(()),
             Ok(rows) => count(rows, "deleted row"),
-            Err(missing @ Error::Missing(_)) => return Err(missing.into()),
+            Err(missing) if missing.is(Kind::NotFound) => return Err(missing.into()),
             Err(error) => format!("any deleted rows, which cannot be counted now ({error}),"),
         };
         Err(Failure::Failed(format!(

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use estorno_core::{source::parse_duration, text::one_line};
+use estorno_core::{error::Result, invalid, source::parse_duration, text::one_line};
 use estorno_store::{Delivery, DeliveryState, EventFilter};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -75,7 +75,7 @@ impl Operator {
             content_type: event.content_type,
             correlation_id: event.correlation_id,
             causation_id: event.causation_id,
-            defect: event.defect,
+            defect: event.defect.map(|defect| defect.message),
         })
     }
 
@@ -126,7 +126,7 @@ impl Operator {
 }
 
 /// Any of the states, or `all`, with commas between them.
-pub fn parse_states(text: &str) -> Result<Vec<DeliveryState>, String> {
+pub fn parse_states(text: &str) -> Result<Vec<DeliveryState>> {
     let words = DeliveryState::ALL.map(word);
     match text.split(',').all(|name| name == "all" || words.iter().any(|known| known == name)) {
         true => {
@@ -134,14 +134,14 @@ pub fn parse_states(text: &str) -> Result<Vec<DeliveryState>, String> {
                 |state: &DeliveryState| text.split(',').any(|name| name == "all" || name == word(state));
             Ok(DeliveryState::ALL.into_iter().filter(is_named).collect())
         }
-        false => Err(format!("use all, {}", words.join(", "))),
+        false => Err(invalid!("use all, {}", words.join(", "))),
     }
 }
 
-pub fn parse_time(text: &str) -> Result<Timestamp, String> {
+pub fn parse_time(text: &str) -> Result<Timestamp> {
     let ago = parse_duration(text).map(|age| Timestamp::now() - age);
     let time = ago.or_else(|_| text.parse()).or_else(|_| format!("{text}T00:00:00Z").parse());
     // Postgres does not go as far back as a `Timestamp`.
     time.map(|time: Timestamp| time.max(Timestamp::UNIX_EPOCH))
-        .map_err(|_| "use a time such as 2026-01-31T00:00:00Z, a day in UTC, or an age such as 2h".to_owned())
+        .map_err(|_| invalid!("use a time such as 2026-01-31T00:00:00Z, a day in UTC, or an age such as 2h"))
 }

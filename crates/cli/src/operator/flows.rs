@@ -42,7 +42,7 @@ pub struct FlowChanged {
 }
 
 pub fn load(basics: &Basics) -> Outcome<Flows> {
-    Ok(files::load_flows(&basics.flows, &basics.others)?)
+    Ok(files::load_flows(&basics.flows, &basics.peers)?)
 }
 
 pub fn find(basics: &Basics, name: &str) -> Outcome<Arc<Flow>> {

@@ -34,6 +34,6 @@ impl Operator {
     }
 
     pub async fn trace(&self, id: &str, by: Option<By>, limit: usize) -> Trace {
-        self.services.trace(id, by, &self.basics.others.consumers, limit).await
+        self.services.trace(id, by, &self.basics.consumers, limit).await
     }
 }

@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use estorno_core::leases::{Offer, Roster, flow_lease, is_shard, route_lease};
+use estorno_core::{
+    error::Kind,
+    leases::{Offer, Roster, flow_lease, is_shard, route_lease},
+};
 use estorno_engine::files;
 use estorno_store::{FlowStatus, SagaCounts, StrayCounts};
 use jiff::Timestamp;
@@ -106,11 +109,14 @@ impl Operator {
         problems.extend(
             capture.iter().flat_map(CaptureReport::problems).map(|what| Subject::Capture.concern(what)),
         );
-        let mut warnings: Vec<_> =
-            capture.iter().filter_map(|capture| capture.status.warning()).map(String::from).collect();
+        let mut warnings: Vec<_> = capture
+            .iter()
+            .filter_map(|capture| capture.status.warning())
+            .map(|warning| warning.to_string())
+            .collect();
         match files::check_config(&self.config_path, &files::environment()) {
             Ok(()) => {}
-            Err(problem) if problem.is_for_want_of_a_variable() => {
+            Err(problem) if problem.kind == Kind::UnsetVariable => {
                 warnings
                     .push(format!("the configuration was not checked in full, since {}.", problem.message));
             }
@@ -155,7 +161,7 @@ impl Operator {
         }
 
         let names = store.flow_names().await?;
-        match files::load_flows(&basics.flows, &basics.others) {
+        match files::load_flows(&basics.flows, &basics.peers) {
             Ok(declared) => problems.extend(
                 names
                     .iter()

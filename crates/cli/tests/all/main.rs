@@ -17,6 +17,7 @@ mod commands;
 mod connecting;
 mod console;
 mod consuming;
+mod crash_points;
 mod crashes;
 mod deadlines;
 mod debezium;

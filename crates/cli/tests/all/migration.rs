@@ -5,8 +5,8 @@ use crate::support::*;
 on_both_databases!(the_printed_upgrade_applies_whole_or_not_at_all_and_fences_older_nodes);
 
 const FORMAT_1: [&str; 2] = [
-    include_str!("../../../store/src/postgres/0001.sql"),
-    include_str!("../../../store/src/sqlite/0001.sql"),
+    include_str!("../../../store/src/postgres/migrations/0001.sql"),
+    include_str!("../../../store/src/sqlite/migrations/0001.sql"),
 ];
 const VERSION: &str = "SELECT max(version) FROM estorno.migrations";
 

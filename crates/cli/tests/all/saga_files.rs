@@ -62,25 +62,19 @@ async fn check_warns_where_routes_and_sagas_do_not_meet() {
 }
 
 /// Each table that the schema closes, as TOML that opens it, with its keys.
-fn tables(
-    schema: &Value,
-    root: &Value,
-    opening: String,
-    path: &str,
-    found: &mut Vec<(String, BTreeSet<String>)>,
-) {
+fn tables(schema: &Value, opening: String, path: &str, found: &mut Vec<(String, BTreeSet<String>)>) {
     let Some(properties) = schema["properties"].as_object() else { return };
     found.push((opening.clone(), properties.keys().cloned().collect()));
     for (key, value) in properties {
         let path = format!("{path}{key}");
         let (inner, header) = match value {
-            _ if value["$ref"] == "#/definitions/call" => {
-                (&root["definitions"]["call"]["anyOf"][1], format!("[{path}]"))
+            _ if ["action", "compensate"].contains(&key.as_str()) => {
+                (&value["anyOf"][0]["anyOf"][1], format!("[{path}]"))
             }
             _ if value["type"] == "array" => (&value["items"], format!("[[{path}]]")),
             _ => (value, format!("[{path}]")),
         };
-        tables(inner, root, format!("{opening}{header}\n"), &format!("{path}."), found);
+        tables(inner, format!("{opening}{header}\n"), &format!("{path}."), found);
     }
 }
 
@@ -91,7 +85,7 @@ async fn the_schemas_have_the_parsers_keys_and_accept_every_example() {
         project.configure("");
         project.estorno(&format!("schema {kind} > {kind}.json")).await.ok();
         let (schema, mut found) = (project.json(&format!("schema {kind}")).await, Vec::new());
-        tables(&schema, &schema, String::new(), "", &mut found);
+        tables(&schema, String::new(), "", &mut found);
         assert!(found.len() >= 5);
         for (opening, keys) in found {
             let needed = "database = 'postgres://localhost/a'\n[[source]]\ntable = 't'";
@@ -101,11 +95,7 @@ async fn the_schemas_have_the_parsers_keys_and_accept_every_example() {
             let refusal = project.estorno("check").await.fails(2, "The keys here are: ").stderr;
             let listed = refusal.split("are: ").nth(1).unwrap().lines().next().unwrap().split(", ");
             assert_eq!(
-                BTreeSet::from_iter(
-                    listed
-                        .filter(|key| *key != "function" && (*key != "within" || kind == "saga"))
-                        .map(str::to_owned)
-                ),
+                BTreeSet::from_iter(listed.filter(|key| *key != "function").map(str::to_owned)),
                 keys,
                 "{opening}"
             );
@@ -128,6 +118,9 @@ async fn the_schemas_have_the_parsers_keys_and_accept_every_example() {
         .shell("estorno schema flow > flow.json; for kind in saga config flow; do check-jsonschema --schemafile $kind.json $kind/*; done")
         .await
         .ok();
+    project
+        .write("within.toml", "database = 'x'\n[[route]]\nname = 'a'\nto = 'stdout:'\nretry.within = '1s'");
+    project.shell("check-jsonschema --schemafile config.json within.toml").await.fails(1, "route[0].retry");
     project.write("wrong.toml", "[[step]]\nname = 'a'\nsleep = '1s'\nsignal = 'b'");
     project.shell("check-jsonschema --schemafile saga.json wrong.toml").await.fails(1, "step[0]");
 }

@@ -11,7 +11,8 @@ use estorno_core::{
     source::Source,
 };
 use estorno_store::{
-    Claim, Error, KeyChange, KeyFilter, KeyWrite, Letter, RouteSession, SagaKey, SagaWrite, Store, StoredSaga,
+    Claim, KeyChange, KeyFilter, KeyWrite, Letter, RouteSession, SagaKey, SagaWrite, Store, StoredSaga,
+    parse_database,
 };
 use jiff::Timestamp;
 
@@ -39,8 +40,17 @@ const LONG_AGO: &str = "'2001-01-01T00:00:00.000Z'";
 fn route(name: &str, settings: &str) -> Route {
     let text =
         format!("database = 'sqlite://unused'\n[[route]]\nname = '{name}'\nto = 'stdout:'\n{settings}");
-    let config = Config::parse(Source { path: "test", text: &text }, "".as_ref(), &Environment::default());
+    let config = Config::parse(
+        Source { path: "test", text: &text },
+        "".as_ref(),
+        &Environment::default(),
+        parse_database,
+    );
     config.unwrap().routes.remove(0)
+}
+
+fn is_stale<T>(result: estorno_store::Result<T>) -> bool {
+    result.is_err_and(|error| error.is(estorno_store::Kind::Stale))
 }
 
 async fn lease(store: &Store, node: &str) -> Token {
@@ -109,8 +119,8 @@ async fn a_lease_has_one_holder_and_fences_the_last_one(database: Database) {
 
     store.leave("first").await.unwrap();
     let new = lease(&store, "second").await;
-    assert!(matches!(session.commit(Checkpoint::default(), None).await, Err(Error::Stale)));
-    assert!(matches!(store.open_route(&route("main", ""), old).await, Err(Error::Stale)));
+    assert!(is_stale(session.commit(Checkpoint::default(), None).await));
+    assert!(is_stale(store.open_route(&route("main", ""), old).await));
     let writes = [saga("a", 1, Some(old)), saga("b", 0, Some(old)), saga("c", 0, Some(new))];
     assert_eq!(store.write_sagas(&writes).await.unwrap(), [false, false, true]);
 }
@@ -174,7 +184,7 @@ async fn a_page_keeps_to_its_room_and_a_new_session_resumes_from_the_commit(data
 
     let mut next = store.open_route(&main, token).await.unwrap();
     assert_eq!(deliver_page(&mut next, AMPLE).await, ["e6", "e7"]);
-    assert!(matches!(session.read(AMPLE).await, Err(Error::Stale)));
+    assert!(is_stale(session.read(AMPLE).await));
 }
 
 #[tokio::test(flavor = "multi_thread")]

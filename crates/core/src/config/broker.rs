@@ -1,5 +1,7 @@
 //! A broker's address, as a route's `from` or `to`.
 
+use crate::{error::Result, invalid};
+
 /// It has no `Debug`, because its URL may hold a password.
 pub struct Broker {
     pub kind: BrokerKind,
@@ -48,14 +50,16 @@ impl BrokerKind {
     }
 
     /// Only NATS can subscribe to a pattern, and only to one that takes the rest of a subject.
-    pub(super) fn check_subscription(self, topic: &str) -> Result<(), String> {
+    pub(super) fn check_subscription(self, topic: &str) -> Result<()> {
         match self {
             Self::Nats if topic == "*" => Ok(()),
             Self::Nats if topic.strip_suffix(".*").unwrap_or(topic).contains(['*', '>', ' ']) => {
-                Err("a topic to read from NATS is a subject, or a start of one such as `orders.*`".into())
+                Err(invalid!("a topic to read from NATS is a subject, or a start of one such as `orders.*`"))
             }
             Self::Nats => Ok(()),
-            _ if topic.contains('*') => Err("name each topic, queue or stream to read, with no `*`".into()),
+            _ if topic.contains('*') => {
+                Err(invalid!("name each topic, queue or stream to read, with no `*`"))
+            }
             _ => Ok(()),
         }
     }

@@ -3,11 +3,19 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use bytesize::ByteSize;
+use schemars::{JsonSchema, Schema};
 use serde::Deserialize;
-use toml::Spanned;
+use serde_json::json;
 
-use super::{Database, File, Reader, Start, Text, not_empty, route::parse_start};
-use crate::{limits, source::Problem, text::nearest};
+use super::{Database, File, Reader, Start, not_empty, route::parse_start};
+use crate::{
+    error::Result,
+    invalid, limits,
+    schema::DurationText,
+    source::Problem,
+    spanned::{Spanned, Text},
+    text::nearest,
+};
 
 const MAX_RETAINED_WAL: ByteSize = ByteSize::gib(4);
 
@@ -33,23 +41,41 @@ const DEBEZIUM: [(&str, &str); 5] = [
     ("payload", "payload"),
 ];
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct SourceTable {
+    /// As in SQL
     table: Text,
+    /// Which of the rows that are there are sent
+    #[schemars(with = "serde_json::Value", extend("examples" = ["earliest", "now", "2026-01-31T00:00:00Z"]))]
     start: Option<Spanned<toml::Value>>,
+    /// A known table's mapping
+    #[schemars(extend("anyOf" = [{"enum": ["debezium"]}, {"type": "string", "pattern": "\\$\\{"}]))]
     preset: Option<Text>,
+    /// The table's column for each role
     #[serde(default)]
+    #[schemars(transform = only_roles)]
     columns: BTreeMap<Text, Text>,
+    /// One topic for all rows
     topic: Option<Text>,
+    /// Goes before columns.topic
     topic_prefix: Option<Text>,
+    /// The key's place in a JSON payload, with dots between names
     payload_key: Option<Text>,
+    /// A boolean or timestamp column that Estorno sets
     published: Option<Text>,
+    /// Of a time column that has none. Default: UTC
     time_zone: Option<Text>,
+    /// Estorno deletes each row once it is sent
     delete_when_sent: Option<Spanned<bool>>,
+    /// Rows may be gone before Estorno reads them
     deleted_by_application: Option<bool>,
+    /// Estorno deletes sent rows older than this
+    #[schemars(with = "Option<DurationText>")]
     retention: Option<Text>,
+    /// As the Debezium connector has it
     key_converter: Option<Spanned<Converter>>,
+    /// As the Debezium connector has it
     value_converter: Option<Spanned<Converter>>,
 }
 
@@ -83,7 +109,7 @@ pub struct Mapping {
 }
 
 /// Kafka Connect's, by what they make of a string.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Converter {
     #[default]
@@ -99,32 +125,30 @@ impl Capture {
     }
 
     pub(super) fn read(file: &File, reader: Reader, database: &Database) -> Result<Self, Problem> {
-        let is_postgres = matches!(database, Database::Postgres { .. });
         let reads_wal = reader.optional(&file.outbox.capture, |capture| match capture.as_str() {
             "poll" => Ok(false),
-            "wal" if is_postgres => Ok(true),
-            "wal" => Err("only Postgres's WAL can be read; on SQLite, `capture` is \"poll\"".to_owned()),
-            _ => Err("`capture` is \"poll\" or \"wal\"".to_owned()),
+            "wal" if database.supports_wal => Ok(true),
+            "wal" => Err(invalid!("only Postgres's WAL can be read; on SQLite, `capture` is \"poll\"")),
+            _ => Err(invalid!("`capture` is \"poll\" or \"wal\"")),
         })?;
         let reads_wal = reads_wal.unwrap_or(false);
-        let wal_database =
-            reader.optional(&file.outbox.wal_database, |url| match Database::parse(&url, "".as_ref()) {
-                Ok(direct @ Database::Postgres { .. }) => Ok(direct),
-                _ => Err("`wal_database` is postgres://user@host/name".to_owned()),
-            });
+        let wal_database = reader.optional(&file.outbox.wal_database, |url| {
+            match (reader.parse_database)(&url, "".as_ref()) {
+                Ok(direct) if direct.supports_wal => Ok(direct),
+                _ => Err(invalid!("`wal_database` is postgres://user@host/name")),
+            }
+        });
         let max_retained_wal =
             reader.optional(&file.outbox.max_retained_wal, |size| match size.parse::<ByteSize>() {
                 Ok(size) if size >= ByteSize::mb(1) => Ok(size),
-                _ => Err("`max_retained_wal` is a size of at least 1MB, such as \"4GiB\"".to_owned()),
+                _ => Err(invalid!("`max_retained_wal` is a size of at least 1MB, such as \"4GiB\"")),
             })?;
         let source = |(index, source): (usize, &SourceTable)| match () {
-            _ if !is_postgres => Err(source.problem(reader, "a source needs Postgres")),
+            _ if !database.supports_sources => Err(source.problem(reader, "a source needs Postgres")),
             _ if index >= limits::SOURCES => {
                 Err(source.problem(reader, format!("there may be at most {} sources", limits::SOURCES)))
             }
-            _ => {
-                source.read(reader, reads_wal).map(|mapping| mapping.in_schema(database.parameter("schema")))
-            }
+            _ => source.read(reader, reads_wal).map(|mapping| mapping.in_schema(database.schema.clone())),
         };
         Ok(Self {
             reads_wal,
@@ -158,7 +182,7 @@ impl SourceTable {
     fn read(&self, reader: Reader, reads_wal: bool) -> Result<Mapping, Problem> {
         let preset = reader.optional(&self.preset, |preset| match preset.as_str() {
             "debezium" => Ok(DEBEZIUM),
-            _ => Err("the one `preset` is \"debezium\"".to_owned()),
+            _ => Err(invalid!("the one `preset` is \"debezium\"")),
         })?;
         let mut columns: BTreeMap<_, _> =
             preset.into_iter().flatten().map(|(role, column)| (role, column.to_owned())).collect();
@@ -258,9 +282,15 @@ impl SourceTable {
     }
 }
 
-fn known_role(name: &str) -> Result<&'static str, String> {
+fn only_roles(schema: &mut Schema) {
+    let roles = serde_json::Map::from_iter(ROLES.map(|role| (role.to_owned(), json!({"type": "string"}))));
+    schema.insert("properties".into(), roles.into());
+    schema.insert("additionalProperties".into(), false.into());
+}
+
+fn known_role(name: &str) -> Result<&'static str> {
     ROLES.into_iter().find(|role| *role == name).ok_or_else(|| {
         let nearest = nearest(name, ROLES).unwrap_or_default();
-        format!("unknown key `{name}`; did you mean `{nearest}`? The keys here are: {}", ROLES.join(", "))
+        invalid!("unknown key `{name}`; did you mean `{nearest}`? The keys here are: {}", ROLES.join(", "))
     })
 }

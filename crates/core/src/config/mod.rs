@@ -2,10 +2,11 @@
 
 mod broker;
 mod capture;
-pub mod conninfo;
+mod consumer;
 mod database;
 mod orchestrator;
-mod others;
+mod peer;
+mod probe;
 mod proxy;
 mod route;
 mod shape;
@@ -17,77 +18,117 @@ use std::{
     time::Duration,
 };
 
-pub use broker::{Broker, BrokerKind};
-pub use capture::{Capture, Converter, Mapping};
-pub use database::Database;
-pub use orchestrator::{Capacity, origin_of};
-pub use others::{BUDGET, Consumer, Others, Peer, Probe, ProbeTarget, check_known};
-pub use proxy::{OnUnknown, Proxy};
-pub use route::{Destination, Intake, Route, Start};
+use schemars::JsonSchema;
 use serde::Deserialize;
-pub use shape::{Shape, Shaped};
-use toml::Spanned;
 
 use crate::{
     environment::{Environment, Unresolved},
-    limits,
+    error::Result,
+    invalid, limits,
+    schema::DurationText,
     source::{Problem, Source, parse_duration},
+    spanned::Text,
     text::normalized,
 };
 
+pub use broker::{Broker, BrokerKind};
+pub use capture::{Capture, Converter, Mapping};
+pub use consumer::{BUDGET, Consumer};
+pub use database::{Database, ParseDatabase};
+pub use orchestrator::{Capacity, origin_of};
+pub use peer::Peer;
+pub use probe::{Probe, ProbeTarget};
+pub use proxy::{OnUnknown, Proxy};
+pub use route::{Destination, Intake, Route, Start};
+pub use shape::{Shape, Shaped};
+
 const DAY: Duration = Duration::from_secs(24 * 3600);
 
-type Text = Spanned<String>;
-
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(title = "Estorno's configuration", description = "Strings take ${NAME} from the environment")]
 struct File {
+    /// postgres://user@host/name or sqlite://file
     database: Text,
+    /// The events' source. Default: the database's name
     service: Option<Text>,
+    /// The API's address. Default: 127.0.0.1:7070
     listen: Option<Text>,
+    /// Required beyond loopback
     token: Option<Text>,
+    /// A second token, which can only read
     read_token: Option<Text>,
+    /// The folder of saga files. Default: sagas
     sagas: Option<Text>,
+    /// The folder of flow files. Default: flows
     flows: Option<Text>,
+    /// How soon another node takes over a dead one's work. Default: 10s
+    #[schemars(with = "Option<DurationText>")]
     lease: Option<Text>,
+    /// Work that is owed and has not moved for this long is reported. Default: 60s
+    #[schemars(with = "Option<DurationText>")]
     stalled_after: Option<Text>,
+    /// How events are found and kept
     #[serde(default)]
     outbox: OutboxTable,
+    /// How long other rows are kept
     #[serde(default)]
     retention: RetentionTable,
+    /// How much work sagas may be
     #[serde(default)]
     orchestrator: orchestrator::OrchestratorTable,
+    /// Participants with a limit of their own
     #[serde(default)]
     participant: Vec<orchestrator::ParticipantTable>,
+    /// The ways that messages move
     #[serde(default)]
     route: Vec<route::RouteTable>,
+    /// Idempotency keys in front of an HTTP service
     #[serde(default)]
     proxy: Vec<proxy::ProxyTable>,
+    /// The application's own outbox tables
     #[serde(default)]
     source: Vec<capture::SourceTable>,
+    /// Other services' databases, which are only read
     #[serde(default)]
-    peer: Vec<others::PeerTable>,
+    peer: Vec<peer::PeerTable>,
+    /// Who should handle this service's events, for an audit
     #[serde(default)]
-    consumer: Vec<others::ConsumerTable>,
+    consumer: Vec<consumer::ConsumerTable>,
+    /// What shows the services' state, for a rehearsal
     #[serde(default)]
-    probe: Vec<others::ProbeTable>,
+    probe: Vec<probe::ProbeTable>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct OutboxTable {
+    /// Default: poll
+    #[schemars(extend("anyOf" = [{"enum": ["poll", "wal"]}, {"type": "string", "pattern": "\\$\\{"}]))]
     capture: Option<Text>,
+    /// A direct connection, where database is a pooler
     wal_database: Option<Text>,
+    /// The most that the slot may hold. Default: 4GiB
     max_retained_wal: Option<Text>,
+    /// For delivered events. Default: 7d
+    #[schemars(with = "Option<DurationText>")]
     retention: Option<Text>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct RetentionTable {
+    /// Default: 30d
+    #[schemars(with = "Option<DurationText>")]
     inbox: Option<Text>,
+    /// After they end. Default: 30d
+    #[schemars(with = "Option<DurationText>")]
     sagas: Option<Text>,
+    /// For the step guard. Default: for ever
+    #[schemars(with = "Option<DurationText>")]
     steps: Option<Text>,
+    /// Default: 24h
+    #[schemars(with = "Option<DurationText>")]
     idempotency: Option<Text>,
 }
 
@@ -97,7 +138,9 @@ pub struct Basics {
     pub sagas: Folder,
     pub flows: Folder,
     pub service: String,
-    pub others: Others,
+    pub peers: Vec<Peer>,
+    pub consumers: Vec<Consumer>,
+    pub probes: Vec<Probe>,
     pub route_names: Vec<String>,
     pub capture: Capture,
     pub retention: Retention,
@@ -116,7 +159,9 @@ pub struct Config {
     pub database: Database,
     pub sagas: Folder,
     pub flows: Folder,
-    pub others: Others,
+    pub peers: Vec<Peer>,
+    pub consumers: Vec<Consumer>,
+    pub probes: Vec<Probe>,
     pub service: String,
     pub listen: SocketAddr,
     pub token: Option<String>,
@@ -144,13 +189,14 @@ pub struct Retention {
 struct Reader<'a> {
     source: Source<'a>,
     environment: &'a Environment,
+    parse_database: ParseDatabase,
 }
 
 impl Reader<'_> {
-    fn read<T>(&self, value: &Text, convert: impl FnOnce(String) -> Result<T, String>) -> Result<T, Problem> {
+    fn read<T>(&self, value: &Text, convert: impl FnOnce(String) -> Result<T>) -> Result<T, Problem> {
         self.source.read(value, |text| match text.strip_prefix('$') {
             Some(name) if self.environment.get(name).is_ok() => {
-                Err(format!("to read a variable, write `${{{name}}}`"))
+                Err(invalid!("to read a variable, write `${{{name}}}`"))
             }
             _ => convert(Unresolved::parse(text)?.resolve(self.environment)?),
         })
@@ -159,9 +205,23 @@ impl Reader<'_> {
     fn optional<T>(
         &self,
         value: &Option<Text>,
-        convert: impl FnOnce(String) -> Result<T, String>,
+        convert: impl FnOnce(String) -> Result<T>,
     ) -> Result<Option<T>, Problem> {
         value.as_ref().map(|value| self.read(value, convert)).transpose()
+    }
+
+    /// For the names of one section's tables. `what` is that section in the plural.
+    fn check_names(&self, what: &str, names: &[&Text]) -> Result<(), Problem> {
+        if let Some(name) = names.get(limits::OTHERS) {
+            return Err(self
+                .source
+                .problem_at(name.span(), format!("there may be at most {} {what}", limits::OTHERS)));
+        }
+        let mut seen = HashSet::new();
+        match names.iter().find(|name| !seen.insert(name.get_ref())) {
+            Some(name) => Err(self.source.problem_at(name.span(), format!("two {what} have this name"))),
+            None => Ok(()),
+        }
     }
 
     fn duration(&self, value: &Option<Text>) -> Result<Option<Duration>, Problem> {
@@ -169,14 +229,19 @@ impl Reader<'_> {
     }
 }
 
-fn not_empty(text: String) -> Result<String, String> {
-    if text.trim().is_empty() { Err("this value is empty".to_owned()) } else { Ok(text) }
+fn not_empty(text: String) -> Result<String> {
+    if text.trim().is_empty() { Err(invalid!("this value is empty")) } else { Ok(text) }
 }
 
 impl Basics {
     /// Relative paths start from `folder`.
-    pub fn parse(source: Source, folder: &Path, environment: &Environment) -> Result<Self, Problem> {
-        Self::read(&source.parse()?, Reader { source, environment }, folder)
+    pub fn parse(
+        source: Source,
+        folder: &Path,
+        environment: &Environment,
+        parse_database: ParseDatabase,
+    ) -> Result<Self, Problem> {
+        Self::read(&source.parse()?, Reader { source, environment, parse_database }, folder)
     }
 
     fn read(file: &File, reader: Reader, folder: &Path) -> Result<Self, Problem> {
@@ -184,10 +249,10 @@ impl Basics {
             let named = reader.optional(value, not_empty)?;
             Ok(Folder { path: folder.join(named.as_deref().unwrap_or(default)), named: named.is_some() })
         };
-        let database = reader.read(&file.database, |url| Database::parse(&url, folder))?;
+        let database = reader.read(&file.database, |url| (reader.parse_database)(&url, folder))?;
         let stalled_after = reader.optional(&file.stalled_after, |text| match parse_duration(&text)? {
             patience if patience >= Duration::from_secs(1) => Ok(patience),
-            _ => Err("`stalled_after` must be at least 1s".to_owned()),
+            _ => Err(invalid!("`stalled_after` must be at least 1s")),
         })?;
         Ok(Self {
             stalled_after: stalled_after.unwrap_or(Duration::from_secs(60)),
@@ -197,11 +262,17 @@ impl Basics {
                 .optional(&file.service, not_empty)
                 .ok()
                 .flatten()
-                .unwrap_or_else(|| database.name()),
+                .unwrap_or_else(|| database.service_name()),
             database,
             sagas: beside(&file.sagas, "sagas")?,
             flows: beside(&file.flows, "flows")?,
-            others: Others::read(file, reader, folder)?,
+            peers: peer::read_all(file, reader, folder)?,
+            consumers: file
+                .consumer
+                .iter()
+                .map(|table| table.read(file, reader))
+                .collect::<Result<_, _>>()?,
+            probes: probe::read_all(file, reader)?,
             retention: Retention::read(file, reader)?,
             route_names: file.route.iter().map(|route| normalized(route.name.get_ref())).collect(),
         })
@@ -209,28 +280,47 @@ impl Basics {
 }
 
 impl Config {
+    pub fn json_schema() -> serde_json::Value {
+        crate::schema::of::<File>()
+    }
+
     /// Relative paths start from `folder`.
-    pub fn parse(source: Source, folder: &Path, environment: &Environment) -> Result<Self, Problem> {
+    pub fn parse(
+        source: Source,
+        folder: &Path,
+        environment: &Environment,
+        parse_database: ParseDatabase,
+    ) -> Result<Self, Problem> {
         let file: File = source.parse()?;
-        let reader = Reader { source, environment };
-        let Basics { database, sagas, flows, others, retention, capture, stalled_after, .. } =
-            Basics::read(&file, reader, folder)?;
+        let reader = Reader { source, environment, parse_database };
+        let Basics {
+            database,
+            sagas,
+            flows,
+            peers,
+            consumers,
+            probes,
+            retention,
+            capture,
+            stalled_after,
+            ..
+        } = Basics::read(&file, reader, folder)?;
         capture.wal_database.as_ref().map_err(Problem::clone)?;
-        others.peers.iter().try_for_each(|peer| peer.database.as_ref().map(drop).map_err(Problem::clone))?;
+        peers.iter().try_for_each(|peer| peer.database.as_ref().map(drop).map_err(Problem::clone))?;
 
         let token = reader.optional(&file.token, parse_token)?;
         let read_token = reader.optional(&file.read_token, |text| match &token {
             Some(token) if *token != text => parse_token(text),
-            Some(_) => Err("`read_token` must differ from `token`".to_owned()),
-            None => Err("`read_token` needs a `token` too".to_owned()),
+            Some(_) => Err(invalid!("`read_token` must differ from `token`")),
+            None => Err(invalid!("`read_token` needs a `token` too")),
         })?;
         let listen = reader.optional(&file.listen, |text| match parse_address(&text)? {
             address if address.ip().is_loopback() || token.is_some() => Ok(address),
-            _ => Err("listening beyond loopback needs a `token`".to_owned()),
+            _ => Err(invalid!("listening beyond loopback needs a `token`")),
         })?;
         let lease = reader.optional(&file.lease, |text| match parse_duration(&text)? {
             lease if lease >= Duration::from_secs(1) => Ok(lease),
-            _ => Err("`lease` must be at least 1s".to_owned()),
+            _ => Err(invalid!("`lease` must be at least 1s")),
         })?;
 
         if let Some(route) = file.route.get(limits::ROUTES) {
@@ -241,7 +331,7 @@ impl Config {
         if let Some(route) = file.route.iter().find(|route| !names.insert(normalized(route.name.get_ref()))) {
             return Err(source.problem_at(route.name.span(), "two routes have this name"));
         }
-        let service = reader.optional(&file.service, not_empty)?.unwrap_or_else(|| database.name());
+        let service = reader.optional(&file.service, not_empty)?.unwrap_or_else(|| database.service_name());
         Ok(Self {
             listen: listen.unwrap_or(SocketAddr::from(([127, 0, 0, 1], 7070))),
             lease: lease.unwrap_or(Duration::from_secs(10)),
@@ -258,7 +348,9 @@ impl Config {
             database,
             sagas,
             flows,
-            others,
+            peers,
+            consumers,
+            probes,
             token,
             read_token,
         })
@@ -266,16 +358,16 @@ impl Config {
 }
 
 /// One that ends in a line break, as a mounted secret may, could never be sent.
-fn parse_token(text: String) -> Result<String, String> {
+fn parse_token(text: String) -> Result<String> {
     match not_empty(text)? {
         text if text.bytes().all(|byte| byte.is_ascii_graphic()) => Ok(text),
-        _ => Err("a token has only visible ASCII characters: no space and no line break".to_owned()),
+        _ => Err(invalid!("a token has only visible ASCII characters: no space and no line break")),
     }
 }
 
-fn parse_address(text: &str) -> Result<SocketAddr, String> {
+fn parse_address(text: &str) -> Result<SocketAddr> {
     let numeric = text.replace("localhost:", "127.0.0.1:");
-    numeric.parse().map_err(|_| "not an address and port such as \"127.0.0.1:7070\"".to_owned())
+    numeric.parse().map_err(|_| invalid!("not an address and port such as \"127.0.0.1:7070\""))
 }
 
 impl Retention {

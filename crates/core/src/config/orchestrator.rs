@@ -2,23 +2,35 @@
 
 use std::collections::HashMap;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
-use toml::Spanned;
 
-use super::{File, Reader, Text};
-use crate::{limits, source::Problem};
+use super::{File, Reader};
+use crate::{
+    error::Result,
+    invalid, limits,
+    source::Problem,
+    spanned::{Spanned, Text},
+};
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct OrchestratorTable {
+    /// Calls in flight to each participant. Default: 64
+    #[schemars(range(min = 1, max = limits::PARTICIPANT_CONCURRENCY))]
     concurrency: Option<Spanned<usize>>,
+    /// Sagas waiting for their turn, past which starts get 429. Default: 100000
+    #[schemars(range(min = 1))]
     backlog: Option<Spanned<usize>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct ParticipantTable {
+    /// Its scheme, host and port
     url: Text,
+    /// Calls in flight
+    #[schemars(range(min = 1, max = limits::PARTICIPANT_CONCURRENCY))]
     concurrency: Spanned<usize>,
 }
 
@@ -42,20 +54,20 @@ impl Capacity {
         let (source, table) = (reader.source, &file.orchestrator);
         let concurrency = |&calls: &usize| match calls {
             1..=limits::PARTICIPANT_CONCURRENCY => Ok(calls),
-            _ => Err(format!("`concurrency` must be from 1 to {}", limits::PARTICIPANT_CONCURRENCY)),
+            _ => Err(invalid!("`concurrency` must be from 1 to {}", limits::PARTICIPANT_CONCURRENCY)),
         };
         let mut by_origin = HashMap::new();
         for participant in &file.participant {
             let origin = reader.read(&participant.url, |url| match origin_of(&url) {
                 Some(origin) if by_origin.contains_key(&origin) => {
-                    Err("two participants have this host and port".into())
+                    Err(invalid!("two participants have this host and port"))
                 }
-                origin => origin.ok_or("not a URL such as \"https://payments.example\"".to_owned()),
+                origin => origin.ok_or_else(|| invalid!("not a URL such as \"https://payments.example\"")),
             })?;
             by_origin.insert(origin, source.read(&participant.concurrency, concurrency)?);
         }
         let backlog = source.read_optional(&table.backlog, |&sagas| match sagas {
-            0 => Err("`backlog` must be at least 1".to_owned()),
+            0 => Err(invalid!("`backlog` must be at least 1")),
             _ => Ok(sagas),
         })?;
         Ok(Self {

@@ -4,29 +4,47 @@ use std::{net::SocketAddr, time::Duration};
 
 use bytesize::ByteSize;
 use estorno_protocol::idempotency::{DEFAULT_REQUEST_BYTES, Rules};
+use schemars::JsonSchema;
 use serde::Deserialize;
-use toml::Spanned;
 
-use super::{Reader, Text, parse_address};
-use crate::{limits, source::Problem, text::parse_name};
+use super::{Reader, parse_address};
+use crate::{
+    error::Result,
+    invalid, limits,
+    schema::DurationText,
+    source::Problem,
+    spanned::{Spanned, Text},
+    text::parse_name,
+};
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct ProxyTable {
+    /// Proxies of one name share their keys
     name: Option<Text>,
+    /// Its address
     listen: Text,
+    /// The service's URL
     upstream: Text,
+    /// Answers 400 to a request with no key
     #[serde(default)]
     require_key: bool,
+    /// The header that tells callers apart. Default: Authorization
     scope_header: Option<Text>,
+    /// Statuses that mean nothing ran
+    #[schemars(inner(range(min = 300, max = 599)))]
     release_on: Option<Spanned<Vec<u16>>>,
+    /// Default: hold
     #[serde(default)]
     on_unknown: OnUnknown,
+    /// For the upstream's answer
+    #[schemars(with = "Option<DurationText>")]
     timeout: Option<Text>,
+    /// A size, such as 1MiB
     max_body: Option<Text>,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum OnUnknown {
     #[default]
@@ -53,19 +71,19 @@ impl ProxyTable {
         let source = reader.source;
         let name = reader.optional(&self.name, |name| parse_name("proxy", &name))?;
         let scope_header = reader.optional(&self.scope_header, |name| {
-            name.parse().map_err(|_| format!("`{name}` is not a valid header name"))
+            name.parse().map_err(|_| invalid!("`{name}` is not a valid header name"))
         })?;
         let release_on = source.read_optional(&self.release_on, |statuses| {
             let are_failures = statuses.iter().all(|status| (300..600).contains(status));
             are_failures
                 .then(|| statuses.clone())
-                .ok_or("`release_on` takes statuses from 300 to 599".to_owned())
+                .ok_or_else(|| invalid!("`release_on` takes statuses from 300 to 599"))
         })?;
         let max_body = reader.optional(&self.max_body, |size| match size.parse::<ByteSize>() {
             Ok(ByteSize(bytes)) if (1..=limits::PROXY_BODY_BYTES as u64).contains(&bytes) => {
                 Ok(bytes as usize)
             }
-            _ => Err(format!(
+            _ => Err(invalid!(
                 "`max_body` is a size of up to {}MiB, such as \"1MiB\"",
                 limits::PROXY_BODY_BYTES >> 20
             )),
@@ -83,11 +101,11 @@ impl ProxyTable {
     }
 }
 
-fn parse_upstream(text: &str) -> Result<url::Url, String> {
+fn parse_upstream(text: &str) -> Result<url::Url> {
     let is_origin = |url: &url::Url| {
         matches!(url.scheme(), "http" | "https") && url.as_str() == url.origin().ascii_serialization() + "/"
     };
     let shape =
         "`upstream` is a scheme, a host and a port, such as \"http://127.0.0.1:3000\", with no path or user";
-    text.parse().ok().filter(is_origin).ok_or(shape.to_owned())
+    text.parse().ok().filter(is_origin).ok_or_else(|| invalid!("{shape}"))
 }

@@ -4,47 +4,78 @@ use std::time::Duration;
 
 use estorno_protocol::signature::SigningKey;
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::Deserialize;
-use toml::Spanned;
 
-use super::{Broker, BrokerKind, Reader, Shape, Text, broker::flatten};
+use super::{Broker, BrokerKind, Reader, Shape, broker::flatten};
 use crate::{
     environment::Unresolved,
+    error::Result,
     event::Event,
     expression::Expression,
-    limits,
+    invalid, limits,
     received::Identity,
     retry::Retry,
+    schema::DurationText,
     source::{Problem, RetryTable, span},
+    spanned::{Spanned, Text},
     template::{HeaderTable, Template, is_framing_header, read_headers},
     text::{matches_pattern, normalized, parse_name},
 };
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct RouteTable {
+    /// Its progress is stored under this name
     pub name: Text,
+    /// * is any run of characters. Default: all
     topics: Option<Spanned<Vec<String>>>,
+    /// A broker's URL. Default: outbox
     from: Option<Text>,
+    /// The consumer group
     group: Option<Text>,
+    /// An expression for a received message's id
     event_id: Option<Text>,
+    /// An expression for a received message's key
     event_key: Option<Text>,
+    /// http(s)://, kafka://, amqp(s)://, nats://, redis(s)://, stdout:, saga:NAME, replies: or handler:NAME
     to: Text,
+    /// Signs HTTP calls
     secret: Option<Text>,
+    /// Where a new route begins
+    #[schemars(with = "Option<serde_json::Value>", extend("examples" = ["earliest", "now", "2026-01-31T00:00:00Z"]))]
     start: Option<Spanned<toml::Value>>,
+    /// Before an event is parked
     #[serde(default)]
+    #[schemars(extend("not" = {"required": ["within"]}))]
     retry: RetryTable,
+    /// For one attempt. Default: 10s
+    #[schemars(with = "Option<DurationText>")]
     timeout: Option<Text>,
+    /// Keys in flight
+    #[schemars(range(min = 1, max = limits::ROUTE_CONCURRENCY))]
     concurrency: Option<Spanned<usize>>,
+    /// An expression. Default: the event's id
     saga_id: Option<Text>,
+    /// Sends the event to the saga as this signal, rather than starting it
     signal: Option<Text>,
+    /// An expression for the id of the command that is answered. Default: the causation id
     reply_to: Option<Text>,
+    /// A template over event
     topic: Option<Text>,
+    /// An expression over event
     body: Option<Text>,
+    /// For AMQP: a template over event
     exchange: Option<Text>,
+    /// For AMQP: a template over event
     routing_key: Option<Text>,
+    /// librdkafka's settings
+    #[schemars(with = "Option<serde_json::Map<String, serde_json::Value>>")]
     kafka: Option<Spanned<toml::Table>>,
+    /// librdkafka's settings for from, where they differ
+    #[schemars(with = "Option<serde_json::Map<String, serde_json::Value>>")]
     from_kafka: Option<Spanned<toml::Table>>,
+    /// Templates over event
     #[serde(default)]
     headers: HeaderTable,
 }
@@ -120,8 +151,13 @@ impl Destination {
 }
 
 impl Route {
+    /// Empty for a route from a broker.
+    pub fn outbox_topics(&self) -> &[String] {
+        if self.from.is_none() { &self.topics } else { &[] }
+    }
+
     pub fn takes_from_outbox(&self, topic: &str) -> bool {
-        self.from.is_none() && self.topics.iter().any(|pattern| matches_pattern(pattern, topic))
+        self.outbox_topics().iter().any(|pattern| matches_pattern(pattern, topic))
     }
 }
 
@@ -134,11 +170,11 @@ impl RouteTable {
         let source = reader.source;
         let name = source.read(&self.name, |name| parse_name("route", name))?;
         source.read_optional(&self.retry.within, |_| {
-            Err::<(), _>("`within` is for saga steps only".to_owned())
+            Err::<(), _>(invalid!("`within` is for saga steps only"))
         })?;
         let concurrency = source.read_optional(&self.concurrency, |&concurrency| match concurrency {
             1..=limits::ROUTE_CONCURRENCY => Ok(concurrency),
-            _ => Err(format!("`concurrency` must be from 1 to {}", limits::ROUTE_CONCURRENCY)),
+            _ => Err(invalid!("`concurrency` must be from 1 to {}", limits::ROUTE_CONCURRENCY)),
         })?;
         let (from, to) = (self.intake(reader, service)?, self.destination(reader)?);
         self.check_placement(reader, from.as_ref().map(|from| &from.broker), &to)?;
@@ -196,12 +232,11 @@ impl RouteTable {
             kafka_settings(reader, if self.from_kafka.is_some() { &self.from_kafka } else { &self.kafka })?;
         let broker = reader.optional(&self.from, |url| match BrokerKind::of(&url) {
             _ if url == "outbox" => Ok(None),
-            Some(_) if self.topics.is_none() => {
-                Err("a route from a broker needs `topics`: the topics, queues, subjects or streams to read"
-                    .into())
-            }
+            Some(_) if self.topics.is_none() => Err(invalid!(
+                "a route from a broker needs `topics`: the topics, queues, subjects or streams to read"
+            )),
             Some(kind) => Ok(Some(Broker { kind, url, settings })),
-            None => Err(format!("`from` must be {} or outbox", BrokerKind::SCHEMES)),
+            None => Err(invalid!("`from` must be {} or outbox", BrokerKind::SCHEMES)),
         })?;
         let Some(broker) = broker.flatten() else { return Ok(None) };
         source.read_optional(&self.topics, |topics| {
@@ -209,7 +244,7 @@ impl RouteTable {
         })?;
         source.read_optional(&self.start, |start| match (broker.kind, parse_start(start)?) {
             (BrokerKind::Amqp, Start::Now | Start::At(_)) => {
-                Err("a queue is read from its head, so `start` can only be \"earliest\"".to_owned())
+                Err(invalid!("a queue is read from its head, so `start` can only be \"earliest\""))
             }
             _ => Ok(()),
         })?;
@@ -223,13 +258,13 @@ impl RouteTable {
     }
 
     fn destination(&self, reader: Reader) -> Result<Destination, Problem> {
-        let signing_key = reader.optional(&self.secret, |secret| SigningKey::parse(&secret))?;
+        let signing_key = reader.optional(&self.secret, |secret| Ok(SigningKey::parse(&secret)?))?;
         let id = reader.source.read_optional(&self.saga_id, |text| over_event(text))?;
         let reply_to = reader.source.read_optional(&self.reply_to, |text| over_event(text))?;
         let signal = reader.optional(&self.signal, |name| parse_name("signal", &name))?;
         let settings = kafka_settings(reader, &self.kafka)?;
         reader.read(&self.to, |to| match to.split_once(':') {
-            _ if to.contains("{{") => Err("`to` takes no `{{ }}`: put the value in `headers`".to_owned()),
+            _ if to.contains("{{") => Err(invalid!("`to` takes no `{{{{ }}}}`: put the value in `headers`")),
             Some(("stdout", "")) => Ok(Destination::Stdout),
             Some(("replies", "")) => Ok(Destination::Replies { to: reply_to }),
             Some(("saga", name)) => {
@@ -238,11 +273,11 @@ impl RouteTable {
             Some(("handler", name)) => parse_name("handler", name).map(|name| Destination::Handler { name }),
             Some(("http" | "https", _)) => match url::Url::parse(&to) {
                 Ok(url) => Ok(Destination::Http { url, signing_key }),
-                Err(error) => Err(format!("invalid URL: {error}")),
+                Err(error) => Err(invalid!("invalid URL: {error}")),
             },
             _ => match BrokerKind::of(&to) {
                 Some(kind) => Ok(Destination::Broker(Broker { kind, url: to, settings })),
-                None => Err(format!(
+                None => Err(invalid!(
                     "`to` must be http(s)://, {}, stdout:, saga:NAME, replies: or handler:NAME",
                     BrokerKind::SCHEMES
                 )),
@@ -335,36 +370,36 @@ fn kafka_settings(
     settings.map(Option::unwrap_or_default)
 }
 
-fn over_event(text: &str) -> Result<Expression, String> {
+fn over_event(text: &str) -> Result<Expression> {
     let expression = Expression::parse(text)?;
     expression.check_names(&Event::NAMES).map(|()| expression)
 }
 
-pub(super) fn check_topics(topics: &[String]) -> Result<Vec<String>, String> {
+pub(super) fn check_topics(topics: &[String]) -> Result<Vec<String>> {
     let unusable = |topic: &String| {
         topic.is_empty() || topic.len() > limits::ATTRIBUTE_BYTES || topic.contains(char::is_control)
     };
     if !(1..=limits::ROUTE_TOPICS).contains(&topics.len()) {
-        Err(format!(
+        Err(invalid!(
             "`topics` needs 1 to {} patterns; leave it out to match every topic",
             limits::ROUTE_TOPICS
         ))
     } else if topics.iter().any(unusable) {
-        Err(format!("a topic has 1 to {} bytes and no control characters", limits::ATTRIBUTE_BYTES))
+        Err(invalid!("a topic has 1 to {} bytes and no control characters", limits::ATTRIBUTE_BYTES))
     } else if topics.iter().any(|topic| topic.contains("${")) {
-        Err("`topics` does not read the environment; write the topic itself".to_owned())
+        Err(invalid!("`topics` does not read the environment; write the topic itself"))
     } else {
         Ok(topics.to_vec())
     }
 }
 
-pub(super) fn parse_start(value: &toml::Value) -> Result<Start, String> {
+pub(super) fn parse_start(value: &toml::Value) -> Result<Start> {
     let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
     match text.as_str() {
         "earliest" => Ok(Start::Earliest),
         "now" => Ok(Start::Now),
         time => time.parse().map(Start::At).map_err(|_| {
-            "`start` is \"earliest\", \"now\" or a time such as \"2026-01-31T00:00:00Z\"".to_owned()
+            invalid!("`start` is \"earliest\", \"now\" or a time such as \"2026-01-31T00:00:00Z\"")
         }),
     }
 }

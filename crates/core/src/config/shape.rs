@@ -2,7 +2,10 @@
 
 use std::{borrow::Cow, cell::LazyCell};
 
-use crate::{environment::Environment, event::Event, expression::Expression, limits, template::Template};
+use crate::{
+    environment::Environment, error::Result, event::Event, expression::Expression, invalid, limits,
+    template::Template,
+};
 
 #[derive(Clone)]
 pub struct Shape {
@@ -46,19 +49,16 @@ impl Shape {
     }
 
     /// Every expression sees the event as it was written.
-    pub fn apply<'a>(&'a self, event: &'a Event, environment: &Environment) -> Result<Shaped<'a>, String> {
+    pub fn apply<'a>(&'a self, event: &'a Event, environment: &Environment) -> Result<Shaped<'a>> {
         let scope = LazyCell::new(|| event.scope());
         let render = |template: &Template| {
-            template
-                .render_line(|| &scope)
-                .map_err(|failed| event.explain(failed.message))?
-                .resolve(environment)
+            template.render_line(|| &scope).map_err(|failed| event.explain(failed))?.resolve(environment)
         };
         let optional = |template: &Option<Template>| template.as_ref().map(render).transpose();
         let mut shaped = Cow::Borrowed(event);
         if let Some(topic) = optional(&self.topic)? {
             if !(1..=limits::ATTRIBUTE_BYTES).contains(&topic.len()) {
-                return Err(format!(
+                return Err(invalid!(
                     "the route's `topic` must come to 1 to {} bytes",
                     limits::ATTRIBUTE_BYTES
                 ));
@@ -67,9 +67,9 @@ impl Shape {
             shaped.to_mut().topic = topic;
         }
         if let Some(body) = &self.body {
-            let json = body.json(&scope).map_err(|failed| event.explain(failed.message))?.to_string();
+            let json = body.json(&scope).map_err(|failed| event.explain(failed))?.to_string();
             if json.len() > limits::PAYLOAD_BYTES {
-                return Err(format!(
+                return Err(invalid!(
                     "the route's `body` is over the limit of {} bytes",
                     limits::PAYLOAD_BYTES
                 ));
@@ -80,7 +80,7 @@ impl Shape {
         let headers = self.headers.iter().map(|(_, template)| render(template));
         Ok(Shaped {
             event: shaped,
-            header_values: headers.collect::<Result<_, String>>()?,
+            header_values: headers.collect::<Result<_>>()?,
             exchange: optional(&self.exchange)?,
             routing_key: optional(&self.routing_key)?,
         })

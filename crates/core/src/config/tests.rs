@@ -1,8 +1,18 @@
 use super::*;
 
+/// The store reads real URLs, and has tests for that.
+fn parse_database(url: &str, folder: &Path) -> Result<Database> {
+    Ok(Database { url: url.into(), folder: folder.into(), name: Some("shop".into()), ..Database::default() })
+}
+
 fn parse(text: &str) -> Result<Config, Problem> {
     let environment = Environment::from_iter([("HOST", "billing.test")]);
-    Config::parse(Source { path: "estorno.toml", text }, Path::new("/srv/café shop"), &environment)
+    Config::parse(
+        Source { path: "estorno.toml", text },
+        Path::new("/srv/café shop"),
+        &environment,
+        parse_database,
+    )
 }
 
 fn problem(text: &str) -> String {
@@ -13,10 +23,9 @@ fn problem(text: &str) -> String {
 fn a_database_is_all_that_is_required() {
     let config = parse("\u{feff}database = 'sqlite://shop.db'\r\n").unwrap();
     assert!(
-        matches!(&config.database, Database::Sqlite { path } if path == Path::new("/srv/café shop/shop.db"))
+        config.database.url == "sqlite://shop.db" && config.database.folder == Path::new("/srv/café shop")
     );
     assert_eq!((config.service.as_str(), config.listen.port()), ("shop", 7070));
-    assert_eq!(parse("database = 'postgres://a:p@h:1/my%20shop?x=/y'").unwrap().service, "my shop");
     assert_eq!(parse("").err().unwrap().to_string(), "estorno.toml: missing key `database`");
 }
 

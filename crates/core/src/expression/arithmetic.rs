@@ -20,7 +20,8 @@ use super::{
     values::{Number, refuse_lost},
 };
 use crate::{
-    limits,
+    error::Result,
+    invalid, limits,
     number::{Digits, bounded},
 };
 
@@ -79,8 +80,8 @@ pub(super) fn declare(env: &mut Env) {
     }
 }
 
-pub(super) fn failure(message: impl Into<String>) -> ExecutionError {
-    ExecutionError::FunctionError { function: PREFIX.to_owned(), message: message.into() }
+pub(super) fn failure(message: impl ToString) -> ExecutionError {
+    ExecutionError::FunctionError { function: PREFIX.to_owned(), message: message.to_string() }
 }
 
 fn mismatch(verb: &str, values: &[CowVal]) -> ExecutionError {
@@ -88,11 +89,11 @@ fn mismatch(verb: &str, values: &[CowVal]) -> ExecutionError {
     failure(format!("cannot {verb} {}", types.join(" and ")))
 }
 
-fn boolean<'b, 'v>(value: Result<bool, String>) -> Computed<'b, 'v> {
+fn boolean<'b, 'v>(value: Result<bool>) -> Computed<'b, 'v> {
     Ok(CowVal::owned(CelBool::from(value.map_err(failure)?)))
 }
 
-fn number<'b, 'v>(value: Result<Number, String>) -> Computed<'b, 'v> {
+fn number<'b, 'v>(value: Result<Number>) -> Computed<'b, 'v> {
     Ok(CowVal::Owned(value.map_err(failure)?.into_value()))
 }
 
@@ -116,13 +117,13 @@ impl Operator {
     }
 
     /// Two whole numbers give a whole one, as in CEL, so their division drops the remainder.
-    fn exactly(self, left: &Number, right: &Number) -> Result<Number, String> {
+    fn exactly(self, left: &Number, right: &Number) -> Result<Number> {
         let (a, b) = (left.value()?, right.value()?);
         let result = bounded(match self {
             Self::Add => a + b,
             Self::Subtract => a - b,
             Self::Multiply => a * b,
-            Self::Divide | Self::Remainder if b.is_zero() => return Err("division by zero".to_owned()),
+            Self::Divide | Self::Remainder if b.is_zero() => return Err(invalid!("division by zero")),
             Self::Divide => a / b,
             Self::Remainder => a % b,
         })?;
@@ -169,7 +170,7 @@ fn fraction<'b, 'v>(pair: Arguments<'b, 'v>) -> Computed<'b, 'v> {
 }
 
 /// `None` unless one is a [`Number`] and the other any number. CEL compares its own integers exactly.
-fn order_of_numbers(left: &dyn Val, right: &dyn Val) -> Result<Option<Ordering>, String> {
+fn order_of_numbers(left: &dyn Val, right: &dyn Val) -> Result<Option<Ordering>> {
     let has_own = left.downcast_ref::<Number>().or(right.downcast_ref()).is_some();
     let Some((left, right)) = has_own.then(|| numbers(left, right)).flatten() else { return Ok(None) };
     Ok(Some(left.value()?.cmp(&right.value()?)))
@@ -183,7 +184,7 @@ fn compare<'b, 'v>(pair: Arguments<'b, 'v>, holds: fn(Ordering) -> bool) -> Comp
     boolean(Ok(holds(order.ok_or_else(|| mismatch("compare", &pair))?)))
 }
 
-fn are_equal<'v>(left: &(dyn Val + 'v), right: &(dyn Val + 'v)) -> Result<bool, String> {
+fn are_equal<'v>(left: &(dyn Val + 'v), right: &(dyn Val + 'v)) -> Result<bool> {
     refuse_lost(left).and(refuse_lost(right)).and(spend_on_surface(left))?;
     if let Some(order) = order_of_numbers(left, right)? {
         return Ok(order.is_eq());
@@ -249,7 +250,7 @@ fn convert<'b, 'v>(function: &str, one: Arguments<'b, 'v>) -> Computed<'b, 'v> {
     }
 }
 
-fn digits_in(value: &dyn Val) -> Option<Result<Digits, String>> {
+fn digits_in(value: &dyn Val) -> Option<Result<Digits>> {
     value.downcast_ref::<CelString>().map(|text| Digits::parse(text.inner()))
 }
 

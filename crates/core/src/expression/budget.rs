@@ -21,7 +21,10 @@ use super::{
     syntax::{children_mut, pass_through},
     values::Number,
 };
-use crate::limits;
+use crate::{
+    error::{Error, Result},
+    invalid, limits,
+};
 
 /// About a millisecond.
 const BRIEF_STEPS: usize = 50_000;
@@ -59,7 +62,7 @@ pub(crate) fn may_parse(bytes: usize) -> bool {
 }
 
 /// Fails if `evaluate` ran out, even if CEL's `||` or `exists` has hidden that error.
-pub(super) fn within<T>(evaluate: impl FnOnce() -> T) -> Result<T, String> {
+pub(super) fn within<T>(evaluate: impl FnOnce() -> T) -> Result<T> {
     let granted = BRIEF_LEFT.get().unwrap_or(limits::EXPRESSION_STEPS);
     LEFT.set(granted);
     let value = (granted > 0).then(evaluate);
@@ -68,24 +71,24 @@ pub(super) fn within<T>(evaluate: impl FnOnce() -> T) -> Result<T, String> {
     value.filter(|_| left > 0).ok_or_else(exhausted)
 }
 
-fn exhausted() -> String {
-    format!(
+fn exhausted() -> Error {
+    invalid!(
         "it is over its budget of {} steps, as when one loop over a long list is inside another",
         limits::EXPRESSION_STEPS
     )
 }
 
-pub(super) fn spend(steps: usize) -> Result<(), String> {
+pub(super) fn spend(steps: usize) -> Result<()> {
     LEFT.set(LEFT.get().saturating_sub(steps));
     if LEFT.get() > 0 { Ok(()) } else { Err(exhausted()) }
 }
 
-pub(super) fn spend_to_keep(value: &dyn Val) -> Result<(), String> {
+pub(super) fn spend_to_keep(value: &dyn Val) -> Result<()> {
     visit(value, STEPS_TO_KEEP)
 }
 
 /// For work on its text or digits, and not on what it contains.
-pub(super) fn spend_on_surface(value: &dyn Val) -> Result<(), String> {
+pub(super) fn spend_on_surface(value: &dyn Val) -> Result<()> {
     spend(surface(value))
 }
 
@@ -96,7 +99,7 @@ fn surface(value: &dyn Val) -> usize {
     1 + text.or_else(bytes).or_else(digits).unwrap_or(0) / BYTES_PER_STEP
 }
 
-fn visit(value: &dyn Val, rate: usize) -> Result<(), String> {
+fn visit(value: &dyn Val, rate: usize) -> Result<()> {
     spend(rate * surface(value))?;
     if let Some(list) = value.downcast_ref::<CelList>() {
         list.inner().iter().try_for_each(|item| visit(&**item, rate))
@@ -116,7 +119,7 @@ fn visit(value: &dyn Val, rate: usize) -> Result<(), String> {
 pub(super) fn declare(env: &mut Env) {
     fn paid<'b, 'v>(
         mut arguments: Vec<CowVal<'b, 'v>>,
-        pay: impl Fn(&[CowVal]) -> Result<(), String>,
+        pay: impl Fn(&[CowVal]) -> Result<()>,
     ) -> Result<CowVal<'b, 'v>, cel::ExecutionError> {
         pay(&arguments).map_err(failure)?;
         Ok(arguments.swap_remove(0))
@@ -135,7 +138,7 @@ pub(super) fn declare(env: &mut Env) {
 }
 
 /// In advance, and for every turn. So the cost does not depend on the order in which CEL walks a map.
-fn pay_for_loop(range: &dyn Val, body_nodes: &dyn Val) -> Result<(), String> {
+fn pay_for_loop(range: &dyn Val, body_nodes: &dyn Val) -> Result<()> {
     let items = range.downcast_ref::<CelList>().map(|list| list.inner().len());
     let turns = items.or_else(|| range.downcast_ref::<CelMap>().map(|map| map.inner().len())).unwrap_or(0);
     spend(turns * body_nodes.downcast_ref::<CelInt>().map_or(0, |nodes| *nodes.inner() as usize))?;

@@ -22,14 +22,17 @@ use cel::{
     parser::PrattParser,
 };
 
-pub use self::budget::briefly;
 use self::syntax::StandIns;
-pub(crate) use self::{budget::may_parse, names::Known};
 use crate::{
     environment::{Piece, Unresolved},
+    error::{Error, Kind, Result},
+    invalid,
     json::Json,
     limits, text,
 };
+
+pub use self::budget::briefly;
+pub(crate) use self::{budget::may_parse, names::Known};
 
 static CEL: LazyLock<Arc<cel::Env>> = LazyLock::new(|| {
     let mut env = cel::Env::stdlib();
@@ -69,13 +72,21 @@ impl Scope {
 #[error("{message}")]
 pub struct Failed {
     pub message: String,
+    /// As it was written. It is empty if no single expression is at fault.
+    pub expression: String,
     /// The map key that was absent, if that is why.
     pub missing_key: Option<String>,
 }
 
-impl From<String> for Failed {
-    fn from(message: String) -> Self {
-        Self { message, missing_key: None }
+impl From<Error> for Failed {
+    fn from(error: Error) -> Self {
+        Self { message: error.to_string(), expression: String::new(), missing_key: None }
+    }
+}
+
+impl From<Failed> for Error {
+    fn from(failed: Failed) -> Self {
+        Kind::Invalid.wrap(failed)
     }
 }
 
@@ -101,10 +112,10 @@ impl fmt::Debug for Expression {
 }
 
 impl Expression {
-    pub fn parse(source: &str) -> Result<Self, String> {
+    pub fn parse(source: &str) -> Result<Self> {
         let expression = Self::parse_with_variables(source)?;
         match expression.variables.first() {
-            Some(name) => Err(format!(
+            Some(name) => Err(invalid!(
                 "`${{{name}}}` cannot be used in this expression: only a body or a form takes it"
             )),
             None => Ok(expression),
@@ -112,9 +123,9 @@ impl Expression {
     }
 
     /// For a body, in whose string literals `${NAME}` may stand. See [`Self::unresolved`].
-    pub fn parse_with_variables(source: &str) -> Result<Self, String> {
+    pub fn parse_with_variables(source: &str) -> Result<Self> {
         if source.len() > limits::EXPRESSION_BYTES {
-            return Err(format!("the expression is over the limit of {} bytes", limits::EXPRESSION_BYTES));
+            return Err(invalid!("the expression is over the limit of {} bytes", limits::EXPRESSION_BYTES));
         }
         let (mut variables, mut stand_ins) = (Vec::new(), StandIns::default());
         let text = Unresolved::parse(&stand_ins.swap_in(source))?.fill(|name| {
@@ -128,15 +139,17 @@ impl Expression {
             .map_err(|errors| {
                 let cause = errors.errors.first().map(|error| error.msg.as_str()).unwrap_or_default();
                 let hint = if variables.is_empty() { "" } else { "; `${NAME}` goes inside quotes" };
-                format!("invalid expression: {}{hint}", text::one_line(&cause.replace(&*PLACEHOLDER, "")))
+                invalid!("invalid expression: {}{hint}", text::one_line(&cause.replace(&*PLACEHOLDER, "")))
             })?;
         if !is_within_depth(&tree, limits::EXPRESSION_DEPTH) {
-            return Err(format!(
+            return Err(invalid!(
                 "the expression is over the limit of {} levels of nesting",
                 limits::EXPRESSION_DEPTH
             ));
         }
-        stand_ins.swap_back(&mut tree).ok_or("invalid expression: `${NAME}` goes inside quotes")?;
+        stand_ins
+            .swap_back(&mut tree)
+            .ok_or_else(|| invalid!("invalid expression: `${{NAME}}` goes inside quotes"))?;
         let mut program = tree.clone();
         syntax::make_exact(&mut program);
         budget::meter(&mut program);
@@ -201,11 +214,11 @@ impl Expression {
     }
 
     /// Starts with the likely cause, if the expression reads a step that has no whole output.
-    pub(crate) fn failed_in(&self, scope: &Scope, cause: &str) -> Failed {
-        let Failed { message, .. } = self.failed(cause);
+    pub(crate) fn failed_in(&self, scope: &Scope, cause: impl fmt::Display) -> Failed {
+        let failed = self.failed(cause);
         match scope.lacking.iter().find(|(step, _)| self.may_read_step(step)) {
-            Some((_, reason)) => format!("{reason}, and {message}").into(),
-            None => message.into(),
+            Some((_, reason)) => Failed { message: format!("{reason}, and {failed}"), ..failed },
+            None => failed,
         }
     }
 
@@ -224,9 +237,10 @@ impl Expression {
         text
     }
 
-    pub fn failed(&self, cause: &str) -> Failed {
-        let cause = text::one_line(&cause.replace(&*PLACEHOLDER, ""));
-        format!("`{}` failed: {cause}", text::one_line(&self.source)).into()
+    pub fn failed(&self, cause: impl fmt::Display) -> Failed {
+        let cause = text::one_line(&cause.to_string().replace(&*PLACEHOLDER, ""));
+        let message = format!("`{}` failed: {cause}", text::one_line(&self.source));
+        Failed { message, expression: self.source.clone(), missing_key: None }
     }
 }
 

@@ -6,6 +6,7 @@ use cel::{
 };
 
 use super::{Expression, children};
+use crate::{error::Result, invalid};
 
 /// A name that an expression may use.
 #[derive(Clone, Copy)]
@@ -20,11 +21,13 @@ const TYPES: [&str; 11] =
     ["int", "uint", "double", "bool", "string", "bytes", "list", "map", "null_type", "type", "google"];
 
 impl Expression {
-    pub(crate) fn check_names(&self, known: &[Known]) -> Result<(), String> {
+    pub(crate) fn check_names(&self, known: &[Known]) -> Result<()> {
         let is_template =
             |rest: &str| known.iter().any(|known| rest.trim_start().starts_with(&format!("{}.", known.name)));
         if self.source().split("{{").skip(1).any(is_template) {
-            return Err("this is an expression already, so it takes no `{{ }}`: write `input.id`, not `'{{ input.id }}'`".into());
+            return Err(invalid!(
+                "this is an expression already, so it takes no `{{{{ }}}}`: write `input.id`, not `'{{{{ input.id }}}}'`"
+            ));
         }
         walk(&self.tree, &mut known.to_vec())
     }
@@ -56,7 +59,7 @@ fn field_of(tree: &IdedExpr) -> Option<(&IdedExpr, &str)> {
     }
 }
 
-fn walk<'a>(tree: &'a IdedExpr, known: &mut Vec<Known<'a>>) -> Result<(), String> {
+fn walk<'a>(tree: &'a IdedExpr, known: &mut Vec<Known<'a>>) -> Result<()> {
     let mut rest = children(tree);
     field_of(tree).map_or(Ok(()), |(owner, field)| check_field(owner, field, known))?;
     match &tree.expr {
@@ -64,7 +67,7 @@ fn walk<'a>(tree: &'a IdedExpr, known: &mut Vec<Known<'a>>) -> Result<(), String
             if known.iter().all(|known| known.name != name) && !TYPES.contains(&name.as_str()) =>
         {
             let names = known.iter().map(|known| known.name).collect::<Vec<_>>().join(", ");
-            return Err(format!(
+            return Err(invalid!(
                 "an expression names `{name}`, but here it can use only: {names}. Text, a map's keys included, needs quotes"
             ));
         }
@@ -92,17 +95,17 @@ fn walk<'a>(tree: &'a IdedExpr, known: &mut Vec<Known<'a>>) -> Result<(), String
 }
 
 /// The CEL crate does not list its functions, so this calls one on nulls and sees how it fails.
-fn check_function(target: &str, name: &str, arguments: usize) -> Result<(), String> {
+fn check_function(target: &str, name: &str, arguments: usize) -> Result<()> {
     let probe = Expression::parse(&format!("{target}{name}({})", vec!["null"; arguments].join(",")));
     match probe.is_ok_and(|probe| probe.is_undeclared()) {
-        true => Err(format!(
+        true => Err(invalid!(
             "CEL has no function `{name}` to call like this; it has, for example, `size(list)` and `string(n)`"
         )),
         false => Ok(()),
     }
 }
 
-fn check_field(owner: &IdedExpr, field: &str, known: &[Known]) -> Result<(), String> {
+fn check_field(owner: &IdedExpr, field: &str, known: &[Known]) -> Result<()> {
     let Expr::Ident(name) = &owner.expr else { return Ok(()) };
     match known.iter().rfind(|known| known.name == name).and_then(|known| known.fields) {
         Some(fields) if fields.contains(&field) => Ok(()),
@@ -110,9 +113,9 @@ fn check_field(owner: &IdedExpr, field: &str, known: &[Known]) -> Result<(), Str
             let whole = steps.iter().find(|step| step.starts_with(&format!("{field}-")));
             let hint =
                 whole.map(|step| format!("; for `{step}`, write `steps['{step}']`")).unwrap_or_default();
-            Err(format!("`steps.{field}` names no step that can have run by then{hint}"))
+            Err(invalid!("`steps.{field}` names no step that can have run by then{hint}"))
         }
-        Some(fields) => Err(format!("`{name}` has no `{field}`; it has: {}", fields.join(", "))),
+        Some(fields) => Err(invalid!("`{name}` has no `{field}`; it has: {}", fields.join(", "))),
         None => Ok(()),
     }
 }

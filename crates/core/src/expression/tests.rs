@@ -7,8 +7,8 @@ fn scope(input: &str) -> Scope {
 }
 
 fn evaluate(source: &str, input: &str) -> Result<String, String> {
-    let expression = Expression::parse(source)?;
-    expression.check_names(&[Known { name: "input", fields: None }])?;
+    let expression = Expression::parse(source).map_err(|error| error.to_string())?;
+    expression.check_names(&[Known { name: "input", fields: None }]).map_err(|error| error.to_string())?;
     expression.json(&scope(input)).map(|value| value.to_string()).map_err(|failed| failed.message)
 }
 
@@ -179,7 +179,10 @@ fn only_the_expressions_own_text_names_variables() {
     let text = expression.unresolved(&expression.json(&scope(r#""${KEY}""#)).unwrap().to_string());
     assert_eq!(text.fill(|_| Ok("hidden".into())).unwrap(), r#"["k=hidden","${KEY}"]"#);
     for source in ["${KEY}", "[0.5, 0.${KEY}]", "${KEY}.5"] {
-        assert!(Expression::parse_with_variables(source).unwrap_err().contains("inside quotes"), "{source}");
+        assert!(
+            Expression::parse_with_variables(source).unwrap_err().message().contains("inside quotes"),
+            "{source}"
+        );
     }
 }
 

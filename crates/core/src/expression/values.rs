@@ -11,7 +11,7 @@ use num_rational::BigRational;
 use num_traits::ToPrimitive;
 
 use super::budget::spend;
-use crate::{json::Json, number::Digits};
+use crate::{error::Result, invalid, json::Json, number::Digits};
 
 /// These have the names of CEL's own types, so that `type(x) == double` holds, and match none of its functions.
 static WHOLE: Type = Type::new_unspecified_type("int");
@@ -60,13 +60,13 @@ impl Number {
     }
 
     /// It pays for the sum that is to follow, whose cost grows with the square of the digits.
-    pub fn value(&self) -> Result<BigRational, String> {
+    pub fn value(&self) -> Result<BigRational> {
         let value = self.fraction()?;
         let words = (value.numer().bits() + value.denom().bits()) as usize / 64;
         spend(10 + 4 * words * words).map(|()| value)
     }
 
-    fn fraction(&self) -> Result<BigRational, String> {
+    fn fraction(&self) -> Result<BigRational> {
         match self {
             Self::Written { digits, .. } => digits.value(),
             Self::Whole(value) => Ok(value.clone().into()),
@@ -74,7 +74,7 @@ impl Number {
         }
     }
 
-    pub fn digits(&self) -> Result<Digits, String> {
+    pub fn digits(&self) -> Result<Digits> {
         match self {
             Self::Written { digits, .. } => Ok(digits.clone()),
             computed => Digits::exactly(&computed.value()?),
@@ -137,8 +137,8 @@ impl Val for Lost {
 
 impl StaticVal for Lost {}
 
-pub(super) fn refuse_lost(value: &dyn Val) -> Result<(), String> {
-    value.downcast_ref::<Lost>().map_or(Ok(()), |_| Err(format!("it needs {}", LOST.name())))
+pub(super) fn refuse_lost(value: &dyn Val) -> Result<()> {
+    value.downcast_ref::<Lost>().map_or(Ok(()), |_| Err(invalid!("it needs {}", LOST.name())))
 }
 
 pub(super) fn from_json(json: Json) -> Box<dyn Val> {
@@ -156,7 +156,7 @@ pub(super) fn from_json(json: Json) -> Box<dyn Val> {
     }
 }
 
-pub(super) fn to_json(value: &dyn Val) -> Result<Json, String> {
+pub(super) fn to_json(value: &dyn Val) -> Result<Json> {
     refuse_lost(value)?;
     if let Some(number) = value.downcast_ref::<Number>() {
         number.digits().map(Json::Number)
@@ -167,7 +167,7 @@ pub(super) fn to_json(value: &dyn Val) -> Result<Json, String> {
             .inner()
             .iter()
             .map(|(name, value)| Ok((cel::objects::Key::from(name.clone()).to_string(), to_json(&**value)?)));
-        fields.collect::<Result<_, String>>().map(Json::Object)
+        fields.collect::<Result<_>>().map(Json::Object)
     } else if let Some(optional) = value.downcast_ref::<CelOptional>() {
         optional.option().map_or(Ok(Json::Null), to_json)
     } else {
@@ -176,7 +176,7 @@ pub(super) fn to_json(value: &dyn Val) -> Result<Json, String> {
             Some(serde_json::Value::Bool(value)) => Ok(Json::Bool(value)),
             Some(serde_json::Value::Number(int)) => Ok(Json::Number(Digits::from_json(int.to_string()))),
             Some(serde_json::Value::String(text)) => Ok(Json::String(text)),
-            _ => Err("its value cannot be written as JSON".to_owned()),
+            _ => Err(invalid!("its value cannot be written as JSON")),
         }
     }
 }

@@ -2,34 +2,45 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use schemars::JsonSchema;
 use serde::Deserialize;
-use toml::Spanned;
 
 use super::{Flow, OVERDUE};
 use crate::{
-    config::check_known,
+    error::Result,
     event::check_attribute,
-    limits,
+    invalid, limits,
     source::{Problem, Source},
-    text::nearest,
+    spanned::{Spanned, Text},
+    text::{check_known, nearest},
 };
 
-type Text = Spanned<String>;
-
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(
+    title = "An Estorno flow",
+    description = "Events are named by their type. `overdue` is the one that Estorno emits at the deadline"
+)]
 struct File {
+    /// The event, in this service's outbox, that starts an instance
     start: Text,
+    /// An instance that has not ended by then is overdue
+    #[schemars(extend("examples" = ["30s", "2h"]))]
     deadline: Text,
+    /// The ends that count as done
     done: Spanned<Vec<End>>,
+    /// The ends that count as undone
     undone: Option<Spanned<Vec<End>>>,
+    /// The peers that write its events. Default: all
     peers: Option<Vec<Text>>,
+    /// For each event, those that it may cause
     next: BTreeMap<Text, Vec<Text>>,
+    /// For each event, the compensating ones that it may cause
     #[serde(default)]
     compensate: BTreeMap<Text, Vec<Text>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "an end is an event's type, or a list of types that must all be written")]
 enum End {
     One(String),
@@ -37,13 +48,17 @@ enum End {
 }
 
 impl Flow {
+    pub fn json_schema() -> serde_json::Value {
+        crate::schema::of::<File>()
+    }
+
     /// `peers` are those of the configuration.
     pub fn parse(name: &str, source: Source, peers: &[&str]) -> Result<Self, Problem> {
         let file: File = source.parse()?;
         let event = |text: &Text| {
             source.read(text, |kind| match check_attribute(kind.as_bytes()) {
-                Ok(()) if kind.is_empty() => Err("an event's type cannot be empty".to_owned()),
-                checked => checked.map(|()| kind.clone()).map_err(|cause| format!("this type {cause}")),
+                Ok(()) if kind.is_empty() => Err(invalid!("an event's type cannot be empty")),
+                checked => checked.map(|()| kind.clone()).map_err(|cause| invalid!("this type {cause}")),
             })
         };
         let start = event(&file.start)?;
@@ -59,7 +74,7 @@ impl Flow {
         let reachable = reachable(&start, &arrows);
         let check = |kind: &String| match nearest(kind, reachable.iter().copied()) {
             Some(found) if found != kind => {
-                Err(format!("nothing leads from `{start}` to `{kind}`; did you mean `{found}`?"))
+                Err(invalid!("nothing leads from `{start}` to `{kind}`; did you mean `{found}`?"))
             }
             _ => Ok(kind.clone()),
         };
@@ -70,10 +85,10 @@ impl Flow {
         let ends = |ends: &Vec<End>| {
             let ends = ends.iter().map(|end| match end {
                 End::One(kind) => Ok(vec![check(kind)?]),
-                End::All(kinds) if kinds.is_empty() => Err("an end needs an event".to_owned()),
+                End::All(kinds) if kinds.is_empty() => Err(invalid!("an end needs an event")),
                 End::All(kinds) => kinds.iter().map(check).collect(),
             });
-            ends.collect::<Result<Vec<_>, String>>()
+            ends.collect::<Result<Vec<_>>>()
         };
         let (done, undone) =
             (source.read(&file.done, ends)?, source.read_optional(&file.undone, ends)?.unwrap_or_default());

@@ -168,7 +168,7 @@ impl<M> Dispatcher<M> {
         }
         // An operator can find and discard a broker's message only once it is set aside.
         let is_hidden =
-            failure.fault != Fault::Unreachable && lane.head().is_some_and(|head| head.is_received());
+            failure.fault != Fault::Unreachable && lane.head().is_some_and(|head| head.is_from_broker());
         let record = &mut lane.record;
         record.is_blamed = blame == Blame::Event;
         let (wait, to_set_aside) = if blame == Blame::Destination {

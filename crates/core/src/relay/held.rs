@@ -18,7 +18,10 @@ impl<M> Dispatcher<M> {
             let Some((event, ticket)) = self.lane(id).fresh.pop_front() else { break };
             self.memory.of(ticket).remove(&event);
             let row = self.add_row(id, event.seq, Some(ticket));
-            self.ledger.pending.copies.extend(event.is_received().then(|| (row.position, event.clone())));
+            self.ledger
+                .pending
+                .messages
+                .extend(event.is_from_broker().then(|| (row.position, event.clone())));
             let lane = self.lanes.get_mut(&id).expect("only a known lane is set aside");
             if lane.status == Status::InFlight && lane.loaded.is_empty() {
                 self.memory.loaded.add(&event);

@@ -68,7 +68,7 @@ impl<M> Ledger<M> {
 
     pub fn delete_row(&mut self, position: i64) {
         self.pending.held.insert(position, None);
-        self.pending.copies.remove(&position);
+        self.pending.messages.remove(&position);
     }
 
     /// The lane that holds the cursor back.

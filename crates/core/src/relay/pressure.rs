@@ -136,7 +136,7 @@ impl<M> Dispatcher<M> {
         let id = self.ledger.oldest_lane()?;
         let (lane, newest) = (&self.lanes[&id], self.pressure.newest_delivered);
         let is_overtaken = self.ledger.overtaken_lane().is_some()
-            || lane.fresh.front().is_some_and(|(event, _)| !event.is_received() && event.seq < newest);
+            || lane.fresh.front().is_some_and(|(event, _)| !event.is_from_broker() && event.seq < newest);
         (is_overtaken && lane.record.tries() > 0).then_some(id)
     }
 

@@ -1,11 +1,18 @@
 //! The dispatcher against an outbox, a `held` table and a destination that are all in memory.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    time::Duration,
+};
 
+use jiff::Timestamp;
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 
 use super::{pressure::BUFFER, *};
-use crate::retry::{Retry, after};
+use crate::{
+    event::Event,
+    retry::{Retry, after},
+};
 
 /// How long an attempt takes, and how it ends.
 type Answer = (Duration, Option<Fault>);

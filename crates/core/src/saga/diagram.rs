@@ -1,9 +1,8 @@
 //! A saga as a Mermaid flowchart.
 
 use super::{
-    definition::{Definition, Step, Work},
-    endpoint::Target,
-    progress::{Progress, StepProgress, StepState},
+    definition::{Definition, Step, Target, Work},
+    state::{Progress, StepProgress, StepState},
 };
 use crate::text::escape_mermaid;
 

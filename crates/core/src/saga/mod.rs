@@ -1,41 +1,30 @@
-//! Sagas: what a file defines, what a run has done so far, and what it does next.
+//! Sagas: what a file defines (`definition`), what a run has done so far (`state`), and what it does next (`machine`).
+//!
+//! Imports run one way: `machine` uses `state`, and both use `definition`.
 
-mod answer;
-mod call;
 mod definition;
 mod diagram;
-mod endpoint;
-mod file;
-mod history;
-mod lint;
 mod machine;
-mod mail;
 mod outgoing;
-mod parts;
-mod progress;
-mod record;
-mod rehearsal;
-mod repair;
-mod scope;
-mod signal;
-mod upcoming;
-mod upgrade;
-mod wait;
+mod place;
+mod response;
+mod run;
+mod schedule;
+mod signal_routes;
+mod state;
 
-pub use answer::{Outcome, Response};
-pub use call::{Call, Invocation, Request};
-pub use definition::Definition;
-pub use history::{Entry, Happening};
-pub use lint::missing_variables;
-pub use machine::{Next, Saga};
-pub use mail::{Content, Mail, Reply, Unfit};
+pub use definition::{Definition, missing_variables};
+pub use machine::{Call, Expired, Invocation, Next, Reading, Request, Saga, UpcomingCall};
 pub use outgoing::{NEWS_PREFIX, Outgoing, asks_for, news_topics};
-pub use parts::{Part, Parts};
-pub use progress::{Phase, Place, Progress, Run, SagaState, StepProgress, StepState, check_id};
-pub use rehearsal::Reading;
-pub use repair::Resolution;
-pub use signal::{Expired, UnusedSignal};
-pub use upcoming::UpcomingCall;
+pub use place::{Phase, Place};
+pub use response::{Outcome, Response};
+pub use run::{Run, check_id};
+pub use schedule::{LONGEST_LIVE_WAIT, MEMORY_QUEUE, NEVER, Schedule, Situation, Wakeup};
+pub use signal_routes::{Horizon, SignalProgress};
+pub use state::{
+    Content, Entry, Happening, Mail, Part, Parts, Progress, Reply, Resolution, SagaState, StepProgress,
+    StepState, Unfit, UnusedSignal,
+};
 
 #[cfg(test)]
 mod tests;

@@ -3,7 +3,10 @@
 use serde::Serialize;
 use serde_json::{json, value::RawValue};
 
-use super::progress::{Progress, Run, SagaState};
+use super::{
+    run::Run,
+    state::{Progress, SagaState},
+};
 use crate::{event::TRACEPARENT, text::matches_pattern};
 
 pub const NEWS_PREFIX: &str = "estorno.saga.";

@@ -8,13 +8,13 @@ use estorno_core::{
     limits,
     retry::until,
 };
-use estorno_store::{DeliveryState, Owed};
+use estorno_store::{DeliveryState, OwedEvent};
 use jiff::Timestamp;
 
-use super::{ConsumerReport, STRETCH};
+use super::{ConsumerReport, RANGE_EVENTS};
 use crate::services::{Service, Services, Unknown};
 
-pub(super) struct Tally<'a> {
+pub(super) struct ConsumerCount<'a> {
     pub consumer: &'a Consumer,
     service: &'a Service,
     now: Timestamp,
@@ -23,14 +23,14 @@ pub(super) struct Tally<'a> {
     standing: Standing,
     times: Histogram,
     /// Delivered, past the budget, and not handled at the first look.
-    suspects: Vec<Owed>,
+    suspects: Vec<OwedEvent>,
     /// How many more of those there were than it keeps, and the first of them.
-    overflow: Option<(u64, Owed)>,
+    overflow: Option<(u64, OwedEvent)>,
     unreadable: Option<Unknown>,
     report: ConsumerReport,
 }
 
-impl<'a> Tally<'a> {
+impl<'a> ConsumerCount<'a> {
     pub fn new(
         consumer: &'a Consumer,
         services: &'a Services,
@@ -65,7 +65,7 @@ impl<'a> Tally<'a> {
     async fn handled(&self, ids: Vec<&str>) -> Result<HashMap<String, Timestamp>, Unknown> {
         self.unreadable.clone().map_or(Ok(()), Err)?;
         let found = self.service.ask(|store| async move { store.handled_by(&self.consumer.name, ids).await });
-        Ok(found.await?.into_iter().collect())
+        Ok(found.await?.into_iter().map(|handled| (handled.event, handled.at)).collect())
     }
 
     fn note_handled(&mut self, created_at: Timestamp, handled_at: Timestamp) {
@@ -76,7 +76,7 @@ impl<'a> Tally<'a> {
         self.standing.reached = self.standing.reached.max(Some(created_at));
     }
 
-    pub async fn count(&mut self, owed: &[Owed]) {
+    pub async fn count(&mut self, owed: &[OwedEvent]) {
         let expected =
             Vec::from_iter(owed.iter().filter(|event| self.consumer.expects(&event.topic, event.created_at)));
         self.report.expected += expected.len() as u64;
@@ -87,7 +87,7 @@ impl<'a> Tally<'a> {
             Ok(handled) => handled,
             Err(unknown) => return self.unreadable = Some(unknown),
         };
-        for event @ &Owed { created_at, state, .. } in expected {
+        for event @ &OwedEvent { created_at, state, .. } in expected {
             match (handled.get(&event.id), state) {
                 (Some(&at), _) => self.note_handled(created_at, at),
                 (None, DeliveryState::Discarded) => self.report.discarded += 1,
@@ -108,11 +108,11 @@ impl<'a> Tally<'a> {
     async fn look_again(&mut self) -> Result<(), Unknown> {
         self.unreadable.clone().map_or(Ok(()), Err)?;
         self.standing.behind = self.service.ask(|store| async move { store.topics_behind().await }).await?;
-        for suspects in std::mem::take(&mut self.suspects).chunks(STRETCH as usize) {
+        for suspects in std::mem::take(&mut self.suspects).chunks(RANGE_EVENTS as usize) {
             let ids = || suspects.iter().map(|event| event.id.as_str()).collect();
-            let aside = self.service.ask(|store| async move { store.set_aside_copies(ids()).await }).await?;
+            let aside = self.service.ask(|store| async move { store.held_messages(ids()).await }).await?;
             let (aside, handled) = (HashMap::<_, _>::from_iter(aside), self.handled(ids()).await?);
-            for Owed { id, topic, created_at, .. } in suspects.iter().cloned() {
+            for OwedEvent { id, topic, created_at, .. } in suspects.iter().cloned() {
                 match (handled.get(&id), aside.get(&id)) {
                     (Some(&at), _) => self.note_handled(created_at, at),
                     (None, Some(DeliveryState::Discarded)) => self.report.discarded += 1,

@@ -7,19 +7,21 @@ use std::{ops::Range, time::Duration};
 
 use estorno_core::{
     config::{BUDGET, Basics},
+    error::Kind,
     flow::{Flow, FlowState},
     limits,
     retry::until,
 };
-use estorno_store::{DeliveryState, FlowFilter, Owed, Result, Store, Stretch};
+use estorno_store::{DeliveryState, FlowFilter, OutboxRange, OwedEvent, Result, Store, Tally};
 use futures_util::future::join_all;
 use jiff::Timestamp;
-pub use report::{ConsumerReport, FlowReport, Ids, Report, RouteReport};
 
-use self::consumer::Tally;
+use self::consumer::ConsumerCount;
 use crate::{files::Flows, services::Services};
 
-const STRETCH: i64 = 10_000;
+pub use report::{ConsumerReport, FlowReport, Ids, Report, RouteReport};
+
+const RANGE_EVENTS: i64 = 10_000;
 /// Between two looks at an event that seems missing. One that had just been delivered is handled by then.
 const SECOND_LOOK: Duration = Duration::from_secs(2);
 
@@ -31,17 +33,17 @@ pub struct Audit<'a> {
     pub until: Option<Timestamp>,
 }
 
-/// One stretch of the outbox: how many events it has, those with no route, and those that each route owes.
+/// One range of the outbox: how many events it has, those with no route, and those that each route owes.
 struct Batch {
     seqs: Range<i64>,
-    tally: (u64, Vec<String>),
-    owed: Vec<Vec<Owed>>,
+    tally: Tally,
+    owed: Vec<Vec<OwedEvent>>,
 }
 
 impl Audit<'_> {
     /// `progress` is told how far it has come, and out of how much.
     pub async fn run(&self, progress: impl Fn(u64, u64)) -> Result<Report> {
-        let (store, consumers) = (&self.services.store, &self.basics.others.consumers);
+        let (store, consumers) = (&self.services.store, &self.basics.consumers);
         // Ages count from here, so an event does not grow late while the audit runs.
         let now = store.clock().await?;
         let mut report =
@@ -68,16 +70,16 @@ impl Audit<'_> {
         );
         let remembered_from = now - self.basics.retention.inbox;
         let mut tallies = Vec::from_iter(
-            consumers.iter().map(|each| Tally::new(each, self.services, now, remembered_from)),
+            consumers.iter().map(|each| ConsumerCount::new(each, self.services, now, remembered_from)),
         );
         let names = Vec::from_iter(report.routes.iter().map(|route| route.name.clone()));
 
         let whole = store.seqs_from(0).await?;
         let read = |first| {
-            self.read(Stretch { seqs: first..whole.end, since: self.since, until: report.until }, &names)
+            self.read(OutboxRange { seqs: first..whole.end, since: self.since, until: report.until }, &names)
         };
         let mut next = read(whole.start).await?;
-        while let Some(Batch { seqs, tally: (events, unrouted), owed }) = next {
+        while let Some(Batch { seqs, tally: Tally { events, unrouted }, owed }) = next {
             report.events += events;
             report.unrouted.extend(unrouted);
             report.routes.iter_mut().zip(&owed).for_each(|(route, owed)| route.count(owed, now));
@@ -89,7 +91,7 @@ impl Audit<'_> {
             next = tokio::join!(read(seqs.end), join_all(lookups)).0?;
             progress((seqs.end - whole.start) as u64, (whole.end - whole.start) as u64);
         }
-        if tallies.iter().any(Tally::has_suspects) {
+        if tallies.iter().any(ConsumerCount::has_suspects) {
             tokio::time::sleep(SECOND_LOOK).await;
         }
         for tally in tallies {
@@ -102,21 +104,21 @@ impl Audit<'_> {
         Ok(report)
     }
 
-    /// The first stretch of `rest`, if there is one.
-    async fn read(&self, rest: Stretch, routes: &[String]) -> Result<Option<Batch>> {
+    /// The first range of `rest`, if there is one.
+    async fn read(&self, rest: OutboxRange, routes: &[String]) -> Result<Option<Batch>> {
         let store = &self.services.store;
         let first = store.seqs_from(rest.seqs.start).await?.start;
         // The more routes, the fewer events, since each route's are in memory together.
-        let length = STRETCH * 4 / routes.len().max(4) as i64;
-        let stretch = Stretch { seqs: first..rest.seqs.end.min(first + length), ..rest };
-        if stretch.seqs.is_empty() {
+        let length = RANGE_EVENTS * 4 / routes.len().max(4) as i64;
+        let range = OutboxRange { seqs: first..rest.seqs.end.min(first + length), ..rest };
+        if range.seqs.is_empty() {
             return Ok(None);
         }
-        let (tally, mut owed) = (store.tally(&stretch).await?, Vec::new());
+        let (tally, mut owed) = (store.tally(&range).await?, Vec::new());
         for route in routes {
-            owed.push(if tally.0 > 0 { store.owed_by(route, &stretch).await? } else { Vec::new() });
+            owed.push(if tally.events > 0 { store.owed_by(route, &range).await? } else { Vec::new() });
         }
-        Ok(Some(Batch { seqs: stretch.seqs, tally, owed }))
+        Ok(Some(Batch { seqs: range.seqs, tally, owed }))
     }
 
     /// These are about now, whatever the range: one that began before it may have become overdue since.
@@ -129,14 +131,14 @@ impl Audit<'_> {
             report.unknown.extend(unknown);
             report.flows.push(FlowReport { name: flow.name.clone(), overdue: overdue.unwrap_or_default() });
         }
-        if !self.basics.capture.sources.is_empty() {
-            let gaps = store.sources(&self.basics.capture).await?.into_iter();
+        if let Some(capture) = store.capture().filter(|_| !self.basics.capture.sources.is_empty()) {
+            let gaps = capture.sources(&self.basics.capture).await?.into_iter();
             let gaps = gaps.filter_map(|source| {
                 Some(format!("rows of {} may be missing from the outbox: {}", source.table, source.gap?))
             });
             report.unknown.extend(gaps);
             let is_stopped = (report.nodes == 0).then(|| "no node is running".to_owned());
-            let trouble = store.capture_status().await?.error.or(is_stopped);
+            let trouble = capture.capture_status().await?.error.or(is_stopped);
             report.unknown.extend(
                 trouble.map(|cause| format!("the sources may have rows that the outbox lacks: {cause}")),
             );
@@ -145,18 +147,14 @@ impl Audit<'_> {
     }
 
     /// The inner error says why that cannot be told.
-    async fn overdue_instances(
-        &self,
-        flow: &Flow,
-        now: Timestamp,
-    ) -> Result<std::result::Result<Ids, String>> {
+    async fn overdue_instances(&self, flow: &Flow, now: Timestamp) -> Result<Result<Ids>> {
         let store = &self.services.store;
         if store.flow_status(&flow.name).await?.is_none() || store.is_flow_neglected(flow).await? {
-            return Ok(Err("no node is watching it".to_owned()));
+            return Ok(Err(Kind::Blocked.error("no node is watching it")));
         }
         for service in self.services.with(flow.peers.as_deref()) {
             if let Err(unknown) = service.ask(|store| async move { store.seqs_from(0).await }).await {
-                return Ok(Err(unknown.to_string()));
+                return Ok(Err(Kind::Unavailable.wrap(unknown)));
             }
         }
         let filter =
@@ -165,12 +163,12 @@ impl Audit<'_> {
             (store.instances(&filter, limits::OBSERVED_INSTANCES).await?, Ids::default());
         let is_cut = instances.len() == limits::OBSERVED_INSTANCES;
         if let Err(unknown) = self.services.judge(flow, &mut instances, now).await {
-            return Ok(Err(unknown.to_string()));
+            return Ok(Err(Kind::Unavailable.wrap(unknown)));
         }
         instances.retain(|instance| instance.state == FlowState::Overdue);
         overdue.extend(instances.into_iter().map(|instance| instance.correlation_id));
         Ok(if is_cut && overdue.count == 0 {
-            Err("its watcher is far behind".to_owned())
+            Err(Kind::Blocked.error("its watcher is far behind"))
         } else {
             Ok(overdue)
         })
@@ -178,7 +176,7 @@ impl Audit<'_> {
 }
 
 impl RouteReport {
-    fn count(&mut self, owed: &[Owed], now: Timestamp) {
+    fn count(&mut self, owed: &[OwedEvent], now: Timestamp) {
         self.events += owed.len() as u64;
         for event in owed {
             match event.state {

@@ -1,30 +1,27 @@
 //! Reads the WAL and the application's own outbox tables, on one node at a time. Whenever the WAL cannot be read,
 //! it says so and carries on from the tables.
 
-mod chores;
-mod follow;
+mod cleanup;
 mod setup;
-mod tail;
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use estorno_core::{
     config::{Capture, Config},
+    error::Kind,
     text::{one_line, stable_hash},
 };
-use estorno_store::{Capturer, Chores, Error, Result, Store};
+use estorno_store::{Capturer, Error, Result, SourceCleanup, Store};
 use tokio::{
     sync::watch,
     time::{Instant, sleep},
 };
 
-pub use self::setup::set_up;
-use self::{
-    chores::do_chores,
-    setup::{leave_wal, prepare},
-};
-pub(crate) use self::{setup::start, tail::SharedTail};
+use self::cleanup::clean_up;
 use crate::{Context, DATABASE_PAUSE, throttle::Throttle};
+
+pub use self::setup::set_up;
+pub(crate) use self::setup::start;
 
 const LEASE: &str = "capture";
 const BUSY_POLL: Duration = Duration::from_millis(5);
@@ -42,17 +39,19 @@ pub(crate) fn offer(config: &Capture) -> Option<(String, u64)> {
 }
 
 pub(crate) async fn run(context: Context, config: Arc<Config>) {
-    let capturer = Capturer::new(&context.store, &config.capture, &context.environment);
-    let (mut capturer, throttle) = (capturer.expect("making the engine tried its URL"), Throttle::default());
+    let Some(capture) = context.store.capture() else { return };
+    let mut capturer =
+        capture.capturer(&config.capture, &context.environment).expect("making the engine tried its URL");
+    let throttle = Throttle::default();
     let work = async {
         if !config.capture.is_active() {
-            return tidy(&context.store, &capturer, &throttle).await;
+            return tidy(&context.store, &*capturer, &throttle).await;
         }
         loop {
-            let (hold, chores) = (context.leases.hold(LEASE).await, watch::Sender::new(None));
+            let (hold, cleanup) = (context.leases.hold(LEASE).await, watch::Sender::new(None));
             tokio::select! {
-                never = own(&context, &mut capturer, &config.capture, &chores, &throttle) => match never {},
-                never = do_chores(chores.subscribe(), &throttle, &context.troubles) => match never {},
+                never = own(&mut *capturer, &config.capture, &cleanup, &throttle) => match never {},
+                never = clean_up(cleanup.subscribe(), &throttle, &context.troubles) => match never {},
                 () = hold.closing.cancelled() => {}
             }
         }
@@ -61,13 +60,13 @@ pub(crate) async fn run(context: Context, config: Arc<Config>) {
 }
 
 /// For a node that only polls: drops a slot that is left, once no other node would capture.
-async fn tidy(store: &Store, capturer: &Capturer<'_>, throttle: &Throttle) {
+async fn tidy(store: &Store, capturer: &dyn Capturer, throttle: &Throttle) {
     loop {
         let tidied = async {
             let is_free = !store.roster().await?.is_offered(LEASE);
             if is_free {
-                leave_wal(capturer).await?;
-                capturer.note(None).await?;
+                capturer.leave_wal().await?;
+                capturer.note_error(None).await?;
             }
             Ok::<_, Error>(is_free)
         };
@@ -81,36 +80,31 @@ async fn tidy(store: &Store, capturer: &Capturer<'_>, throttle: &Throttle) {
 }
 
 async fn own(
-    context: &Context,
-    capturer: &mut Capturer<'_>,
+    capturer: &mut dyn Capturer,
     config: &Capture,
-    chores: &watch::Sender<Option<Arc<Chores>>>,
+    cleanup: &watch::Sender<Option<Arc<dyn SourceCleanup>>>,
     throttle: &Throttle,
 ) -> Infallible {
     let mut failures = 0;
     loop {
-        let (prepared, started) = (prepare(capturer, config).await, Instant::now());
-        chores.send_replace(Some(capturer.chores().into()));
+        let prepared = capturer.prepare().await;
+        let started = Instant::now();
+        cleanup.send_replace(Some(capturer.cleanup()));
         let Err::<Infallible, _>(error) = async {
             prepared?;
             if config.reads_wal {
-                for round in 0_u64.. {
-                    let stream = capturer.stream().await?;
-                    follow::follow(stream, &context.tail, config.max_retained_wal, round > 0, throttle)
-                        .await?;
-                    prepare(capturer, config).await?;
-                }
+                return capturer.follow_wal(&|message| throttle.warn(message)).await;
             }
             loop {
                 poll(capturer).await?;
-                capturer.note(None).await?;
+                capturer.note_error(None).await?;
             }
         }
         .await;
         if started.elapsed() > 2 * RETRY_GAP {
             failures = 0;
         }
-        if matches!(error, Error::Stale) && failures == 0 {
+        if error.is(Kind::Stale) && failures == 0 {
             failures += 1;
             continue;
         }
@@ -120,7 +114,7 @@ async fn own(
             if config.reads_wal { "not reading the WAL" } else { "capture" }
         ));
         // A scan may read a whole table, so one failure, or a restart of the database, does not call for it.
-        failures = if capturer.note(Some(&cause)).await.is_ok() { failures + 1 } else { 0 };
+        failures = if capturer.note_error(Some(&cause)).await.is_ok() { failures + 1 } else { 0 };
         if failures < 2 || poll(capturer).await.is_err() {
             sleep(DATABASE_PAUSE).await;
         }
@@ -128,7 +122,7 @@ async fn own(
 }
 
 /// Polls the sources' tables for a while.
-async fn poll(capturer: &mut Capturer<'_>) -> Result<()> {
+async fn poll(capturer: &mut dyn Capturer) -> Result<()> {
     let (end, mut gap) = (Instant::now() + RETRY_GAP, IDLE_POLL);
     let mut unreported = capturer.time_to_report().await?.filter(|_| capturer.scans_all());
     while Instant::now() < end {

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use estorno_core::{config::Capture, environment::Environment, leases::Offer};
-use estorno_store::{Capturer, Error, Result, Store};
+use estorno_core::{config::Capture, environment::Environment, error::Kind, leases::Offer};
+use estorno_store::{Error, Result, Store};
 
 use super::LEASE;
 use crate::Context;
@@ -12,70 +12,39 @@ use crate::Context;
 const SETUP_LEASE: Duration = Duration::from_secs(20);
 
 /// Registers the sources and makes the slot, unless a running node has that job. Returns a warning, if there is one.
-pub async fn set_up(
-    store: &Store,
-    config: &Capture,
-    environment: &Environment,
-) -> Result<Option<&'static str>> {
-    if !config.is_active() {
-        return Ok(None);
-    }
-    let (mut capturer, node) = (Capturer::new(store, config, environment)?, uuid::Uuid::new_v4().to_string());
-    store.check_tables(config).await?;
+pub async fn set_up(store: &Store, config: &Capture, environment: &Environment) -> Result<Option<Error>> {
+    let Some(capture) = store.capture().filter(|_| config.is_active()) else { return Ok(None) };
+    let mut capturer = capture.capturer(config, environment)?;
+    let node = uuid::Uuid::new_v4().to_string();
+    capture.check_tables(config).await?;
     store.join(&node, &Offer::default(), SETUP_LEASE).await?;
     let prepared = async {
-        if store.acquire(LEASE, &node).await?.is_some() {
-            prepare(&mut capturer, config).await
-        } else {
-            Ok(())
-        }
+        if store.acquire(LEASE, &node).await?.is_some() { capturer.prepare().await } else { Ok(()) }
     };
     prepared.await.and(store.leave(&node).await)?;
-    Ok(store.capture_status().await?.warning())
+    Ok(capture.capture_status().await?.warning())
 }
 
 /// Before a node says that it runs. Once the WAL has been read, trouble with it no longer stops a start.
 pub(crate) async fn start(context: &Context, config: &Capture) -> Result<()> {
-    let mut capturer = Capturer::new(&context.store, config, &context.environment)?;
-    context.store.check_tables(config).await?;
+    let Some(capture) = context.store.capture() else { return Ok(()) };
+    let mut capturer = capture.capturer(config, &context.environment)?;
+    capture.check_tables(config).await?;
     if context.leases.token(LEASE).is_none() {
         return Ok(());
     }
-    let is_first_time = !context.store.capture_status().await?.has_had_a_slot();
+    let is_first_time = !capture.capture_status().await?.has_had_a_slot();
     let prepared = async {
-        prepare(&mut capturer, config).await?;
-        if config.reads_wal && is_first_time { capturer.stream().await.map(drop) } else { Ok(()) }
+        capturer.prepare().await?;
+        if config.reads_wal && is_first_time { capturer.try_wal().await } else { Ok(()) }
     };
-    match prepared.await {
-        Err(error @ Error::Refused(_)) => Err(error),
-        Err(error @ Error::Setup(_)) if is_first_time => Err(error),
+    let Err(error) = prepared.await else { return Ok(()) };
+    let stops_the_start = match error.kind() {
+        Kind::Refused => true,
+        Kind::Setup => is_first_time,
         // Until there is a slot nothing keeps the deleted rows, so the node must not say that it runs.
-        Err(error @ Error::Waiting(_))
-            if is_first_time && config.sources.iter().any(|source| source.deleted_by_application) =>
-        {
-            Err(error)
-        }
-        _ => Ok(()),
-    }
-}
-
-/// The slot is guarded and the sound sources are loaded, whatever else fails.
-pub(super) async fn prepare(capturer: &mut Capturer<'_>, config: &Capture) -> Result<()> {
-    let guarded = match config.reads_wal {
-        true => capturer.guard().await.map(|loss| {
-            loss.iter().for_each(|cause| {
-                tracing::error!("{cause}; carrying on from the tables until there is a new slot")
-            });
-        }),
-        false => leave_wal(capturer).await,
+        Kind::Blocked => is_first_time && config.sources.iter().any(|source| source.deleted_by_application),
+        _ => false,
     };
-    capturer.load().await.and(guarded)?;
-    if config.reads_wal { capturer.prepare_wal().await } else { Ok(()) }
-}
-
-pub(super) async fn leave_wal(capturer: &Capturer<'_>) -> Result<()> {
-    if capturer.leave_wal().await? {
-        tracing::info!("dropped the replication slot, since `capture` is \"poll\"");
-    }
-    Ok(())
+    if stops_the_start { Err(error) } else { Ok(()) }
 }

@@ -35,10 +35,10 @@ impl Services {
             for service in self.with(flow.peers.as_deref()) {
                 questions.push(service.ask(|store| async move { store.first_of_each_kind(ids).await }));
             }
-            let answers = try_join_all(questions).await?.concat();
-            answers
-                .iter()
-                .for_each(|(id, kind, time)| events.entry(id).or_default().push((kind.as_str(), *time)));
+            let answers = try_join_all(questions).await?;
+            answers.iter().flatten().for_each(|first| {
+                events.entry(&first.correlation_id).or_default().push((first.kind.as_str(), first.at))
+            });
             for instance in batch.iter_mut().filter(|instance| instance.note.is_none()) {
                 let events = events.remove(&instance.correlation_id).unwrap_or_default();
                 flow.judge(instance, events, now);

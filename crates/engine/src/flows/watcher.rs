@@ -8,13 +8,13 @@ use std::{
 };
 
 use estorno_core::{
-    event::Event,
+    event::{Defect, Event, Flaw},
     flow::{Flow, FlowState, Instance},
     leases::{Token, flow_lease},
-    relay::{Checkpoint, Room},
+    relay::Room,
     retry::after,
 };
-use estorno_store::{Bookmark, FlowFilter, Listed, Look, Result, Store};
+use estorno_store::{CrashPoint, FlowClock, FlowFilter, Listed, PageToken, Result, Store};
 use tokio::time::{Instant, sleep};
 
 use super::BATCH;
@@ -49,17 +49,17 @@ async fn watch(
     throttle: &Throttle,
 ) -> Result<Infallible> {
     let subject = Subject::leased(&flow_lease(&flow.name));
-    let mut session = store.open_flow(flow, token).await?;
+    let mut reader = store.open_flow(flow, token).await?;
     let mut sweep = Sweep { after: None, next: Instant::now() };
     loop {
-        let (page, now) = (session.read(PAGE).await?, store.clock().await?);
-        let (started, look) = (
-            page.events.into_iter().filter_map(|(event, _)| begin(flow, event, throttle)),
-            Look { now, retention },
-        );
-        let started = Vec::from_iter(started);
+        let page = reader.read(PAGE).await?;
+        let now = store.clock().await?;
+        let clock = FlowClock { now, retention };
+        let started =
+            Vec::from_iter(page.events.into_iter().filter_map(|(event, _)| begin(flow, event, throttle)));
         if !started.is_empty() {
-            store.add_instances(&started, look).await?;
+            store.add_instances(&started, clock).await?;
+            CrashPoint::FlowInstancesAdded.reach();
         }
         let mut due = store.instances_to_look_at(&flow.name, now, BATCH).await?;
         let due_count = due.len();
@@ -73,11 +73,11 @@ async fn watch(
                 throttle.warn(format_args!("flow `{}` judges no instance, since it {cause}", flow.name))
             }
             None if due.is_empty() => {}
-            None => store.store_instances(flow, &due, look, token).await?,
+            None => store.store_instances(flow, &due, clock, token).await?,
         }
         let has_more = page.has_more || (due_count == BATCH && error.is_none());
-        if page.passed.is_some() || error != session.error {
-            session.commit(Checkpoint { mark: page.passed, ..Checkpoint::default() }, error).await?;
+        if page.passed.is_some() || error != reader.error {
+            reader.commit(page.passed, error).await?;
         }
         troubles.mend(&subject);
         if !has_more {
@@ -88,7 +88,7 @@ async fn watch(
 
 /// Goes round the overdue instances, out of turn. An operator is looking at those, and their turn may be an hour away.
 struct Sweep {
-    after: Option<Bookmark>,
+    after: Option<PageToken>,
     next: Instant,
 }
 
@@ -100,7 +100,7 @@ impl Sweep {
         let (flow, state) = (Some(flow.name.clone()), Some(FlowState::Overdue));
         let filter = FlowFilter { flow, state, after: self.after.take(), ..FlowFilter::default() };
         let batch = store.instances(&filter, BATCH).await?;
-        self.after = batch.get(BATCH - 1).map(Listed::bookmark);
+        self.after = batch.get(BATCH - 1).map(Listed::page_token);
         self.next = Instant::now() + if self.after.is_some() { POLL_GAP } else { SWEEP_GAP };
         Ok(batch)
     }
@@ -108,11 +108,8 @@ impl Sweep {
 
 /// `None` if the event has no usable id or time. Its routes park it, so an operator hears of it.
 fn begin(flow: &Flow, event: Event, throttle: &Throttle) -> Option<Instance> {
-    let is_vital = |defect: &&String| {
-        ["`id`", "`correlation_id`", "`created_at`"].iter().any(|column| defect.contains(column))
-    };
-    if let Some(defect) = event.defect.as_ref().filter(is_vital) {
-        throttle.warn(format_args!("flow `{}` cannot watch an event, since its {defect}", flow.name));
+    if let Some(Defect { flaw: Flaw::NoIdentity, message }) = &event.defect {
+        throttle.warn(format_args!("flow `{}` cannot watch an event, since its {message}", flow.name));
         return None;
     }
     Some(Instance {

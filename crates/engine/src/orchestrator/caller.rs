@@ -4,6 +4,7 @@ use std::{panic::AssertUnwindSafe, sync::Arc, time::Instant};
 
 use estorno_core::{
     config::origin_of,
+    error::Kind,
     event::TRACEPARENT,
     leases::{Token, shard_lease},
     saga::{Call, Invocation, Outcome, Saga},
@@ -61,7 +62,8 @@ impl Orchestrator {
             }),
             Some(name) => match self.catalog.function(&saga.run.name, name) {
                 Some(function) => Ok(Either::Right((function, saga.invocation(call)))),
-                None => Err(format!("this process has no function for `{name}`, which the saga began with")),
+                None => Err(Kind::NotFound
+                    .error(format!("this process has no function for `{name}`, which the saga began with"))),
             },
         };
         let orchestrator = self.clone();
@@ -73,7 +75,7 @@ impl Orchestrator {
                 let outcome = match prepared {
                     Ok(Either::Left(request)) => context.client.call(request).await,
                     Ok(Either::Right((function, invocation))) => invoke(function, invocation).await,
-                    Err(cause) => Outcome::NotSent(cause),
+                    Err(cause) => Outcome::NotSent(cause.to_string()),
                 };
                 let result = result_of(&outcome);
                 note_call(name, step, phase, result, started.elapsed());

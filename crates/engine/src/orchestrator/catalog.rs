@@ -9,6 +9,8 @@ use std::{
 use estorno_core::{
     config::Config,
     environment::Environment,
+    error::Kind,
+    invalid,
     saga::{Definition, Invocation, Outcome},
     text::{normalized, stable_hash},
 };
@@ -61,10 +63,10 @@ impl Catalog {
         name: &str,
         definition: Definition,
         functions: HashMap<String, Function>,
-    ) -> std::result::Result<(), String> {
+    ) -> Result<()> {
         let mut known = self.known();
         if known.current.contains_key(name) {
-            return Err(format!("there is a saga named `{name}` already"));
+            return Err(invalid!("there is a saga named `{name}` already"));
         }
         known.current.insert(name.to_owned(), definition.into());
         known.functions.insert(name.to_owned(), functions);
@@ -119,7 +121,7 @@ impl Catalog {
             let Ok(look) = tokio::task::spawn_blocking(move || Files::read(&folder)).await else {
                 continue;
             };
-            let look = Some(look.map_err(|problem| problem.to_string()));
+            let look = Some(look.map_err(|problem| Kind::Invalid.wrap(problem)));
             if look == seen && look != applied {
                 match &look {
                     Some(Ok(files)) if self.reload(files, config, environment).await.is_err() => continue,
@@ -137,9 +139,9 @@ impl Catalog {
         gone.retain(|name, _| !self.known().functions.contains_key(name));
         for (name, parsed) in files.sagas(Some(environment)) {
             let old = gone.remove(&name);
-            let parsed = parsed.map_err(|problem| problem.to_string()).and_then(|definition| {
+            let parsed = parsed.map_err(|problem| Kind::Invalid.wrap(problem)).and_then(|definition| {
                 if self.known().functions.contains_key(&name) {
-                    return Err("this process defines it in Rust".to_owned());
+                    return Err(invalid!("this process defines it in Rust"));
                 }
                 files::check_loops(config, &name, &definition).map(|()| definition)
             });

@@ -12,13 +12,11 @@ use estorno_core::limits;
 use estorno_store::{SagaKey, StoredSaga};
 use tokio::sync::{Notify, watch};
 
-/// Besides those seated at a participant, so that a slow one cannot take every place. The rest wait in the database.
+/// Besides those permits_in_use at a participant, so that a slow one cannot take every place. The rest wait in the database.
 const LIMIT: usize = 512;
 
 /// A saga of up to this size counts only against [`LIMIT`].
 const SMALL: usize = 64 << 10;
-/// The queue of the large sagas that wait for memory. No participant has this id.
-pub(super) const MEMORY_QUEUE: i64 = i64::MAX;
 
 type Ending = Option<Arc<StoredSaga>>;
 
@@ -31,7 +29,7 @@ struct Signals {
 #[derive(Default)]
 pub(super) struct Live {
     sagas: Mutex<HashMap<SagaKey, Arc<Signals>>>,
-    seated: Arc<AtomicUsize>,
+    permits_in_use: Arc<AtomicUsize>,
     /// Of those that are not small.
     bytes: AtomicUsize,
     has_backlog: AtomicBool,
@@ -48,8 +46,8 @@ pub(super) struct Slot {
 }
 
 impl Live {
-    pub fn new(seated: Arc<AtomicUsize>) -> Arc<Self> {
-        Arc::new(Self { seated, ..Self::default() })
+    pub fn new(permits_in_use: Arc<AtomicUsize>) -> Arc<Self> {
+        Arc::new(Self { permits_in_use, ..Self::default() })
     }
 
     fn sagas(&self) -> MutexGuard<'_, HashMap<SagaKey, Arc<Signals>>> {
@@ -57,7 +55,7 @@ impl Live {
     }
 
     pub fn capacity(&self) -> usize {
-        LIMIT + self.seated.load(Ordering::Relaxed)
+        LIMIT + self.permits_in_use.load(Ordering::Relaxed)
     }
 
     pub fn is_half_empty(&self) -> bool {

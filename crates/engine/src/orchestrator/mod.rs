@@ -1,5 +1,6 @@
 //! Runs sagas: one task for each that is live, and one commit for all their pending transitions.
 
+mod cached;
 mod caller;
 mod catalog;
 mod live;
@@ -10,7 +11,6 @@ mod post;
 mod repair;
 mod signal_routes;
 mod start;
-mod survey;
 mod task;
 mod transition;
 mod view;
@@ -24,7 +24,7 @@ pub use catalog::Function;
 use estorno_core::{config::Config, saga::Definition};
 use estorno_store::{Letter, Result, SagaKey, SagaWrite, Share, Store, StoredSaga};
 pub use post::{PostError, Replied};
-pub use repair::{Receipt, Repair, Verdict};
+pub use repair::{Receipt, Repair, RepairResult};
 pub use start::{NewSaga, StartError, enqueue};
 use tokio::{sync::Semaphore, time::sleep};
 use tokio_util::task::TaskTracker;
@@ -72,7 +72,7 @@ impl Orchestrator {
             catalog: Catalog::new(context.store.clone(), files),
             committer: Committer::spawn(context.store.clone()),
             mailer: Committer::spawn(context.store.clone()),
-            live: Live::new(participants.seated()),
+            live: Live::new(participants.permits_in_use()),
             signal_routes: SignalRoutes::default(),
             topics: RwLock::default(),
             is_overloaded: AtomicBool::new(false),
@@ -87,12 +87,12 @@ impl Orchestrator {
     /// Comes before any saga runs.
     pub(crate) async fn prepare(&self) -> Result<()> {
         self.catalog.pin_all().await?;
-        self.survey().await
+        self.refresh().await
     }
 
     pub(crate) async fn run(self: Arc<Self>) {
         let reload = self.catalog.follow_files(&self.config, &self.context.environment);
-        let loops = futures_util::future::join3(self.keep_picking(), self.keep_surveying(), reload);
+        let loops = futures_util::future::join3(self.keep_picking(), self.keep_refreshing(), reload);
         self.context.stop.run_until_cancelled(loops).await;
         self.tasks.close();
         self.tasks.wait().await;

@@ -1,10 +1,10 @@
 //! The limit on calls in flight to each participant.
 //!
-//! A saga takes a seat before it commits the intent to call, so waiting for one uses no attempt and raises no
+//! A saga takes a permit before it commits the intent to call, so waiting for one uses no attempt and raises no
 //! doubt. A few sagas wait in memory, and the rest in the database.
 //!
 //! The retries of each step pass a gate of their own first. However many there are, they then take at most half of
-//! the seats and a small part of the node's time, and no first attempt queues behind them.
+//! the permits and a small part of the node's time, and no first attempt queues behind them.
 
 use std::{
     collections::HashMap,
@@ -28,7 +28,7 @@ type Gate = (Arc<Semaphore>, Duration);
 pub(super) struct Participants {
     capacity: Capacity,
     known: Mutex<HashMap<i64, Arc<Participant>>>,
-    seated: Arc<AtomicUsize>,
+    permits_in_use: Arc<AtomicUsize>,
 }
 
 pub(super) struct Participant {
@@ -38,17 +38,17 @@ pub(super) struct Participant {
     gate: Option<Gate>,
     waiting: Arc<AtomicUsize>,
     has_queue: AtomicBool,
-    seated: Arc<AtomicUsize>,
+    permits_in_use: Arc<AtomicUsize>,
 }
 
 /// The right to one call.
-pub(super) struct Seat {
+pub(super) struct Permit {
     pub participant: i64,
     at_gate: Option<(OwnedSemaphorePermit, Duration)>,
     _held: (OwnedSemaphorePermit, Counted),
 }
 
-impl Seat {
+impl Permit {
     pub fn leave_after_failure(self) {
         if let Some((place, rest)) = self.at_gate {
             tokio::spawn(async move {
@@ -76,7 +76,7 @@ impl Drop for Counted {
 
 impl Participants {
     pub fn new(capacity: Capacity) -> Self {
-        Self { capacity, known: Mutex::default(), seated: Arc::default() }
+        Self { capacity, known: Mutex::default(), permits_in_use: Arc::default() }
     }
 
     fn known(&self) -> MutexGuard<'_, HashMap<i64, Arc<Participant>>> {
@@ -84,8 +84,8 @@ impl Participants {
     }
 
     /// Counts the calls in flight and the sagas in waiting rooms.
-    pub fn seated(&self) -> Arc<AtomicUsize> {
-        self.seated.clone()
+    pub fn permits_in_use(&self) -> Arc<AtomicUsize> {
+        self.permits_in_use.clone()
     }
 
     pub fn named(&self, name: &str) -> Arc<Participant> {
@@ -104,7 +104,7 @@ impl Participants {
         let new = || {
             let (calls, gate) = limits();
             let (waiting, has_queue) = Default::default();
-            Participant { id, calls, gate, waiting, has_queue, seated: self.seated() }.into()
+            Participant { id, calls, gate, waiting, has_queue, permits_in_use: self.permits_in_use() }.into()
         };
         self.known().entry(id).or_insert_with(new).clone()
     }
@@ -130,13 +130,13 @@ fn id_of(name: &str) -> i64 {
 }
 
 impl Participant {
-    pub fn try_seat(&self) -> Option<Seat> {
+    pub fn try_permit(&self) -> Option<Permit> {
         let at_gate = match &self.gate {
             Some((gate, rest)) => Some((gate.clone().try_acquire_owned().ok()?, *rest)),
             None => None,
         };
         let permit = self.calls.clone().try_acquire_owned().ok()?;
-        Some(Seat { participant: self.id, at_gate, _held: (permit, Counted::new(&self.seated)) })
+        Some(Permit { participant: self.id, at_gate, _held: (permit, Counted::new(&self.permits_in_use)) })
     }
 
     /// Only a saga that has had its turn in the database's queue may wait ahead of that queue.
@@ -145,9 +145,9 @@ impl Participant {
     }
 
     /// The saga counts as waiting from this call on.
-    pub fn seat(&self) -> impl Future<Output = Seat> + use<> {
+    pub fn permit(&self) -> impl Future<Output = Permit> + use<> {
         let (participant, calls, gate) = (self.id, self.calls.clone(), self.gate.clone());
-        let (waiting, seated) = (Counted::new(&self.waiting), Counted::new(&self.seated));
+        let (waiting, permits_in_use) = (Counted::new(&self.waiting), Counted::new(&self.permits_in_use));
         let enter = async |room: Arc<Semaphore>| room.acquire_owned().await.expect("it is never closed");
         async move {
             let at_gate = match gate {
@@ -156,7 +156,7 @@ impl Participant {
             };
             let permit = enter(calls).await;
             drop(waiting);
-            Seat { participant, at_gate, _held: (permit, seated) }
+            Permit { participant, at_gate, _held: (permit, permits_in_use) }
         }
     }
 }

@@ -9,11 +9,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use estorno_core::leases::shard_lease;
-use estorno_store::{Floor, Owned, Result};
+use estorno_core::{
+    leases::shard_lease,
+    saga::{MEMORY_QUEUE, Wakeup},
+};
+use estorno_store::{LowerBound, Result, SagaAddress};
 use jiff::Timestamp;
 
-use super::{Orchestrator, live::MEMORY_QUEUE, task::Task};
+use super::{Orchestrator, task::Task};
 use crate::troubles::Subject;
 
 const POLL_GAP: Duration = Duration::from_millis(100);
@@ -21,14 +24,6 @@ const POLL_GAP: Duration = Duration::from_millis(100);
 const RECENT: Duration = Duration::from_secs(3);
 /// Whole looks take this small a share of the time, but come at least every [`RECENT`].
 const REST_PER_LOOK: u32 = 200;
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Reason {
-    Time,
-    Mail,
-    /// Its participant has room for it.
-    Turn,
-}
 
 /// What the picker must know of the sagas' commits.
 #[derive(Default)]
@@ -50,7 +45,7 @@ struct Looks {
 }
 
 impl Looks {
-    fn floor(&mut self, shards: &[i64], activity: &Activity) -> Option<Floor> {
+    fn lower_bound(&mut self, shards: &[i64], activity: &Activity) -> Option<LowerBound> {
         self.mail.push_back((Instant::now(), activity.mail.load(Relaxed)));
         while self.mail.get(1).is_some_and(|(at, _)| at.elapsed() > RECENT) {
             self.mail.pop_front();
@@ -60,7 +55,7 @@ impl Looks {
             self.shards = shards.to_vec();
             return None;
         }
-        Some(Floor { due_at: Timestamp::now() - RECENT, mail: self.mail[0].1 })
+        Some(LowerBound { due_at: Timestamp::now() - RECENT, mail: self.mail[0].1 })
     }
 }
 
@@ -82,21 +77,21 @@ impl Orchestrator {
     async fn pick_up(self: &Arc<Self>, looks: &mut Looks) -> Result<()> {
         let (store, mut shards) = (&self.context.store, self.catalog.shards());
         shards.retain(|&shard| self.context.leases.try_hold(&shard_lease(shard)).is_some());
-        let (limit, floor, started) =
-            (self.live.capacity() + 1, looks.floor(&shards, &self.activity), Instant::now());
-        let agenda = store.agenda(&shards, Timestamp::now(), floor, limit).await?;
-        let has_backlog = agenda.due.len() == limit || agenda.with_mail.len() == limit;
-        let is_busy = agenda.has_queues || !agenda.due.is_empty() || !agenda.with_mail.is_empty();
-        if has_backlog || agenda.has_queues {
+        let (limit, lower_bound, started) =
+            (self.live.capacity() + 1, looks.lower_bound(&shards, &self.activity), Instant::now());
+        let found = store.due_sagas(&shards, Timestamp::now(), lower_bound, limit).await?;
+        let has_backlog = found.due.len() == limit || found.with_mail.len() == limit;
+        let is_busy = found.has_queues || !found.due.is_empty() || !found.with_mail.is_empty();
+        if has_backlog || found.has_queues {
             looks.next_whole = started;
-        } else if floor.is_none() {
+        } else if lower_bound.is_none() {
             looks.next_whole = started + RECENT.min(started.elapsed() * REST_PER_LOOK);
         }
         self.activity.is_busy.store(is_busy, Relaxed);
         self.live.set_backlog(has_backlog);
-        agenda.with_mail.into_iter().for_each(|saga| self.wake(saga, Reason::Mail));
+        found.with_mail.into_iter().for_each(|saga| self.wake(saga, Wakeup::Mail));
         let mut long_queues = Vec::new();
-        for queue in if agenda.has_queues { store.queues().await? } else { Vec::new() } {
+        for queue in if found.has_queues { store.queues().await? } else { Vec::new() } {
             let room = if queue == MEMORY_QUEUE {
                 self.live.room_for_large()
             } else {
@@ -104,16 +99,16 @@ impl Orchestrator {
             };
             let queued = store.queued_sagas(queue, &shards, room + 1).await?;
             long_queues.extend((queued.len() > room).then_some(queue));
-            queued.into_iter().take(room).for_each(|saga| self.wake(saga, Reason::Turn));
+            queued.into_iter().take(room).for_each(|saga| self.wake(saga, Wakeup::Turn));
         }
         self.participants.set_queues(&long_queues);
-        agenda.due.into_iter().for_each(|saga| self.wake(saga, Reason::Time));
+        found.due.into_iter().for_each(|saga| self.wake(saga, Wakeup::Time));
         Ok(())
     }
 
     /// Does nothing if the saga is another node's or there is no room, since a later poll finds it.
-    pub(super) fn wake(self: &Arc<Self>, (key, shard): Owned, reason: Reason) {
-        if reason == Reason::Mail && self.live.tell_of_mail(&key) {
+    pub(super) fn wake(self: &Arc<Self>, SagaAddress { key, shard }: SagaAddress, reason: Wakeup) {
+        if reason == Wakeup::Mail && self.live.tell_of_mail(&key) {
             return;
         }
         if let Some(hold) = self.context.leases.try_hold(&shard_lease(shard))

@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use estorno_core::{
     encoding::Declared,
+    error::Kind,
     event::Event,
-    saga::{Content, Mail, Reply, Saga, Unfit},
+    saga::{Content, Mail, Reply, Saga, Unfit, Wakeup},
 };
-use estorno_store::{Error, Letter, Owned, SagaKey};
+use estorno_store::{CrashPoint, Error, Letter, SagaAddress, SagaKey};
 use jiff::Timestamp;
 
-use super::{Orchestrator, picker::Reason};
+use super::Orchestrator;
 use crate::effort;
 
 /// An answer to a command, or a callback.
@@ -28,8 +29,8 @@ pub struct Replied<'a> {
 pub enum PostError {
     #[error("there is no saga with this name and id")]
     NoSaga,
-    #[error("{0}")]
-    Invalid(String),
+    #[error(transparent)]
+    Invalid(Error),
     #[error(transparent)]
     Store(#[from] Error),
 }
@@ -50,7 +51,7 @@ impl Orchestrator {
         ) {
             Ok((nonce, parsed)) => store.saga_for_reply(nonce).await?.map(|saga| (saga, parsed)),
             Err(Unfit::Late(_)) => None,
-            Err(Unfit::Invalid(cause)) => return Err(PostError::Invalid(cause)),
+            Err(Unfit::Invalid(cause)) => return Err(PostError::Invalid(Kind::Invalid.error(cause))),
         };
         let Some((saga, parsed)) = found else {
             store.keep_stray(reply.event_id, reply.to, reply.body).await?;
@@ -76,14 +77,15 @@ impl Orchestrator {
         let definition = self.catalog.pinned(&stored.definition).await?;
         let (saga, checked) = (Saga::new(stored.run, definition, stored.progress), mail.clone());
         match effort::evaluate(move || saga.clone().check(&checked)).await {
-            Err(Unfit::Invalid(cause)) => Err(PostError::Invalid(cause)),
-            _ => self.post((key, stored.shard), mail).await,
+            Err(Unfit::Invalid(cause)) => Err(PostError::Invalid(Kind::Invalid.error(cause))),
+            _ => self.post(SagaAddress { key, shard: stored.shard }, mail).await,
         }
     }
 
-    async fn post(self: &Arc<Self>, saga: Owned, mail: Mail) -> Result<(), PostError> {
-        self.mailer.write(Letter { to: saga.0.clone(), mail }).await?;
-        self.wake(saga, Reason::Mail);
+    async fn post(self: &Arc<Self>, saga: SagaAddress, mail: Mail) -> Result<(), PostError> {
+        self.mailer.write(Letter { to: saga.key.clone(), mail }).await?;
+        CrashPoint::SagaMailPosted.reach();
+        self.wake(saga, Wakeup::Mail);
         Ok(())
     }
 }

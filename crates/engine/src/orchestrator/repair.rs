@@ -7,14 +7,14 @@ use std::{
 };
 
 use estorno_core::{
-    limits,
-    saga::{Content, Happening, Mail, Saga, Unfit},
+    invalid, limits,
+    saga::{Content, Happening, Mail, Saga, Unfit, Wakeup},
     text::one_line,
 };
-use estorno_store::{Letter, Result, SagaKey, Store};
+use estorno_store::{Letter, Result, SagaAddress, SagaKey, Store};
 use serde::Serialize;
 
-use super::{Orchestrator, growing_gaps, picker::Reason, post::new_mail};
+use super::{Orchestrator, growing_gaps, post::new_mail};
 
 const BATCH: usize = 256;
 /// For the owners of one batch.
@@ -26,14 +26,15 @@ pub struct Repair(Mail);
 pub struct Receipt {
     #[serde(flatten)]
     pub saga: SagaKey,
-    pub result: Verdict,
+    pub result: RepairResult,
     /// Why it did not apply, or what follows from a `resolve` or an upgrade.
     pub detail: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, utoipa::ToSchema)]
 #[serde(rename_all = "snake_case")]
-pub enum Verdict {
+#[schema(as = Verdict)]
+pub enum RepairResult {
     Applied,
     /// It is stored, and the saga's history will say what came of it.
     Pending,
@@ -44,7 +45,7 @@ pub enum Verdict {
 }
 
 impl Receipt {
-    fn new(saga: &SagaKey, result: Verdict, detail: impl Into<Option<String>>) -> Self {
+    fn new(saga: &SagaKey, result: RepairResult, detail: impl Into<Option<String>>) -> Self {
         Self { saga: saga.clone(), result, detail: detail.into() }
     }
 }
@@ -53,15 +54,15 @@ impl Repair {
     /// How many a filter takes, unless it says.
     pub const USUAL_SAGAS: usize = 10_000;
 
-    pub fn new(content: Content, note: Option<&str>) -> std::result::Result<Self, String> {
+    pub fn new(content: Content, note: Option<&str>) -> Result<Self> {
         let note = note.filter(|note| !note.trim().is_empty());
         if note.is_some_and(|note| note.chars().count() > limits::ERROR_CHARS) {
-            return Err(format!("a note has at most {} characters", limits::ERROR_CHARS));
+            return Err(invalid!("a note has at most {} characters", limits::ERROR_CHARS));
         }
         if note.is_none() && matches!(content, Content::Resolve { .. }) {
-            return Err(
-                "resolving needs a note that says how you know: `--note`, or `note` over HTTP".to_owned()
-            );
+            return Err(invalid!(
+                "resolving needs a note that says how you know: `--note`, or `note` over HTTP"
+            ));
         }
         Ok(Self(new_mail(content, note.map(one_line))))
     }
@@ -79,10 +80,14 @@ impl Repair {
         }
         let mut is_worth_waiting = store.live_nodes().await? > 0;
         for batch in sagas.chunks(BATCH) {
-            let (mut owned, mut effects) = (Vec::new(), Vec::new());
+            let (mut addresses, mut effects) = (Vec::new(), Vec::new());
             for key in batch {
                 let Some(stored) = store.saga(key).await? else {
-                    receipts.push(Receipt::new(key, Verdict::Missing, "there is no such saga".to_owned()));
+                    receipts.push(Receipt::new(
+                        key,
+                        RepairResult::Missing,
+                        "there is no such saga".to_owned(),
+                    ));
                     continue;
                 };
                 let definition = match definitions.entry(stored.definition.clone()) {
@@ -93,27 +98,27 @@ impl Repair {
                 };
                 let (saga, mail) = (Saga::new(stored.run, definition, stored.progress), self.0.clone());
                 match crate::effort::evaluate(move || saga.clone().check(&mail)).await {
-                    Err(Unfit::Invalid(why)) => receipts.push(Receipt::new(key, Verdict::Invalid, why)),
+                    Err(Unfit::Invalid(why)) => receipts.push(Receipt::new(key, RepairResult::Invalid, why)),
                     // A late signal is posted all the same, so that the history shows it.
                     Err(Unfit::Late(why)) if !matches!(self.0.content, Content::Signal { .. }) => {
-                        receipts.push(Receipt::new(key, Verdict::Ignored, why));
+                        receipts.push(Receipt::new(key, RepairResult::Ignored, why));
                     }
                     checked => {
-                        owned.push((key.clone(), stored.shard));
+                        addresses.push(SagaAddress { key: key.clone(), shard: stored.shard });
                         effects.push(checked.ok().flatten());
                     }
                 }
             }
-            if owned.is_empty() {
+            if addresses.is_empty() {
                 continue;
             }
             let letters: Vec<_> =
-                owned.iter().map(|(key, _)| Letter { to: key.clone(), mail: self.0.clone() }).collect();
+                addresses.iter().map(|saga| Letter { to: saga.key.clone(), mail: self.0.clone() }).collect();
             let posted = store.post(&letters).await?;
             node.into_iter()
-                .for_each(|node| owned.iter().for_each(|saga| node.wake(saga.clone(), Reason::Mail)));
+                .for_each(|node| addresses.iter().for_each(|saga| node.wake(saga.clone(), Wakeup::Mail)));
             is_worth_waiting = is_worth_waiting && is_applied_soon(store, &posted).await?;
-            for ((key, _), effect) in owned.iter().zip(effects) {
+            for (SagaAddress { key, .. }, effect) in addresses.iter().zip(effects) {
                 receipts.push(self.receipt(store, key, effect).await?);
             }
         }
@@ -123,7 +128,7 @@ impl Repair {
     async fn receipt(&self, store: &Store, key: &SagaKey, effect: Option<String>) -> Result<Receipt> {
         let pending = |when: &str| {
             let effect = effect.as_ref().map(|effect| format!(". {effect}")).unwrap_or_default();
-            Receipt::new(key, Verdict::Pending, format!("it is stored, and applies once {when}{effect}"))
+            Receipt::new(key, RepairResult::Pending, format!("it is stored, and applies once {when}{effect}"))
         };
         let history = match store.saga(key).await? {
             Some(saga) => store.history(&saga).await?,
@@ -133,8 +138,8 @@ impl Repair {
         Ok(match entry.map(|entry| (entry.what, entry.detail)) {
             None => pending("a node runs the saga"),
             Some((Happening::Deferred, _)) => pending("the step is free"),
-            Some((Happening::Ignored, why)) => Receipt::new(key, Verdict::Ignored, why),
-            Some(_) => Receipt::new(key, Verdict::Applied, effect),
+            Some((Happening::Ignored, why)) => Receipt::new(key, RepairResult::Ignored, why),
+            Some(_) => Receipt::new(key, RepairResult::Applied, effect),
         })
     }
 }

@@ -5,8 +5,13 @@ use std::{
     time::Duration,
 };
 
-use estorno_core::{expression::Expression, limits, saga::Expired};
-use estorno_store::{HeldEvent, Horizon, Result, SagaKey, SignalRoute, Store};
+use estorno_core::{
+    event::Medium,
+    expression::Expression,
+    limits,
+    saga::{Expired, Horizon, SignalProgress},
+};
+use estorno_store::{HeldEvent, Result, SagaKey, SignalRoute, Store};
 use jiff::Timestamp;
 use tokio::{
     sync::Mutex,
@@ -32,10 +37,9 @@ struct Look {
 
 struct RouteLook {
     route: SignalRoute,
-    horizon: Horizon,
+    progress: SignalProgress,
     /// The id of the saga that each held event is for. The next look reuses it, so that each event is read once.
     held: HashMap<HeldEvent, Option<String>>,
-    held_for: HashSet<String>,
 }
 
 impl SignalRoutes {
@@ -70,37 +74,31 @@ impl Look {
     }
 
     fn obstacle(&self, saga: &SagaKey, expired: &Expired) -> Option<String> {
-        self.routes.iter().find_map(|RouteLook { route: SignalRoute { name, target, .. }, horizon, held_for, .. }| {
-            if (&target.saga, &target.signal) != (&saga.name, &expired.signal) {
-                None
-            } else if held_for.contains(&saga.id) {
-                Some(format!("the route `{name}` holds an event for this saga; see `estorno events list --route {name}`"))
-            } else if horizon.at >= expired.at {
-                None
-            } else if horizon.is_held_by_sources {
-                Some(format!("the sources of the route `{name}` have not caught up; see `estorno sources list`"))
-            } else {
-                Some(format!("the route `{name}` has not caught up; see `estorno routes list`"))
-            }
-        })
+        self.routes.iter().find_map(|look| look.progress.obstacle(&saga.name, &saga.id, expired))
     }
 }
 
 impl RouteLook {
-    /// An event goes from unread to held to mail, so reading in that order misses none.
     async fn take(
         store: &Store,
         route: SignalRoute,
         mut known: HashMap<HeldEvent, Option<String>>,
     ) -> Result<Self> {
         let far_behind = Horizon { at: Timestamp::UNIX_EPOCH, is_held_by_sources: false };
-        let horizon = match route.reads_a_broker {
-            true => route.caught_up_at.map_or(far_behind, |at| Horizon { at, ..far_behind }),
-            false => store.outbox_horizon(&[&route.name]).await?,
+        let horizon = match route.medium {
+            Medium::Broker => route.caught_up_at.map_or(far_behind, |at| Horizon { at, ..far_behind }),
+            Medium::Outbox => store.outbox_horizon(&[&route.name]).await?,
+        };
+        let progress = |horizon, held_for| SignalProgress {
+            route: route.name.clone(),
+            saga: route.target.saga.clone(),
+            signal: route.target.signal.clone(),
+            horizon,
+            held_for,
         };
         let listed = store.held_by(&route, limits::HELD_SIGNALS + 1).await?;
         if listed.len() > limits::HELD_SIGNALS {
-            return Ok(Self { route, horizon: far_behind, held: known, held_for: HashSet::new() });
+            return Ok(Self { progress: progress(far_behind, HashSet::new()), route, held: known });
         }
         let (saga_id, mut held) = (Expression::parse(&route.target.saga_id).ok(), HashMap::new());
         let mut unread = listed;
@@ -124,6 +122,6 @@ impl RouteLook {
                 held.insert(*listed, id);
             }
         }
-        Ok(Self { route, horizon, held_for: held.values().flatten().cloned().collect(), held })
+        Ok(Self { progress: progress(horizon, held.values().flatten().cloned().collect()), route, held })
     }
 }

@@ -3,12 +3,13 @@
 use std::sync::{Arc, atomic::Ordering};
 
 use estorno_core::{
+    invalid,
     leases::shard_lease,
     limits,
     saga::{Definition, Parts, Run, Saga, check_id},
     text,
 };
-use estorno_store::{Error, SHARDS, SagaKey, SagaWrite, Store, StoredSaga};
+use estorno_store::{CrashPoint, Error, SHARDS, SagaKey, SagaWrite, Store, StoredSaga, stale, unavailable};
 use jiff::Timestamp;
 use tokio::sync::oneshot;
 
@@ -27,8 +28,8 @@ pub struct NewSaga<'a> {
 pub enum StartError {
     #[error("{0}")]
     UnknownName(String),
-    #[error("{0}")]
-    Invalid(String),
+    #[error(transparent)]
+    Invalid(Error),
     #[error("a saga with this name and id exists, with another input")]
     OtherInput,
     #[error("{0} sagas are waiting for their turn, which is the limit `orchestrator.backlog`")]
@@ -50,7 +51,7 @@ impl Orchestrator {
     pub async fn start(self: &Arc<Self>, new: NewSaga<'_>) -> Result<Arc<StoredSaga>, StartError> {
         let crate::Context { store, leases, .. } = &self.context;
         if !leases.has_started() {
-            return Err(Error::Unavailable("this node has not reached it yet".into()).into());
+            return Err(unavailable("this node has not reached it yet").into());
         }
         // A repeated start must find its saga even after the file is gone, or when there is no room for another.
         let Some(definition) = self.catalog.named(new.name).await? else {
@@ -84,9 +85,10 @@ impl Orchestrator {
         let write = SagaWrite::new(stored, None);
         let stored = write.saga.clone();
         if self.committer.write(write).await? {
+            CrashPoint::SagaStarted.reach();
             Ok(stored)
         } else {
-            new.find(store).await?.ok_or(Error::Stale.into())
+            new.find(store).await?.ok_or_else(|| stale().into())
         }
     }
 }
@@ -104,7 +106,7 @@ impl NewSaga<'_> {
         let correlation_id = self.correlation_id.filter(|id| !id.is_empty()).unwrap_or(self.id);
         if correlation_id.len() > limits::ATTRIBUTE_BYTES || correlation_id.contains(char::is_control) {
             let limit = limits::ATTRIBUTE_BYTES;
-            return Err(StartError::Invalid(format!(
+            return Err(StartError::Invalid(invalid!(
                 "a correlation id has at most {limit} bytes and no control characters"
             )));
         }
@@ -147,5 +149,5 @@ pub async fn enqueue(
     let stored = write.saga.clone();
     store.pin_definition(definition).await?;
     let inserted = store.write_sagas(&[write]).await?;
-    if inserted[0] { Ok(stored) } else { new.find(store).await?.ok_or(Error::Stale.into()) }
+    if inserted[0] { Ok(stored) } else { new.find(store).await?.ok_or_else(|| stale().into()) }
 }

@@ -3,22 +3,18 @@
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use estorno_core::{
+    error::Kind,
     leases::shard_lease,
     retry::until,
-    saga::{Content, Definition, Outcome, Place, Saga, StepProgress},
+    saga::{Content, Definition, NEVER, Outcome, Place, Saga, StepProgress, Wakeup},
 };
-use estorno_store::{Error, MAIL_BATCH, Result, SagaKey, SagaWrite, StoredSaga};
+use estorno_store::{MAIL_BATCH, Result, SagaKey, SagaWrite, StoredSaga};
 use jiff::Timestamp;
 use opentelemetry::trace::SpanKind;
 use tokio::{sync::oneshot, task::JoinSet, time::sleep};
 
-use super::{
-    Orchestrator, caller::has_failed, live::Slot, participants::Seat, picker::Reason, start::now_in_millis,
-};
+use super::{Orchestrator, caller::has_failed, live::Slot, participants::Permit, start::now_in_millis};
 use crate::{DATABASE_PAUSE, leases::Hold, telemetry::Span, troubles::Subject};
-
-/// The year 9000: a saga that has not ended, and has no timer, is never due.
-pub(super) const NEVER: Timestamp = Timestamp::constant(221_845_392_000, 0);
 
 pub(super) struct Task<'a> {
     pub orchestrator: &'a Arc<Orchestrator>,
@@ -31,7 +27,7 @@ pub(super) struct Task<'a> {
     pub calls_in_flight: usize,
     /// The participants in whose waiting rooms it is.
     pub waiting_at: Vec<i64>,
-    pub seats: Vec<Seat>,
+    pub permits: Vec<Permit>,
     pub has_loop: bool,
     /// The last call that failed and will be made again, since the last commit.
     failure: Option<String>,
@@ -41,7 +37,7 @@ pub(super) struct Task<'a> {
 
 pub(super) enum Finished {
     Call(Place, Option<Outcome>),
-    Seat(Seat),
+    Permit(Permit),
 }
 
 /// What follows a commit.
@@ -76,7 +72,7 @@ impl<'a> Task<'a> {
             jobs: JoinSet::new(),
             calls_in_flight: 0,
             waiting_at: Vec::new(),
-            seats: Vec::new(),
+            permits: Vec::new(),
             has_queued: false,
             taken_mail: Vec::new(),
             orchestrator,
@@ -99,7 +95,7 @@ impl<'a> Task<'a> {
                 let _ = report.send(Ok(Some(task.stored.clone())));
                 finish(&orchestrator, &slot, task.stored.shard, task.drive(then).await).await;
             }
-            Err(Error::Stale) => _ = report.send(Ok(None)),
+            Err(error) if error.is(Kind::Stale) => _ = report.send(Ok(None)),
             Err(error) => _ = report.send(Err(error)),
         }
     }
@@ -108,7 +104,7 @@ impl<'a> Task<'a> {
         orchestrator: Arc<Orchestrator>,
         slot: Slot,
         (shard, hold): (i64, Hold),
-        reason: Reason,
+        reason: Wakeup,
     ) {
         let resumed = async {
             let (context, catalog) = (&orchestrator.context, &orchestrator.catalog);
@@ -116,11 +112,9 @@ impl<'a> Task<'a> {
             let Some((mut stored, has_mail)) = context.store.saga_with_mail(&slot.key).await? else {
                 return Ok(());
             };
-            // The poll that found it may be older than its last task's last commit.
-            let has_turn = reason == Reason::Turn && stored.waits_for.is_some();
-            let is_due = stored.wake_at.is_some_and(|wake_at| wake_at <= Timestamp::now());
             let is_ours = context.leases.token(&shard_lease(stored.shard)) == Some(hold.token);
-            if !(is_ours && (is_due || has_mail || has_turn)) {
+            let has_turn = reason.ends_queueing(stored.waits_for);
+            if !(is_ours && reason.resumes(stored.wake_at, stored.waits_for, has_mail, Timestamp::now())) {
                 return Ok(());
             }
             // An application may be deployed before the file of a saga that it starts.
@@ -186,9 +180,9 @@ impl<'a> Task<'a> {
             match job {
                 Finished::Call(_, None) => return false,
                 Finished::Call(place, Some(outcome)) => outcomes.push((place, outcome)),
-                Finished::Seat(seat) => {
-                    self.waiting_at.retain(|&participant| participant != seat.participant);
-                    self.seats.push(seat);
+                Finished::Permit(permit) => {
+                    self.waiting_at.retain(|&participant| participant != permit.participant);
+                    self.permits.push(permit);
                 }
             }
         }
@@ -263,16 +257,8 @@ impl<'a> Task<'a> {
         if checked.is_empty() {
             return Ok(());
         }
-        // After the routes, since a route posts a signal before it moves on.
         self.read_mail().await?;
-        let still_expired = self.saga.expired_waits(now);
-        for (expired, obstacle) in checked.iter().filter(|(expired, _)| still_expired.contains(expired)) {
-            match obstacle {
-                Some(cause) => self.saga.hold_timeout(expired, cause, now),
-                None if self.taken_mail.len() < MAIL_BATCH => self.saga.confirm_expired(expired),
-                None => {}
-            }
-        }
+        self.saga.settle_expired(&checked, self.taken_mail.len() < MAIL_BATCH, now);
         Ok(())
     }
 }
@@ -286,7 +272,7 @@ async fn finish(orchestrator: &Orchestrator, slot: &Slot, shard: i64, result: Re
         let key = &slot.key;
         orchestrator.throttle.warn(format_args!("saga {} {} will be reloaded: {error}", key.name, key.id));
         // A stale saga may have ended under another owner, and would then never be seen here again.
-        if !matches!(error, Error::Stale) {
+        if !error.is(Kind::Stale) {
             orchestrator
                 .context
                 .troubles

@@ -9,25 +9,22 @@ use std::{
 use estorno_core::{
     expression::briefly,
     retry::{after, until},
-    saga::{Next, Outgoing, Saga},
+    saga::{LONGEST_LIVE_WAIT, Next, Outgoing, Saga, Schedule, Situation},
     text::one_line,
 };
-use estorno_store::{Error, Result, SHARDS, SagaWrite, StoredSaga};
+use estorno_store::{CrashPoint, Result, SHARDS, SagaWrite, StoredSaga, stale};
 use jiff::Timestamp;
 
 use super::{
     Orchestrator,
     caller::has_failed,
-    live::MEMORY_QUEUE,
-    participants::{Participant, Seat},
+    participants::{Participant, Permit},
     placement::Elsewhere,
     start::now_in_millis,
-    task::{Finished, NEVER, Task, Then},
+    task::{Finished, Task, Then},
 };
 use crate::{effort, telemetry::note_end};
 
-/// A saga that must wait longer gives up its place in memory.
-const LONGEST_LIVE_WAIT: Duration = Duration::from_secs(1);
 const VARIABLE_POLL: Duration = Duration::from_secs(5);
 /// A longer timeline leaves the saga's row, which every transition rewrites.
 const HISTORY_IN_ROW: usize = 32;
@@ -39,7 +36,7 @@ const QUICK_SIZE: usize = 32 << 10;
 struct Plan {
     next: Next,
     /// One for each call.
-    seats: Vec<Seat>,
+    permits: Vec<Permit>,
     full: Vec<Arc<Participant>>,
     /// Why a call needs a node with other variables, and their names.
     lacking: Option<(String, Vec<String>)>,
@@ -47,19 +44,22 @@ struct Plan {
 }
 
 impl Plan {
-    /// `spare` are the seats that the saga has waited for.
+    /// `spare` are the permits that the saga has waited for.
     fn make(
         orchestrator: &Orchestrator,
         saga: &mut Saga,
-        mut spare: Vec<Seat>,
+        mut spare: Vec<Permit>,
         may_call: bool,
         fits: bool,
     ) -> Self {
         let (definition, name, mut plan) = (saga.definition.clone(), saga.run.name.clone(), Self::default());
         let next = saga.next(Timestamp::now(), |call| {
             let is_unset = |variable| orchestrator.context.environment.get(variable).err();
-            if let Some(cause) = definition.variables_of(call).find_map(is_unset) {
-                plan.lacking = Some((cause, definition.variables_of(call).map(str::to_owned).collect()));
+            if let Some(cause) = definition.variables_of(call.place.step, call.phase).find_map(is_unset) {
+                plan.lacking = Some((
+                    cause.to_string(),
+                    definition.variables_of(call.place.step, call.phase).map(str::to_owned).collect(),
+                ));
                 return false;
             }
             if !fits {
@@ -69,11 +69,11 @@ impl Plan {
             let participant = orchestrator.participant(&name, call);
             let own = spare
                 .iter()
-                .position(|seat| seat.participant == participant.id)
+                .position(|permit| permit.participant == participant.id)
                 .map(|at| spare.swap_remove(at));
-            let seat = own.or_else(|| participant.try_seat()).filter(|_| may_call);
-            plan.full.extend(seat.is_none().then_some(participant));
-            seat.map(|seat| plan.seats.push(seat)).is_some()
+            let permit = own.or_else(|| participant.try_permit()).filter(|_| may_call);
+            plan.full.extend(permit.is_none().then_some(participant));
+            permit.map(|permit| plan.permits.push(permit)).is_some()
         });
         Self { next, ..plan }
     }
@@ -105,59 +105,57 @@ impl Task<'_> {
             self.check_expired_waits().await?;
         }
         let (is_stopping, fits) = (self.hold.closing.is_cancelled(), self.slot.weigh(self.saga.size()));
-        let mut spare = take(&mut self.seats);
+        let mut spare = take(&mut self.permits);
         let plan = move |orchestrator: &Orchestrator, saga: &mut Saga| {
             Plan::make(orchestrator, saga, take(&mut spare), !is_stopping, fits)
         };
-        let Plan { next, seats, full, lacking, lacks_memory } = self.change(plan).await;
+        let Plan { next, permits, full, lacking, lacks_memory } = self.change(plan).await;
         let (orchestrator, now) = (self.orchestrator, now_in_millis());
 
         let has_ended = self.saga.progress.state.has_ended();
         let is_calling = self.calls_in_flight + next.calls.len() > 0;
-        let is_free = !has_ended && !is_calling && !is_stopping;
         if let Some((cause, variables)) = lacking.filter(|_| !has_ended && !is_calling) {
             return self.pass_on(cause, &variables, next.commands).await;
         }
-        // With no room, a saga that has a call in flight asks again when that ends.
         let (with_room, no_room): (Vec<_>, Vec<_>) = full
             .iter()
             .partition(|full| self.waiting_at.contains(&full.id) || full.has_room(self.has_queued));
-        let queue =
-            no_room.first().map(|participant| participant.id).or(lacks_memory.then_some(MEMORY_QUEUE));
-        let waits_for = queue.filter(|_| is_free);
-        let is_soon = next.wake_at.is_some_and(|time| until(time, now) <= LONGEST_LIVE_WAIT);
-        let stays = is_calling
-            || (is_free
-                && waits_for.is_none()
-                && (!full.is_empty() || (is_soon && fits && orchestrator.live.is_half_empty())));
-        for participant in with_room.iter().filter(|_| stays && !is_stopping) {
+        let situation = Situation {
+            now,
+            has_ended,
+            is_calling,
+            is_stopping,
+            timer: next.wake_at,
+            lacks_permit: !full.is_empty(),
+            full_participant: no_room.first().map(|participant| participant.id),
+            lacks_memory,
+            stored_wake_at: self.stored.wake_at,
+            stalled_after: orchestrator.config.stalled_after,
+        };
+        let Schedule { stays_in_memory, wake_at, waits_for } =
+            situation.schedule(|| fits && orchestrator.live.is_half_empty());
+        for participant in with_room.iter().filter(|_| stays_in_memory && !is_stopping) {
             if !self.waiting_at.contains(&participant.id) {
                 self.waiting_at.push(participant.id);
-                let seat = participant.seat();
-                self.jobs.spawn(async { Finished::Seat(seat.await) });
+                let permit = participant.permit();
+                self.jobs.spawn(async { Finished::Permit(permit.await) });
             }
         }
-        // A live saga stays due, so that the next owner finds it after a crash. Its time is renewed now and then,
-        // since `status` takes an old one for a stall.
-        let is_recent = |wake_at: &Timestamp| until(now, *wake_at) < orchestrator.config.stalled_after / 10;
-        let wake_at = match stays || (is_stopping && (lacks_memory || !full.is_empty())) {
-            true => self.stored.wake_at.filter(is_recent).map_or(now, |wake_at| wake_at.min(now)),
-            false => next.wake_at.unwrap_or(NEVER),
-        };
-        self.commit(self.stored.shard, (!has_ended).then_some(wake_at), waits_for, next.commands).await?;
-
-        for (call, seat) in next.calls.into_iter().zip(seats) {
+        self.commit(self.stored.shard, wake_at, waits_for, next.commands).await?;
+        for (call, permit) in next.calls.into_iter().zip(permits) {
+            CrashPoint::SagaIntentCommitted.reach();
             let outcome = orchestrator.call(&self.saga, &call, self.stored.shard, self.hold.token);
             self.calls_in_flight += 1;
             self.jobs.spawn(async move {
                 let outcome = outcome.await;
+                CrashPoint::SagaCallAnswered.reach();
                 if outcome.as_ref().is_some_and(has_failed) {
-                    seat.leave_after_failure();
+                    permit.leave_after_failure();
                 }
                 Finished::Call(call.place, outcome)
             });
         }
-        Ok(if stays { Then::Stay(next.wake_at) } else { Then::Leave })
+        Ok(if stays_in_memory { Then::Stay(next.wake_at) } else { Then::Leave })
     }
 
     /// A variable that this node lacks says nothing of the participant, so it must not use up the step's attempts.
@@ -221,7 +219,10 @@ impl Task<'_> {
         };
         let stored = write.saga.clone();
         if !committer.write(write).await? {
-            return Err(Error::Stale);
+            return Err(stale());
+        }
+        if version == 0 {
+            CrashPoint::SagaStarted.reach();
         }
         last_mail.into_iter().for_each(|number| _ = orchestrator.activity.mail.fetch_max(number, Relaxed));
         if waits_for.is_some() {

@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use estorno_core::{
+    error::Recovery,
     idempotency::{Fate, Forwarded},
     text::one_line,
 };
@@ -11,7 +12,7 @@ use estorno_protocol::{
     Problem,
     idempotency::{Earlier, Identity, STORED_BYTES, Stored},
 };
-use estorno_store::{Claim, Error, KeyChange, KeyWrite};
+use estorno_store::{Claim, CrashPoint, Error, KeyChange, KeyWrite};
 use estorno_transport::{Streamed, Undelivered, whole};
 use http::{Request, Response};
 use tokio::{sync::oneshot, time::timeout};
@@ -45,8 +46,12 @@ impl Proxy {
             token: rand::random(),
         });
         let claimed = timeout(DATABASE_PATIENCE, self.claim(&claim, &identity, &request, node)).await;
-        let (answer, change) = match claimed.unwrap_or(Err(Error::Unavailable("timed out".into()))) {
-            Ok(None) => self.forward(request).await,
+        let (answer, change) = match claimed.unwrap_or_else(|_| Err(estorno_store::unavailable("timed out")))
+        {
+            Ok(None) => {
+                CrashPoint::KeyClaimed.reach();
+                self.forward(request).await
+            }
             Ok(Some(earlier)) => return drop(reply.send(Ok(earlier.response().map(whole)))),
             Err(error) => {
                 self.throttle.warn(format_args!("proxy {} cannot claim a key: {error}", self.config.name));
@@ -55,6 +60,7 @@ impl Proxy {
                 return self.settle(KeyWrite { claim, change: KeyChange::Release }).await;
             }
         };
+        CrashPoint::KeyAnswered.reach();
         if matches!(change, KeyChange::Abandon(_)) {
             self.throttle.warn(format_args!(
                 "proxy {}: the outcome of the key `{}` is unknown",
@@ -64,6 +70,7 @@ impl Proxy {
         // Withholding an answer that cannot be stored yet would only turn a known outcome into an unknown one.
         let mut settled = std::pin::pin!(self.settle(KeyWrite { claim, change }));
         let is_settled = timeout(DATABASE_PATIENCE, &mut settled).await.is_ok();
+        CrashPoint::KeySettled.reach();
         let _ = reply.send(answer);
         if !is_settled {
             settled.await;
@@ -136,7 +143,7 @@ impl Proxy {
     async fn settle(&self, write: KeyWrite) {
         while let Err(error) = self.committer.write(write.clone()).await {
             self.throttle.warn(format_args!("proxy {} cannot settle a key: {error}", self.config.name));
-            if !matches!(error, Error::Unavailable(_)) || self.context.stop.is_cancelled() {
+            if error.recovery() != Recovery::Retry || self.context.stop.is_cancelled() {
                 return;
             }
             tokio::time::sleep(DATABASE_PAUSE).await;

@@ -4,9 +4,9 @@ mod keyed;
 
 use std::{convert::Infallible, sync::Arc, time::Instant};
 
-use estorno_core::{config, limits};
+use estorno_core::{config, error::Kind, limits};
 use estorno_protocol::{Problem, body::read_reserving};
-use estorno_store::{Error, KeyWrite, Result, Share};
+use estorno_store::{KeyWrite, Result, Share};
 use estorno_transport::{Listener, Streamed, Undelivered, Upstream, serve, whole};
 use http::{Request, Response, StatusCode};
 use hyper::{body::Incoming, service::service_fn};
@@ -33,8 +33,8 @@ pub(crate) async fn listen(context: &Context, proxies: &[config::Proxy]) -> Resu
         let bound = TcpListener::bind(config.listen)
             .await
             .and_then(|listener| Ok((listener.local_addr()?, listener)));
-        let (address, listener) =
-            bound.map_err(|error| Error::Setup(format!("cannot listen on {}: {error}", config.listen)))?;
+        let (address, listener) = bound
+            .map_err(|error| Kind::Setup.error(format!("cannot listen on {}: {error}", config.listen)))?;
         tracing::info!("proxy {} is at http://{address}", config.name);
         let context = context.for_work(Share::Proxy);
         let proxy = Proxy {

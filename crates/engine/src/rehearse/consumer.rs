@@ -2,6 +2,7 @@
 
 use estorno_core::{
     config::{Destination, Route, origin_of},
+    error::Result,
     event::Event,
     relay::Fault,
     saga::Reading,
@@ -9,7 +10,7 @@ use estorno_core::{
 use jiff::Timestamp;
 
 use super::{Check, Checked, Rehearsal, Sheet, once::Subject, unjudged};
-use crate::relay::Courier;
+use crate::relay::EventSender;
 
 /// The attributes of the events that are made up for a route.
 pub struct Sample {
@@ -30,7 +31,7 @@ impl Sample {
 
 struct Consumer<'a> {
     rehearsal: &'a Rehearsal<'a>,
-    courier: Courier<'a>,
+    sender: EventSender<'a>,
     sample: &'a Sample,
     is_behind_a_broker: bool,
 }
@@ -40,12 +41,12 @@ impl<'a> Rehearsal<'a> {
     pub async fn route(&'a self, route: &'a Route, service: &'a str, sample: &'a Sample) -> Vec<Check> {
         let mut sheet =
             Sheet { subject: format!("route {}", route.name), host: Sample::host(route), checks: Vec::new() };
-        let courier =
-            Courier::outward(route, service, self.environment, &self.client).expect("the route has a host");
+        let sender = EventSender::outward(route, service, self.environment, &self.client)
+            .expect("the route has a host");
         self.check_once(
             &Consumer {
                 rehearsal: self,
-                courier,
+                sender,
                 sample,
                 is_behind_a_broker: matches!(route.to, Destination::Broker(_)),
             },
@@ -60,7 +61,7 @@ impl Subject for Consumer<'_> {
     type Trial = Event;
     const CHECKS: [&'static str; 2] = ["repeat the event", "race copies of the event"];
 
-    async fn begin(&self) -> Result<Event, String> {
+    async fn begin(&self) -> Result<Event> {
         let id = uuid::Uuid::new_v4().to_string();
         Ok(Event {
             topic: self.sample.topic.clone(),
@@ -85,7 +86,7 @@ impl Subject for Consumer<'_> {
 
     async fn send(&self, event: &Event) -> Reading {
         // As a replay, so that no broker drops the copies.
-        match self.courier.deliver(event, true).await {
+        match self.sender.deliver(event, true).await {
             Ok(()) => Reading::Done,
             Err(failure) if failure.fault == Fault::Unsendable => Reading::Refused(failure.message),
             Err(failure) => Reading::Unknown(failure.message),

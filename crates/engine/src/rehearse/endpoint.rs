@@ -5,6 +5,7 @@ use std::{cell::RefCell, time::Duration};
 use bytes::Bytes;
 use estorno_core::{
     config::origin_of,
+    error::Result,
     json::Json,
     limits,
     saga::{Outcome, Reading, Request},
@@ -13,7 +14,7 @@ use estorno_core::{
 use http::{Method, StatusCode};
 
 use super::{
-    Check, Checked, Rehearsal, Rule, Sheet,
+    Check, Checked, Finding, Rehearsal, Rule, Sheet,
     once::{Subject, expect_done},
     unjudged,
 };
@@ -85,7 +86,9 @@ impl Endpoint<'_> {
                 &before,
                 &after,
             )),
-            Outcome::NotSent(why) | Outcome::Unanswered(why) | Outcome::Refused(why) => Err(why.into()),
+            Outcome::NotSent(why) | Outcome::Unanswered(why) | Outcome::Refused(why) => {
+                Err(Finding::Failed { why })
+            }
         }
     }
 }
@@ -94,7 +97,7 @@ impl Subject for Endpoint<'_> {
     type Trial = Keyed;
     const CHECKS: [&'static str; 2] = ["repeat the request", "race copies of the request"];
 
-    async fn begin(&self) -> Result<Keyed, String> {
+    async fn begin(&self) -> Result<Keyed> {
         Ok(Keyed {
             key: uuid::Uuid::new_v4().to_string(),
             body: self.0.fresh_input(),

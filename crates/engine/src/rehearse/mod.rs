@@ -12,13 +12,19 @@ use std::{
     time::Duration,
 };
 
+use estorno_core::{
+    environment::Environment,
+    error::{Error, Result},
+    invalid,
+    probe::State,
+};
+use estorno_transport::HttpClient;
+use serde::Serialize;
+
 pub use consumer::Sample;
 pub use endpoint::KeyedEndpoint;
-use estorno_core::{environment::Environment, probe::State};
-use estorno_transport::HttpClient;
 pub use probes::Probes;
 pub use rules::Rule;
-use serde::Serialize;
 
 /// In the input, it becomes a number that is new for each trial.
 pub const PLACEHOLDER: &str = "{{ run }}";
@@ -66,9 +72,9 @@ pub enum Finding {
     },
 }
 
-impl From<String> for Finding {
-    fn from(why: String) -> Self {
-        Self::Failed { why }
+impl From<Error> for Finding {
+    fn from(error: Error) -> Self {
+        Self::Failed { why: error.to_string() }
     }
 }
 
@@ -97,17 +103,17 @@ impl<'a> Rehearsal<'a> {
         self.input.replace(PLACEHOLDER, &run).replace("{{run}}", &run)
     }
 
-    async fn state(&self) -> Result<State, String> {
+    async fn state(&self) -> Result<State> {
         tokio::time::sleep(self.settle).await;
         self.probes.read(&self.client).await
     }
 
     /// Fails unless every probe can be read, and shows the same while nothing is called.
-    pub async fn check_probes(&self) -> Result<(), String> {
+    pub async fn check_probes(&self) -> Result<()> {
         let first = self.probes.read(&self.client).await?;
         tokio::time::sleep(Duration::from_millis(200)).await;
         match self.probes.read(&self.client).await?.unlike(&first).0.keys().next() {
-            Some(name) => Err(format!(
+            Some(name) => Err(invalid!(
                 "the probe `{name}` changes by itself: leave times out of it, and stop other traffic"
             )),
             None => Ok(()),

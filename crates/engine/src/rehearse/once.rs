@@ -3,6 +3,8 @@
 use std::time::{Duration, Instant};
 
 use estorno_core::{
+    error::Result,
+    invalid,
     probe::{Change, State},
     saga::Reading,
 };
@@ -23,7 +25,7 @@ pub(super) trait Subject {
     /// What a second effect breaks.
     const TWICE: Rule = Rule::NoGuard;
 
-    async fn begin(&self) -> Result<Self::Trial, String>;
+    async fn begin(&self) -> Result<Self::Trial>;
     async fn send(&self, trial: &Self::Trial) -> Reading;
     /// Whether copies that leave together also arrive together.
     fn vouch_for_races(&self) -> Checked {
@@ -33,11 +35,11 @@ pub(super) trait Subject {
     async fn end(&self, _: Self::Trial) {}
 }
 
-pub(super) fn expect_done(reading: Reading, what: &str) -> Result<(), String> {
+pub(super) fn expect_done(reading: Reading, what: &str) -> Result<()> {
     match reading {
         Reading::Done => Ok(()),
-        Reading::Refused(why) => Err(format!("{what} was refused, so try another input: {why}")),
-        Reading::Unknown(why) => Err(format!("{what} failed: {why}")),
+        Reading::Refused(why) => Err(invalid!("{what} was refused, so try another input: {why}")),
+        Reading::Unknown(why) => Err(invalid!("{what} failed: {why}")),
     }
 }
 

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use estorno_core::{
     config::{Probe, ProbeTarget, origin_of},
-    limits,
+    error::{Kind, Result},
+    invalid, limits,
     probe::State,
     saga::{Outcome, Request},
     source::Problem,
@@ -43,25 +44,28 @@ impl<'a> Probes<'a> {
         })
     }
 
-    pub(super) async fn read(&self, client: &HttpClient) -> Result<State, String> {
+    pub(super) async fn read(&self, client: &HttpClient) -> Result<State> {
         let readings = self.targets.iter().map(async |(name, target)| {
             let text = self.read_one(target, client).await.and_then(|text| match text.len() {
                 ..=limits::PROBE_BYTES => Ok(text),
-                _ => Err(format!("it shows over {} bytes: make it show totals", limits::PROBE_BYTES)),
+                _ => Err(invalid!("it shows over {} bytes: make it show totals", limits::PROBE_BYTES)),
             });
             text.map(|text| ((*name).to_owned(), text))
-                .map_err(|cause| format!("the probe `{name}` failed: {cause}"))
+                .map_err(|cause| Kind::Invalid.because(format_args!("the probe `{name}` failed"), cause))
         });
         Ok(State(try_join_all(readings).await?.into_iter().collect()))
     }
 
-    async fn read_one(&self, target: &ProbeTarget, client: &HttpClient) -> Result<String, String> {
+    async fn read_one(&self, target: &ProbeTarget, client: &HttpClient) -> Result<String> {
         match target {
             ProbeTarget::Query { peer, sql } => {
                 let rows =
                     self.services.get(peer.as_deref()).ask(|store| async move { store.probe(sql).await });
                 let mut rows = Vec::from_iter(
-                    rows.await.map_err(|unknown| unknown.cause)?.into_iter().map(|row| row.join(" | ")),
+                    rows.await
+                        .map_err(|unknown| Kind::Unavailable.error(unknown.cause))?
+                        .into_iter()
+                        .map(|row| row.join(" | ")),
                 );
                 // A query with no ORDER BY gives an updated row in another place.
                 rows.sort();
@@ -79,9 +83,9 @@ impl<'a> Probes<'a> {
                     Outcome::Answered(page) if page.status.is_success() => {
                         Ok(String::from_utf8_lossy(&page.body).into_owned())
                     }
-                    Outcome::Answered(page) => Err(format!("HTTP {}", page.status)),
+                    Outcome::Answered(page) => Err(invalid!("HTTP {}", page.status)),
                     Outcome::NotSent(cause) | Outcome::Unanswered(cause) | Outcome::Refused(cause) => {
-                        Err(cause)
+                        Err(Kind::Unavailable.error(cause))
                     }
                 }
             }

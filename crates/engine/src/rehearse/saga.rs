@@ -2,7 +2,11 @@
 
 use std::{cell::RefCell, sync::Arc};
 
-use estorno_core::saga::{Definition, Outcome, Phase, Place, Reading, Run, Saga};
+use estorno_core::{
+    error::Result,
+    invalid,
+    saga::{Definition, Outcome, Phase, Place, Reading, Run, Saga},
+};
 use jiff::Timestamp;
 
 use super::{
@@ -180,7 +184,7 @@ impl<const UNDOES: bool> Step<'_, UNDOES> {
         let request = trial.saga.borrow_mut().request_for(place, phase, environment, Timestamp::now());
         let outcome = match request {
             Ok(request) => self.rehearsal.client.call(request).await,
-            Err(cause) => Outcome::NotSent(cause),
+            Err(cause) => Outcome::NotSent(cause.to_string()),
         };
         let reading = trial.saga.borrow_mut().read_answer(place, phase, &outcome, environment);
         let mut sent = trial.sent.borrow_mut();
@@ -195,7 +199,7 @@ impl<const UNDOES: bool> Step<'_, UNDOES> {
     }
 
     /// As a saga would, it undoes nothing once the pivot may have taken effect.
-    async fn undo_all(&self, trial: &Trial) -> Result<(), String> {
+    async fn undo_all(&self, trial: &Trial) -> Result<()> {
         let (sent, mut undone) = (trial.sent.take(), Ok(()));
         let can_undo = sent.iter().all(|place| self.definition.can_undo_after(place.step));
         for place in sent
@@ -209,10 +213,11 @@ impl<const UNDOES: bool> Step<'_, UNDOES> {
         undone
     }
 
-    async fn run_up_to_it(&self, trial: &mut Trial) -> Result<(), String> {
+    async fn run_up_to_it(&self, trial: &mut Trial) -> Result<()> {
         for (index, step) in self.definition.steps[..=self.index].iter().enumerate() {
             let places = trial.saga.get_mut().open_for_rehearsal(index, Timestamp::now());
-            let places = places.map_err(|cause| format!("the step `{}` cannot begin: {cause}", step.name))?;
+            let places =
+                places.map_err(|cause| invalid!("the step `{}` cannot begin: {cause}", step.name))?;
             trial.place = places.first().copied();
             let wanted = if index < self.index { places.len() } else { usize::from(UNDOES) };
             for place in places.into_iter().take(wanted) {
@@ -234,7 +239,7 @@ impl<const UNDOES: bool> Subject for Step<'_, UNDOES> {
     };
     const TWICE: Rule = if UNDOES { Rule::UndoneTwice } else { Rule::NoGuard };
 
-    async fn begin(&self) -> Result<Trial, String> {
+    async fn begin(&self) -> Result<Trial> {
         let nonce = uuid::Uuid::new_v4().simple().to_string();
         let (id, input) =
             (format!("rehearsal-{nonce}"), Run::parse_input(self.rehearsal.fresh_input().as_bytes())?);

@@ -8,19 +8,14 @@ use estorno_core::{
     event::Event,
     expression::briefly,
     leases::{Token, route_lease},
-    limits,
-    relay::{Checkpoint, Load, Loaded, Origin, Room, Unread},
+    relay::{Ahead, Changes, Checkpoint, Feed, FeedState, Load, Loaded, Origin, Page, Room, Unread},
 };
-use estorno_store::{Cursor, Error, Page, Result, RouteSession, Store};
+use estorno_store::{CrashPoint, Cursor, Result, RouteSession, Store, stale};
 use estorno_transport::{Interest, Places, Subscription, subscriber};
 use jiff::Timestamp;
 use tokio::{sync::Notify, time::Instant};
 
-use super::{
-    REFRESH_GAP,
-    feed::{Ahead, Feed},
-    fit_to_show,
-};
+use super::{fit_to_show, pace::REFRESH_GAP};
 use crate::{Context, effort, leases::Leases, throttle::Throttle};
 
 /// How many of a broker's messages failing keys may have set aside, in search of another key.
@@ -45,6 +40,7 @@ pub(super) struct BrokerFeed<'a> {
     /// The destination's. The stored one is the broker's, if that cannot be read.
     error: Option<String>,
     backlog: Option<u64>,
+    opened: Instant,
     refreshed: Instant,
     /// Deliveries that the database has not been told of, and when it last was.
     uncounted: i64,
@@ -97,13 +93,13 @@ impl<'a> BrokerFeed<'a> {
         throttle: &'a Throttle,
         arrived: Arc<Notify>,
     ) -> Result<Self> {
-        let group = intake.group.clone().or_else(|| session.broker_group.clone()).ok_or(Error::Stale)?;
+        let group = intake.group.clone().or_else(|| session.broker_group.clone()).ok_or_else(stale)?;
         let reports_progress = matches!(route.to, Destination::Saga { signal: Some(_), .. });
         let places = Arc::new(Places::new(&group, session.places.clone()));
         let interest = Interest {
             topics: route.topics.clone(),
             group,
-            start: session.start_at,
+            start: session.start_at(),
             reports_progress,
             places: places.clone(),
         };
@@ -114,7 +110,7 @@ impl<'a> BrokerFeed<'a> {
             environment: &context.environment,
             throttle,
             lease: (&context.leases, route_lease(&route.name), token),
-            next_seq: session.first_free_seq().await?,
+            next_seq: session.next_message_number().await?,
             subscription: subscribe(interest, arrived),
             places,
             noted: None,
@@ -122,6 +118,7 @@ impl<'a> BrokerFeed<'a> {
             session,
             error: None,
             backlog: None,
+            opened: Instant::now(),
             refreshed: Instant::now(),
             uncounted: 0,
             counted: Instant::now(),
@@ -181,6 +178,13 @@ impl<'a> BrokerFeed<'a> {
         Ok(())
     }
 
+    pub async fn close(mut self) {
+        self.subscription.close().await;
+        // If this fails, the next owner has an older place, and may report a gap that is none.
+        let gap = unstored_gap(&self.places, self.route, self.environment);
+        let _ = self.session.note_places(self.places.all(), gap.as_deref()).await;
+    }
+
     async fn refresh_if_due(&mut self) -> Result<()> {
         if self.refreshed.elapsed() >= REFRESH_GAP { Feed::refresh(self).await } else { Ok(()) }
     }
@@ -188,20 +192,24 @@ impl<'a> BrokerFeed<'a> {
 
 impl Feed for BrokerFeed<'_> {
     type Mark = u64;
-    /// The broker gives more only as it gets acknowledgements.
-    const COMMIT_GAP: Duration = Duration::from_millis(10);
-    const WINDOW: usize = limits::UNACKNOWLEDGED / 2;
-
-    fn session(&self) -> &RouteSession {
-        &self.session
+    fn state(&self) -> FeedState<'_> {
+        FeedState { error: self.error.as_deref(), ..self.session.state() }
     }
 
-    fn session_mut(&mut self) -> &mut RouteSession {
-        &mut self.session
+    fn now(&self) -> Duration {
+        self.opened.elapsed()
     }
 
-    fn error(&self) -> Option<&str> {
-        self.error.as_deref()
+    async fn take_changes(&mut self) -> Result<Changes> {
+        self.session.take_changes().await
+    }
+
+    async fn read_replays(&mut self, room: Room) -> Result<Vec<(Event, Origin<Self::Mark>)>> {
+        self.session.read_replays(room).await
+    }
+
+    async fn read_early(&mut self, chosen: Vec<Unread>) -> Result<Vec<Unread>> {
+        self.session.read_early(chosen).await
     }
 
     async fn read(&mut self, room: Room) -> Result<Page<u64>> {
@@ -210,14 +218,14 @@ impl Feed for BrokerFeed<'_> {
         // A node that was frozen knows nothing of what the next owner has set aside, and could overtake it.
         let (leases, name, token) = &self.lease;
         if !leases.confirm(name, *token).await {
-            return Err(Error::Stale);
+            return Err(stale());
         }
         let (now, upgraded_at) = (Timestamp::now(), self.session.upgraded_at);
         let mut events = Vec::with_capacity(messages.len());
         for (message, number) in messages {
             let event = self.identify(message.into_event(self.next_seq, now, upgraded_at)).await;
             events.push((event, Origin::Source(number)));
-            self.next_seq -= 1;
+            self.next_seq += 1;
         }
         // A broker or a log gets the source beside the id.
         if !matches!(self.route.to, Destination::Broker(_) | Destination::Stdout) {
@@ -227,14 +235,14 @@ impl Feed for BrokerFeed<'_> {
                 .filter(|event| self.intake.identity.may_share_its_id(event));
             let mut shared = Vec::from_iter(shared);
             if !shared.is_empty() {
-                self.store.keep_ids_apart(&self.route.to.without_secrets(), &mut shared).await?;
+                self.session.keep_ids_apart(&self.route.to.without_secrets(), &mut shared).await?;
             }
         }
         Ok(Page { events, has_more: self.subscription.has_more(), ..Page::default() })
     }
 
-    async fn load(&self, loads: &[Load], bytes: usize) -> Result<Vec<Loaded>> {
-        let mut loaded = self.session.load(loads, bytes).await?;
+    async fn load(&mut self, loads: Vec<Load>, bytes: usize) -> Result<Vec<Loaded>> {
+        let mut loaded = self.session.load(&loads, bytes).await?;
         for lane in &mut loaded {
             for (event, _) in &mut lane.rows {
                 if event.defect.is_some() {
@@ -245,12 +253,15 @@ impl Feed for BrokerFeed<'_> {
         Ok(loaded)
     }
 
-    /// The copies are durable before the broker may forget their messages.
+    /// The held messages are durable before the broker may forget them.
     async fn commit(&mut self, checkpoint: Checkpoint<u64>, error: Option<String>) -> Result<()> {
         let (mark, rest) = checkpoint.split();
         self.error = error;
         self.store(rest).await?;
-        mark.into_iter().for_each(|mark| self.subscription.settle(mark));
+        if let Some(mark) = mark {
+            CrashPoint::MessagesSettled.reach();
+            self.subscription.settle(mark);
+        }
         self.refresh_if_due().await
     }
 
@@ -276,13 +287,6 @@ impl Feed for BrokerFeed<'_> {
 
     async fn look_at_newest(&mut self) -> Result<Vec<Unread>> {
         Ok(Vec::new())
-    }
-
-    async fn close(mut self) {
-        self.subscription.close().await;
-        // If this fails, the next owner has an older place, and may report a gap that is none.
-        let gap = unstored_gap(&self.places, self.route, self.environment);
-        let _ = self.session.note_places(self.places.all(), gap.as_deref()).await;
     }
 }
 

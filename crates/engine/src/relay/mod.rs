@@ -1,33 +1,33 @@
 //! Moves events from the outbox or a broker to one route's destination.
 
 mod broker;
-mod courier;
-mod feed;
-mod job;
 mod outbox;
-mod pump;
+mod pace;
+mod route_loop;
 mod sagas;
+mod sender;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use estorno_core::{
     config::{Config, Route},
     environment::Environment,
+    error::Kind,
     leases::route_lease,
+    limits,
+    relay::{Dispatcher, Feed, Planner},
     text::one_line,
 };
-use estorno_store::{Error, Result};
+use estorno_store::Result;
 use tokio::sync::Notify;
 
-pub(crate) use self::courier::Courier;
-use self::{broker::BrokerFeed, outbox::OutboxFeed, pump::Pump};
+use self::{broker::BrokerFeed, outbox::OutboxFeed, pace::REFRESH_GAP, route_loop::RouteLoop};
 use crate::{
     Context, DATABASE_PAUSE, Handler, leases::Hold, orchestrator::Orchestrator, throttle::Throttle,
     troubles::Subject,
 };
 
-/// How soon a route that is not polling notices an operator's command.
-const REFRESH_GAP: Duration = Duration::from_millis(250);
+pub(crate) use self::sender::EventSender;
 
 /// Makes a cause fit to store and to log.
 pub(crate) fn fit_to_show(cause: &str, route: &Route, environment: &Environment) -> String {
@@ -43,21 +43,19 @@ pub(crate) async fn run(
     handler: Option<Handler>,
 ) {
     let route = &config.routes[index];
-    let courier = Courier::new(&context, route, &config.service, orchestrator, handler);
+    let sender = EventSender::new(&context, route, &config.service, orchestrator, handler);
     let (lease, throttle) = (route_lease(&route.name), Throttle::default());
     while let Some(hold) = context.stop.run_until_cancelled(context.leases.hold(&lease)).await {
         let ended = tokio::select! {
-            ended = own(&context, &config, route, &hold, &courier, &throttle) => ended,
+            ended = own(&context, &config, route, &hold, &sender, &throttle) => ended,
             () = context.leases.lost(&lease, hold.token) => Ok(()),
         };
         drop(hold);
-        if let Err(error) = ended {
-            let hint = if matches!(error, Error::Stale) {
-                " (a takeover, a failover, a rename or a forget)"
-            } else {
-                ""
-            };
-            throttle.warn(format_args!("route `{}` is reloading: {error}{hint}", route.name));
+        if let Err(mut error) = ended {
+            if error.is(Kind::Stale) {
+                error = error.reword(|_| "another node took it over, an operator renamed or forgot it, or the database failed over".to_owned());
+            }
+            throttle.warn(format_args!("route `{}` is reloading: {error}", route.name));
             context.troubles.fail(&Subject::leased(&lease), error);
             context.stop.run_until_cancelled(tokio::time::sleep(DATABASE_PAUSE)).await;
         }
@@ -70,25 +68,36 @@ async fn own(
     config: &Config,
     route: &Route,
     hold: &Hold,
-    courier: &Courier<'_>,
+    sender: &EventSender<'_>,
     throttle: &Throttle,
 ) -> Result<()> {
     let (token, stop) = (hold.token, &hold.closing);
     let mut session = context.store.open_route(route, token).await?;
     if !session.paused {
         let arrived = Arc::new(Notify::new());
+        let (held, next_position) = session.held_lanes().await?;
         let Some(intake) = &route.from else {
-            context.tail.subscribe(&arrived);
-            let feed = OutboxFeed::new(context, route, (session, token));
-            return Pump::new(context, route, &feed, throttle)
-                .await?
-                .run(feed, &arrived, courier, stop)
-                .await;
+            session.subscribe(&arrived);
+            let feed = OutboxFeed::new(context, route, session, token);
+            let dispatcher = Dispatcher::new(route.retry, route.concurrency, held, next_position);
+            let planner = Planner::new(dispatcher, pace::OUTBOX, feed.now());
+            return RouteLoop::new(context, route, planner, throttle)
+                .run(feed, &arrived, sender, stop)
+                .await
+                .map(drop);
         };
         let feed =
             BrokerFeed::open(context, (config, route, intake), (session, token), throttle, arrived.clone())
                 .await?;
-        return Pump::new(context, route, &feed, throttle).await?.run(feed, &arrived, courier, stop).await;
+        let dispatcher = Dispatcher::new(route.retry, route.concurrency, held, next_position)
+            .with_window(limits::UNACKNOWLEDGED / 2);
+        let planner = Planner::new(dispatcher, pace::BROKER, feed.now());
+        RouteLoop::new(context, route, planner, throttle)
+            .run(feed, &arrived, sender, stop)
+            .await?
+            .close()
+            .await;
+        return Ok(());
     }
     context.troubles.mend(&Subject::leased(&route_lease(&route.name)));
     session.outdated = false;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use estorno_core::{
     encoding::Declared,
+    error::Kind,
     event::TRACEPARENT,
     expression::Expression,
     relay::{Failure, Fault},
@@ -33,7 +34,7 @@ pub(super) struct ToReplies<'a> {
 }
 
 fn fault_of(error: &Error) -> Fault {
-    if matches!(error, Error::Rejected(_)) { Fault::Failed } else { Fault::Unreachable }
+    if error.is(Kind::Rejected) { Fault::Failed } else { Fault::Unreachable }
 }
 
 fn not_posted(error: PostError) -> Failure {

@@ -37,7 +37,7 @@ impl Verifier {
 
     /// Accepts this secret too. After [`Self::unsigned`], only what it signs is accepted.
     pub fn or(mut self, secret: &str) -> Result<Self, Error> {
-        self.0.push(SigningKey::parse(secret).map_err(Error::Invalid)?);
+        self.0.push(SigningKey::parse(secret).map_err(|error| Error::Invalid(error.to_string()))?);
         Ok(self)
     }
 
@@ -46,21 +46,31 @@ impl Verifier {
         Self(Vec::new())
     }
 
-    fn check(&self, id: &str, headers: &HeaderMap, body: &[u8]) -> Result<(), &'static str> {
+    fn check(&self, id: &str, headers: &HeaderMap, body: &[u8]) -> Result<(), BadSignature> {
         if self.0.is_empty() {
             return Ok(());
         }
         let header = |name| headers.get(name)?.to_str().ok();
         let timestamp = header("webhook-timestamp").and_then(|text| text.parse::<i64>().ok());
         let (timestamp, signatures) =
-            timestamp.zip(header("webhook-signature")).ok_or("the request is not signed")?;
+            timestamp.zip(header("webhook-signature")).ok_or(BadSignature::Missing)?;
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs().cast_signed();
         if now.abs_diff(timestamp) > CLOCK_TOLERANCE.as_secs() {
-            return Err("the signature's time is more than five minutes from this server's");
+            return Err(BadSignature::Expired);
         }
         let is_signed = self.0.iter().any(|key| key.has_signed(id, timestamp, body, signatures));
-        is_signed.then_some(()).ok_or("the signature does not match")
+        is_signed.then_some(()).ok_or(BadSignature::Wrong)
     }
+}
+
+#[derive(Debug, thiserror::Error)]
+enum BadSignature {
+    #[error("the request is not signed")]
+    Missing,
+    #[error("the signature's time is more than five minutes from this server's")]
+    Expired,
+    #[error("the signature does not match")]
+    Wrong,
 }
 
 fn optional(headers: &HeaderMap, name: &str) -> Option<String> {
@@ -82,7 +92,7 @@ async fn verified(request: Request, id: &str) -> Result<(HeaderMap, Bytes), Prob
     let body = read_request(body, BODY_BYTES).await?;
     verifier
         .check(id, &head.headers, &body)
-        .map_err(|cause| Problem::new(StatusCode::UNAUTHORIZED, cause))?;
+        .map_err(|cause| Problem::new(StatusCode::UNAUTHORIZED, cause.to_string()))?;
     Ok((head.headers, body))
 }
 

@@ -13,7 +13,7 @@ use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use crate::{
     Error,
-    drivers::{Driver, Param, Verdict},
+    drivers::{Driver, GuardAnswer, Param},
 };
 
 type Open<DB> = Option<Transaction<'static, DB>>;
@@ -103,7 +103,7 @@ impl<DB: Database<Connection: Driver>> Driver for Tx<DB> {
         &mut self,
         sql: &'static str,
         params: &[Param],
-    ) -> impl Future<Output = Result<Verdict, Error>> + Send {
+    ) -> impl Future<Output = Result<GuardAnswer, Error>> + Send {
         Driver::ask(&mut **self, sql, params)
     }
 }

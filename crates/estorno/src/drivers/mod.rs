@@ -41,12 +41,12 @@ pub trait Driver: Send {
         params: &[Param],
     ) -> impl Future<Output = Result<u64, Error>> + Send;
 
-    /// For a statement that returns one row, whose columns are the first three or all five of [`Verdict`].
+    /// For a statement that returns one row, whose columns are the first three or all five of [`GuardAnswer`].
     fn ask(
         &mut self,
         sql: &'static str,
         params: &[Param],
-    ) -> impl Future<Output = Result<Verdict, Error>> + Send;
+    ) -> impl Future<Output = Result<GuardAnswer, Error>> + Send;
 }
 
 #[derive(Clone, Copy)]
@@ -64,7 +64,7 @@ impl<'a> From<&'a str> for Param<'a> {
     }
 }
 
-pub struct Verdict {
+pub struct GuardAnswer {
     pub verdict: String,
     pub status: Option<i32>,
     pub body: Option<String>,
@@ -72,7 +72,7 @@ pub struct Verdict {
     pub body_bytes: Option<Vec<u8>>,
 }
 
-impl Verdict {
+impl GuardAnswer {
     pub fn status(&self) -> u16 {
         self.status.and_then(|status| status.try_into().ok()).unwrap_or(500)
     }

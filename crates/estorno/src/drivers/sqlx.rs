@@ -1,6 +1,6 @@
 use sqlx::{Connection, Row};
 
-use super::{Driver, Param, Verdict};
+use super::{Driver, GuardAnswer, Param};
 use crate::{Error, Transaction};
 
 /// sqlx's bounds for binding and decoding are longer than writing it once for each database.
@@ -55,11 +55,15 @@ macro_rules! driver {
                     Ok(bound(self, sql, params)?.execute(self).await?.rows_affected())
                 }
 
-                async fn ask(&mut self, sql: &'static str, params: &[Param<'_>]) -> Result<Verdict, Error> {
+                async fn ask(
+                    &mut self,
+                    sql: &'static str,
+                    params: &[Param<'_>],
+                ) -> Result<GuardAnswer, Error> {
                     let row = bound(self, sql, params)?.fetch_one(self).await?;
                     let (headers, body_bytes) =
                         if row.len() > 3 { (row.try_get(3)?, row.try_get(4)?) } else { (None, None) };
-                    Ok(Verdict {
+                    Ok(GuardAnswer {
                         verdict: row.try_get(0)?,
                         status: row.try_get(1)?,
                         body: row.try_get(2)?,
@@ -104,7 +108,7 @@ impl<DB: sqlx::Database<Connection: Driver>> Driver for sqlx::Transaction<'_, DB
         &mut self,
         sql: &'static str,
         params: &[Param],
-    ) -> impl Future<Output = Result<Verdict, Error>> + Send {
+    ) -> impl Future<Output = Result<GuardAnswer, Error>> + Send {
         Driver::ask(&mut **self, sql, params)
     }
 }

@@ -3,7 +3,7 @@ use tokio_postgres::{
     types::{ToSql, Type},
 };
 
-use super::{Driver, Param, Verdict};
+use super::{Driver, GuardAnswer, Param};
 use crate::Error;
 
 /// With its types stated, a statement takes one round trip.
@@ -46,11 +46,11 @@ impl Driver for Transaction<'_> {
         Ok(self.execute_typed(sql, &typed(params)).await?)
     }
 
-    async fn ask(&mut self, sql: &'static str, params: &[Param<'_>]) -> Result<Verdict, Error> {
+    async fn ask(&mut self, sql: &'static str, params: &[Param<'_>]) -> Result<GuardAnswer, Error> {
         let row = self.query_typed_one(sql, &typed(params)).await?;
         let (headers, body_bytes) =
             if row.len() > 3 { (row.try_get(3)?, row.try_get(4)?) } else { (None, None) };
-        Ok(Verdict {
+        Ok(GuardAnswer {
             verdict: row.try_get(0)?,
             status: row.try_get(1)?,
             body: row.try_get(2)?,

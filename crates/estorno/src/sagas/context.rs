@@ -18,7 +18,7 @@ pub struct Context<I> {
     /// Which call this is. Its `step_id` and `phase` make a key that is the same for every retry.
     pub call: SagaCall<()>,
     item: Option<Box<RawValue>>,
-    outputs: BTreeMap<String, Result<Box<RawValue>, String>>,
+    outputs: BTreeMap<String, estorno_core::error::Result<Box<RawValue>>>,
 }
 
 impl<I: DeserializeOwned> Context<I> {

@@ -121,7 +121,7 @@ impl Engine {
     /// Only a process that has added it runs it, one at a time.
     pub fn with_saga<I>(self, saga: Saga<I>) -> Result<Self, Error> {
         let Saga { name, mut settings, steps, functions, .. } = saga;
-        let name = parse_name("saga", &name).map_err(Error::Invalid)?;
+        let name = parse_name("saga", &name).map_err(|error| Error::Invalid(error.to_string()))?;
         settings.insert("step".into(), steps.into());
         let source = Source { path: &format!("the saga `{name}`"), text: &settings.to_string() };
         let definition = Definition::parse(source)
@@ -129,7 +129,9 @@ impl Engine {
                 missing_variables(&parsed, source.path, &files::environment()).map(|()| parsed)
             })
             .map_err(|problem| Error::Invalid(format!("{}: {}", source.path, problem.message)))?;
-        self.node.add_saga(&name, definition, functions).map_err(Error::Invalid)?;
+        self.node
+            .add_saga(&name, definition, functions)
+            .map_err(|error| Error::Invalid(error.to_string()))?;
         Ok(self)
     }
 }

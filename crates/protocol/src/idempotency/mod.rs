@@ -50,19 +50,31 @@ impl Rules {
     }
 }
 
+#[derive(Debug, thiserror::Error)]
+enum BadKey {
+    #[error("has a character that is not printable ASCII")]
+    NotAscii,
+    #[error("has a stray quote or backslash")]
+    StrayQuote,
+    #[error("is empty")]
+    Empty,
+    #[error("is over the limit of {KEY_CHARS} characters")]
+    TooLong,
+}
+
 /// A structured field's string, or the same text with no quotes.
-fn parse_key(value: &[u8]) -> Result<String, String> {
+fn parse_key(value: &[u8]) -> Result<String, BadKey> {
     if !value.iter().all(|byte| (b' '..=b'~').contains(byte)) {
-        return Err("has a character that is not printable ASCII".into());
+        return Err(BadKey::NotAscii);
     }
     let key = match value {
         [b'"', inside @ .., b'"'] => unescape(inside),
         bare => Some(bare.iter().map(|&byte| char::from(byte)).collect()).filter(|_| !bare.contains(&b'"')),
     };
     match key {
-        None => Err("has a stray quote or backslash".into()),
-        Some(key) if key.trim().is_empty() => Err("is empty".into()),
-        Some(key) if key.len() > KEY_CHARS => Err(format!("is over the limit of {KEY_CHARS} characters")),
+        None => Err(BadKey::StrayQuote),
+        Some(key) if key.trim().is_empty() => Err(BadKey::Empty),
+        Some(key) if key.len() > KEY_CHARS => Err(BadKey::TooLong),
         Some(key) => Ok(key),
     }
 }

@@ -2,17 +2,13 @@
 
 use estorno_core::{
     checkup::{Finding, Grade, or_ok},
+    error::Result,
     text::size,
 };
 use jiff::Timestamp;
 
-use super::Postgres;
-use crate::{
-    Result,
-    backend::Backend,
-    capture::SLOT,
-    sql::{Row, Rows, sql},
-};
+use super::{conditions::SLOT, database::Postgres};
+use crate::sql::{Connection, sql};
 
 const OLDEST_VERSION: i64 = 140_000;
 const LONG_TRANSACTION_MINUTES: i64 = 5;
@@ -30,30 +26,30 @@ pub(super) async fn examine(postgres: &Postgres) -> Result<Vec<Finding>> {
 
 async fn server(postgres: &Postgres) -> Result<Vec<Finding>> {
     let select = sql!(
-        "SELECT current_setting('server_version_num')::bigint, split_part(current_setting('server_version'), ' ', 1),
-             current_user::text, pg_is_in_recovery(), current_setting('fsync'), current_setting('synchronous_commit')"
+        "SELECT current_setting('server_version_num')::bigint AS number, split_part(current_setting('server_version'), ' ', 1) AS version,
+             current_user::text AS role, pg_is_in_recovery() AS is_standby, current_setting('fsync') AS fsync,
+             current_setting('synchronous_commit') AS synchronous_commit"
     );
     let mut row = postgres.read(select).await?.one()?;
-    let (number, version, role): (i64, String, String) = (row.take()?, row.take()?, row.take()?);
-    let (is_standby, fsync, commit): (bool, String, String) = (row.take()?, row.take()?, row.take()?);
+    let version: String = row.get("version")?;
+    let role: String = row.get("role")?;
     let reached = match () {
-        _ if number < OLDEST_VERSION => Grade::Problem
+        _ if row.get::<i64>("number")? < OLDEST_VERSION => Grade::Problem
             .of("database", format!("Postgres {version} is too old"))
             .fix("upgrade it to 14 or later"),
-        _ if is_standby => {
+        _ if row.get("is_standby")? => {
             Grade::Problem.of("database", "this is a standby").fix("point `database` at the primary")
         }
         _ => Grade::Ok.of("database", format!("Postgres {version}, as {role}")),
     };
-    let unsafe_settings =
-        [("fsync", fsync), ("synchronous_commit", commit)].into_iter().filter(|(_, value)| value == "off");
-    let unsafe_settings = unsafe_settings.map(|(name, _)| {
+    let is_off = |name: &&str| row.get::<String>(name).is_ok_and(|value| value == "off");
+    let unsafe_settings = ["fsync", "synchronous_commit"].into_iter().filter(is_off).map(|name| {
         Grade::Warning.of("durability", format!("`{name}` is off, so a crash of the server can lose commits")).fix(format!(
             "`ALTER SYSTEM SET {name} = on; SELECT pg_reload_conf();`, or reset it on the database or role that sets it"
         ))
     });
     let asked = Timestamp::now();
-    let clock: Timestamp = postgres.read(sql!("SELECT clock_timestamp()")).await?.one()?.take()?;
+    let clock: Timestamp = postgres.read(sql!("SELECT clock_timestamp()")).await?.value()?;
     let skew = clock.duration_since(Timestamp::now()).max(asked.duration_since(clock)).as_secs_f64();
     let skewed = (skew > CLOCK_SKEW_SECONDS).then(|| {
         Grade::Warning
@@ -72,12 +68,14 @@ async fn server(postgres: &Postgres) -> Result<Vec<Finding>> {
 
 async fn grants(postgres: &Postgres) -> Result<Vec<Finding>> {
     let select = sql!(
-        "SELECT quote_ident(current_user), t.relname::text, NOT has_schema_privilege(n.oid, 'USAGE') OR EXISTS (
-                 SELECT FROM unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) p WHERE NOT has_table_privilege(t.oid, p))
+        "SELECT quote_ident(current_user) AS role, t.relname::text AS name, NOT has_schema_privilege(n.oid, 'USAGE') OR EXISTS (
+                 SELECT FROM unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) p WHERE NOT has_table_privilege(t.oid, p)) AS is_barred
          FROM pg_class t JOIN pg_namespace n ON n.oid = t.relnamespace WHERE n.nspname = 'estorno' AND t.relkind = 'r' ORDER BY 2"
     );
-    let tables: Vec<(String, String, bool)> =
-        postgres.read(select).await?.decode(|row| Ok((row.take()?, row.take()?, row.take()?)))?;
+    let tables: Vec<(String, String, bool)> = postgres
+        .read(select)
+        .await?
+        .decode(|row| Ok((row.get("role")?, row.get("name")?, row.get("is_barred")?)))?;
     let Some((role, ..)) = tables.first() else { return Ok(Vec::new()) };
     let barred = Vec::from_iter(
         tables.iter().filter(|(.., is_barred)| *is_barred).map(|(_, table, _)| table.as_str()),
@@ -94,11 +92,11 @@ async fn grants(postgres: &Postgres) -> Result<Vec<Finding>> {
 /// Any slot of the cluster can fill its disk. This database's own is part of the status.
 async fn slots(postgres: &Postgres) -> Result<Vec<Finding>> {
     let select = sql!(
-        "SELECT slot_name::text, CASE WHEN NOT pg_is_in_recovery() THEN greatest(pg_current_wal_lsn() - restart_lsn, 0)::bigint END
+        "SELECT slot_name::text, CASE WHEN NOT pg_is_in_recovery() THEN greatest(pg_current_wal_lsn() - restart_lsn, 0)::bigint END AS held
          FROM pg_replication_slots WHERE NOT active AND slot_name <> {SLOT} ORDER BY 2 DESC LIMIT 20"
     );
     let idle = postgres.read(select).await?.decode(|row| {
-        let (name, held): (String, Option<u64>) = (row.take()?, row.take()?);
+        let (name, held): (String, Option<u64>) = (row.get("slot_name")?, row.get("held")?);
         Ok(Grade::Warning
             .of(
                 "other slots",
@@ -122,11 +120,11 @@ async fn transactions(postgres: &Postgres) -> Result<Vec<Finding>> {
              SELECT 'a prepared transaction', (extract(epoch FROM now() - prepared) / 60)::bigint, age(transaction),
                  'ROLLBACK PREPARED ' || quote_literal(gid)
              FROM pg_prepared_xacts WHERE database = current_database()
-         ) SELECT what, coalesce(minutes || ' minutes', ids_behind || ' transactions'), fix FROM open
+         ) SELECT what, coalesce(minutes || ' minutes', ids_behind || ' transactions') AS age, fix FROM open
          WHERE minutes >= {LONG_TRANSACTION_MINUTES} OR ids_behind >= 100000 ORDER BY ids_behind DESC LIMIT 20"
     );
-    let long = postgres.read(select).await?.decode(|row: &mut Row| {
-        let (what, age, fix): (String, String, String) = (row.take()?, row.take()?, row.take()?);
+    let long = postgres.read(select).await?.decode(|row| {
+        let (what, age, fix): (String, String, String) = (row.get("what")?, row.get("age")?, row.get("fix")?);
         Ok(Grade::Warning
             .of(
                 "transactions",

@@ -2,14 +2,25 @@
 
 use std::collections::HashSet;
 
+use async_trait::async_trait;
+use estorno_core::error::Result;
+
+use super::database::Postgres;
 use crate::{
-    KeyChange, KeyWrite,
-    keys::rivals,
-    sql::{Param, Statement, millis, sql},
+    keys::{KeyChange, KeyStore, KeyWrite, rivals, which_applied},
+    sql::{Connection, Param, Statement, millis, sql},
 };
 
+#[async_trait]
+impl KeyStore for Postgres {
+    async fn write_keys(&self, writes: &[KeyWrite]) -> Result<Vec<bool>> {
+        let rows = self.transact(statements(writes)).await?.into_iter().flat_map(|rows| rows.into_rows());
+        Ok(which_applied(writes, rows.map(|mut row| row.get("claim")).collect::<Result<_>>()?))
+    }
+}
+
 /// One statement, unless a claim is taken and given up in the same group: a statement cannot see its own inserts.
-pub(super) fn statements(writes: &[KeyWrite]) -> Vec<Statement> {
+fn statements(writes: &[KeyWrite]) -> Vec<Statement> {
     let mut tokens = HashSet::new();
     let (first, second): (Vec<_>, Vec<_>) = writes.iter().partition(|write| tokens.insert(write.claim.token));
     [first, second].iter().filter(|group| !group.is_empty()).map(|group| write(group)).collect()

@@ -1,23 +1,21 @@
 //! Carrying on in a database that was copied row by row, where the stored transaction ids are another cluster's.
 
-use super::{Postgres, dialect::CURSOR_SEES};
+use estorno_core::error::Result;
+
+use super::{conditions::CURSOR_SEES, database::Postgres, driver::copied};
 use crate::{
-    Error, Result,
-    backend::Backend,
-    sql::{Rows, sql},
+    error::unavailable,
+    sql::{Connection, sql},
 };
 
-/// SQL. It finds more than `estorno.check_origin`, which every commit pays for: cursors that were copied without `origin`.
+/// SQL. Unlike `estorno.check_origin`, which every commit pays for, it also finds cursors that were copied without `origin`.
 const IS_A_COPY: &str = "((SELECT count(*) <> 2 OR bool_or(CASE WHEN writer <> xmin THEN (home = estorno.home()) IS NOT TRUE END) FROM estorno.origin)
     OR EXISTS (SELECT FROM estorno.routes WHERE era IS DISTINCT FROM estorno.era())
+    OR EXISTS (SELECT FROM estorno.flow_cursors WHERE era IS DISTINCT FROM estorno.era())
     OR EXISTS (SELECT FROM estorno.sources WHERE era IS DISTINCT FROM estorno.era()))";
 
 pub(super) async fn check(postgres: &Postgres) -> Result<()> {
-    if postgres.read(sql!("SELECT {IS_A_COPY} IS TRUE")).await?.one()?.take()? {
-        Err(Error::Copied)
-    } else {
-        Ok(())
-    }
+    if postgres.read(sql!("SELECT {IS_A_COPY} IS TRUE")).await?.value()? { Err(copied()) } else { Ok(()) }
 }
 
 /// Marks the tables again if they were rewritten where they are, as by pg_repack, or have moved with their transaction ids.
@@ -45,10 +43,18 @@ pub(super) async fn adopt_copy(postgres: &Postgres) -> Result<bool> {
              AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = t.oid AND indisprimary)"
     );
     if !postgres.read(unloaded).await?.is_empty() {
-        return Err(Error::Unavailable(
-            "it is still being restored: a table in the schema `estorno` has no primary key".into(),
+        return Err(unavailable(
+            "it is still being restored: a table in the schema `estorno` has no primary key",
         ));
     }
+    let rewound = format!(
+        "version = version + 1, era = $1, done_snapshot = '1:1:', open_snapshot = present.snapshot,
+         seq_at_commit = present.seq, time_at_commit = clock_timestamp(),
+         last_seq = coalesce((
+             SELECT min(o.seq) - 1 FROM estorno.outbox o
+             WHERE ({CURSOR_SEES} AND o.seq <= r.seq_at_commit AND o.created_at <= r.time_at_commit) IS NOT TRUE
+         ), present.seq)"
+    );
     let adopt = sql!(
         "WITH claimed AS (
              UPDATE estorno.capture SET flushes = flushes + 1
@@ -61,14 +67,9 @@ pub(super) async fn adopt_copy(postgres: &Postgres) -> Result<bool> {
              UPDATE estorno.outbox SET txid = '1'
              WHERE EXISTS (TABLE claimed) AND NOT pg_visible_in_snapshot(txid, (SELECT snapshot FROM present))
          ), routes AS (
-             UPDATE estorno.routes r SET version = version + 1, era = $1, start_mark = '1:1:', former_mark = '1:1:',
-                 done_snapshot = '1:1:',
-                 open_snapshot = present.snapshot, seq_at_commit = present.seq, time_at_commit = clock_timestamp(),
-                 last_seq = coalesce((
-                     SELECT min(o.seq) - 1 FROM estorno.outbox o
-                     WHERE ({CURSOR_SEES} AND o.seq <= r.seq_at_commit AND o.created_at <= r.time_at_commit) IS NOT TRUE
-                 ), present.seq)
-             FROM present WHERE EXISTS (TABLE claimed)
+             UPDATE estorno.routes r SET {rewound}, start_mark = '1:1:', former_mark = '1:1:' FROM present WHERE EXISTS (TABLE claimed)
+         ), flows AS (
+             UPDATE estorno.flow_cursors r SET {rewound} FROM present WHERE EXISTS (TABLE claimed)
          ), sources AS (
              UPDATE estorno.sources SET version = version + 1, era = $1, done = '1:1:', stamped = false, is_from_a_copy = true,
                  began = pg_current_snapshot(), scanned = pg_current_snapshot(), last_commit = 0, last_number = 0

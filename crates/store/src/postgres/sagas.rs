@@ -1,15 +1,44 @@
-//! The one statement that commits a group of saga transitions.
+//! Sagas. A group of transitions commits as one statement.
 
-use estorno_core::saga::Outgoing;
+use async_trait::async_trait;
+use estorno_core::{error::Result, saga::Outgoing};
 
-use super::Postgres;
+use super::{
+    conditions::{FLUSHED, MATCHES, is_passed_by_all},
+    database::Postgres,
+};
 use crate::{
-    SagaWrite, StoredSaga,
-    backend::{OUTGOING_COLUMNS, STRAY_SIGNAL_COLUMNS, is_delivered},
-    sql::{Param, Statement, sql},
+    sagas::{
+        DefinitionStore, DueSagaStore, Letter, MailStore, OUTGOING_COLUMNS, STRAY_SIGNAL_COLUMNS, SagaStore,
+        SagaWrite, StoredSaga, which_applied,
+    },
+    sql::{Connection, Param, Statement, sql},
 };
 
-pub(super) fn write(postgres: &Postgres, writes: &[SagaWrite]) -> Statement {
+impl DefinitionStore for Postgres {}
+
+impl DueSagaStore for Postgres {}
+
+#[async_trait]
+impl MailStore for Postgres {
+    async fn post(&self, letters: &[Letter]) -> Result<Vec<i64>> {
+        let mut insert = sql!("");
+        let rows = insert.bind_rows(letters.iter().map(Letter::row));
+        insert.sql =
+            format!("INSERT INTO estorno.mail (name, id, body) VALUES {rows} RETURNING seq, {FLUSHED}");
+        self.write(insert).await?.decode(|row| row.get("seq"))
+    }
+}
+
+#[async_trait]
+impl SagaStore for Postgres {
+    async fn write_sagas(&self, writes: &[SagaWrite]) -> Result<Vec<bool>> {
+        Ok(which_applied(writes, self.write(write(writes)).await?.values()?))
+    }
+}
+
+/// It returns the nonces of the writes that applied.
+fn write(writes: &[SagaWrite]) -> Statement {
     let texts = |get: fn(&StoredSaga) -> &str| Param::texts(writes.iter().map(|write| get(&write.saga)));
     let sagas = || writes.iter().map(|write| &*write.saga);
     let mut statement = sql!(
@@ -38,7 +67,7 @@ pub(super) fn write(postgres: &Postgres, writes: &[SagaWrite]) -> Statement {
         keep_parts(writes, &mut statement),
         keep_history(writes, &mut statement),
         keep_strays(writes, &mut statement),
-        emit(postgres, writes, &mut statement),
+        emit(writes, &mut statement),
     ];
     let parts = String::from_iter(parts.into_iter().flatten());
     if !parts.is_empty() {
@@ -133,7 +162,7 @@ fn keep_strays(writes: &[SagaWrite], statement: &mut Statement) -> Option<String
     ))
 }
 
-fn emit(postgres: &Postgres, writes: &[SagaWrite], statement: &mut Statement) -> Option<String> {
+fn emit(writes: &[SagaWrite], statement: &mut Statement) -> Option<String> {
     let events = rows(writes, |write| &write.events)?;
     let texts = |get: fn(&Outgoing) -> Option<&String>| {
         Param::Texts(events.iter().map(|(_, event)| get(event).cloned()).collect())
@@ -155,7 +184,7 @@ fn emit(postgres: &Postgres, writes: &[SagaWrite], statement: &mut Statement) ->
             format!(
                 ", replaced AS (DELETE FROM estorno.outbox o
                      WHERE o.id = ANY (ARRAY(SELECT id FROM outgoing WHERE is_repeat)) AND {} RETURNING 1)",
-                is_delivered(postgres)
+                is_passed_by_all(MATCHES)
             ),
             // Reading the count makes the delete run before the insert.
             "WHERE (SELECT count(*) FROM replaced) >= 0",

@@ -1,21 +1,50 @@
-//! A group of saga transitions, as one transaction.
+//! Sagas. A group of transitions commits as one transaction.
 
 use std::collections::HashSet;
 
-use rusqlite::Connection;
+use async_trait::async_trait;
+use estorno_core::error::Result;
 
 use super::{
-    Sqlite,
-    connection::{execute, query},
+    conditions::{MATCHES, is_passed_by_all},
+    database::Sqlite,
+    driver::{execute, query},
 };
 use crate::{
-    Result, SagaWrite, StoredSaga,
-    backend::{Dialect, OUTGOING_COLUMNS, STRAY_SIGNAL_COLUMNS, is_delivered},
-    sql::{Param, Row, Rows, Statement, sql},
+    sagas::{
+        DefinitionStore, DueSagaStore, Letter, MailStore, OUTGOING_COLUMNS, STRAY_SIGNAL_COLUMNS, SagaStore,
+        SagaWrite, StoredSaga, which_applied,
+    },
+    sql::{Connection, Param, Statement, sql},
 };
 
+impl DefinitionStore for Sqlite {}
+
+impl DueSagaStore for Sqlite {}
+
+#[async_trait]
+impl MailStore for Sqlite {
+    async fn post(&self, letters: &[Letter]) -> Result<Vec<i64>> {
+        let mut insert = sql!("");
+        let rows = insert.bind_rows(letters.iter().map(Letter::row));
+        insert.sql = format!("INSERT INTO estorno.mail (name, id, body) VALUES {rows} RETURNING seq");
+        self.write(insert).await?.values()
+    }
+}
+
+#[async_trait]
+impl SagaStore for Sqlite {
+    async fn write_sagas(&self, writes: &[SagaWrite]) -> Result<Vec<bool>> {
+        let transitions = writes.iter().map(Transition::new).collect();
+        Ok(which_applied(
+            writes,
+            self.connections.write(move |connection| apply(connection, transitions)).await?,
+        ))
+    }
+}
+
 /// Made before the write lock is taken.
-pub(super) struct Transition {
+struct Transition {
     nonce: String,
     token: Option<i64>,
     row: Vec<Param>,
@@ -25,10 +54,9 @@ pub(super) struct Transition {
 }
 
 /// Returns the nonces of those that applied.
-pub(super) fn apply(connection: &Connection, transitions: Vec<Transition>) -> Result<Vec<String>> {
-    let held = HashSet::<i64>::from_iter(
-        query(connection, &sql!("SELECT token FROM estorno.leases"))?.decode(Row::take)?,
-    );
+fn apply(connection: &rusqlite::Connection, transitions: Vec<Transition>) -> Result<Vec<String>> {
+    let held =
+        HashSet::<i64>::from_iter(query(connection, &sql!("SELECT token FROM estorno.leases"))?.values()?);
     let mut applied = Vec::new();
     for Transition { nonce, token, row, tries, effects } in transitions {
         let is_fenced_out = token.is_some_and(|token| !held.contains(&token));
@@ -58,7 +86,7 @@ const UPDATE_NO_INDEX: &str =
         AND (shard, state, stuck, wake_at, takes_replies, waits_for) IS (?5, ?8, ?9, ?10, ?12, ?13)";
 
 impl Transition {
-    pub fn new(sqlite: &Sqlite, write: &SagaWrite) -> Self {
+    fn new(write: &SagaWrite) -> Self {
         let (saga @ StoredSaga { run, progress, .. }, token) =
             (&*write.saga, write.fence.map(|token| token.0));
         let mut row = sql!(
@@ -91,15 +119,15 @@ impl Transition {
             (_, _, Some(_)) => &[UPDATE],
             _ => &[UPDATE_NO_INDEX, UPDATE],
         };
-        Self { nonce: run.nonce.clone(), token, row, tries, effects: effects(sqlite, write) }
+        Self { nonce: run.nonce.clone(), token, row, tries, effects: effects(write) }
     }
 }
 
-fn effects(sqlite: &Sqlite, write: &SagaWrite) -> Vec<Statement> {
+fn effects(write: &SagaWrite) -> Vec<Statement> {
     let (saga, mut statements) = (&write.saga, Vec::new());
     for event in &write.events {
         if event.is_repeat {
-            let is_delivered = is_delivered(sqlite);
+            let is_delivered = is_passed_by_all(MATCHES);
             statements.push(sql!(
                 "DELETE FROM estorno.outbox AS o WHERE o.id = $1 AND {is_delivered}",
                 event.id.as_str()
@@ -138,8 +166,7 @@ fn effects(sqlite: &Sqlite, write: &SagaWrite) -> Vec<Statement> {
         }
     }));
     if !write.taken_mail.is_empty() {
-        let (taken, seqs) = (sqlite.is_in("seq", "$1"), Param::ints(write.taken_mail.iter().copied()));
-        statements.push(sql!("DELETE FROM estorno.mail WHERE {taken}", seqs));
+        statements.push(sql!("DELETE FROM estorno.mail WHERE seq = ANY ($1)", &write.taken_mail[..]));
     }
     statements.extend(write.strays.iter().map(|signal| {
         sql!(

@@ -6,6 +6,7 @@ use async_trait::async_trait;
 use estorno_core::{
     checkup::{Finding, Grade},
     config::Broker,
+    error::{Error, Result},
     relay::{Failure, Fault},
 };
 use tokio::{
@@ -13,8 +14,7 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-use super::within;
-use crate::{Envelope, Transport};
+use crate::{Envelope, Transport, broker::errors::within};
 
 const DURABILITY: &str = "durability";
 
@@ -23,15 +23,15 @@ pub(super) fn weakness(detail: impl Into<String>, fix: impl Into<String>) -> Fin
     Grade::Warning.of(DURABILITY, detail).fix(fix)
 }
 
-pub(super) fn not_connected(cause: String) -> Failure {
+pub(super) fn not_connected(cause: Error) -> Failure {
     Failure::new(Fault::Unreachable, format!("cannot connect: {cause}"))
 }
 
 pub(super) trait Connection: Sized + Send + Sync + 'static {
     type Address: Send + Sync;
 
-    fn parse(broker: &Broker, timeout: Duration) -> Result<Self::Address, String>;
-    fn connect(address: &Self::Address) -> impl Future<Output = Result<Self, String>> + Send;
+    fn parse(broker: &Broker, timeout: Duration) -> Result<Self::Address>;
+    fn connect(address: &Self::Address) -> impl Future<Output = Result<Self>> + Send;
     /// `Ok` is the broker's acknowledgement. `Unreachable` and `Unavailable` end the connection.
     fn publish(&self, envelope: &Envelope) -> impl Future<Output = Result<(), Failure>> + Send;
     /// Why the broker takes nothing on this connection for now. Another would fare no better.
@@ -43,13 +43,13 @@ pub(super) trait Connection: Sized + Send + Sync + 'static {
         &self,
         address: &Self::Address,
         topics: &[String],
-    ) -> impl Future<Output = Result<Vec<Finding>, String>> + Send;
+    ) -> impl Future<Output = Result<Vec<Finding>>> + Send;
 }
 
 enum State<C> {
     Closed,
     Open(Arc<C>),
-    Failed(Instant, String),
+    Failed(Instant, Error),
 }
 
 pub(super) struct Link<C: Connection> {
@@ -59,12 +59,12 @@ pub(super) struct Link<C: Connection> {
 }
 
 impl<C: Connection> Link<C> {
-    pub fn open(broker: &Broker, timeout: Duration) -> Result<Box<dyn Transport>, String> {
+    pub fn open(broker: &Broker, timeout: Duration) -> Result<Box<dyn Transport>> {
         Ok(Box::new(Self { address: C::parse(broker, timeout)?, timeout, state: Mutex::new(State::Closed) }))
     }
 
     /// Attempts that wait together share one try, and so one failure.
-    async fn connection(&self) -> Result<Arc<C>, String> {
+    async fn connection(&self) -> Result<Arc<C>> {
         let asked = Instant::now();
         let mut state = self.state.lock().await;
         match &*state {
@@ -102,7 +102,7 @@ impl<C: Connection> Transport for Link<C> {
         published
     }
 
-    async fn examine(&self, topics: &[String]) -> Result<Vec<Finding>, String> {
+    async fn examine(&self, topics: &[String]) -> Result<Vec<Finding>> {
         let connection = self.connection().await?;
         let examined = within(self.timeout, connection.examine(&self.address, topics)).await;
         Ok(examined.unwrap_or_else(|cause| {

@@ -7,6 +7,8 @@
 
 #[cfg(feature = "amqp")]
 mod amqp;
+mod driver;
+mod errors;
 #[cfg(feature = "kafka")]
 mod kafka;
 mod link;
@@ -19,54 +21,38 @@ mod subscription;
 
 use std::time::Duration;
 
-use estorno_core::config::{Broker, BrokerKind};
+use driver::Driver;
+use estorno_core::{config::Broker, error::Result, invalid};
 pub use places::Places;
 pub use subscription::{Interest, Subscribe, Subscription};
 
 use crate::Transport;
 
-/// Runs `$body` with `$module` as the module of that kind of broker.
-macro_rules! with_broker {
-    ($kind:expr, $module:ident => $body:expr) => {
-        match $kind {
-            #[cfg(feature = "amqp")]
-            BrokerKind::Amqp => {
-                use amqp as $module;
-                $body
-            }
-            #[cfg(feature = "kafka")]
-            BrokerKind::Kafka => {
-                use kafka as $module;
-                $body
-            }
-            #[cfg(feature = "nats")]
-            BrokerKind::Nats => {
-                use nats as $module;
-                $body
-            }
-            #[cfg(feature = "redis")]
-            BrokerKind::Redis => {
-                use self::redis as $module;
-                $body
-            }
-            #[allow(unreachable_patterns, reason = "it depends on the features")]
-            kind => {
-                Err(format!("this build of Estorno lacks the cargo feature `{}`", BrokerKind::feature(kind)))
-            }
-        }
-    };
+const DRIVERS: &[Driver] = &[
+    #[cfg(feature = "amqp")]
+    amqp::DRIVER,
+    #[cfg(feature = "kafka")]
+    kafka::DRIVER,
+    #[cfg(feature = "nats")]
+    nats::DRIVER,
+    #[cfg(feature = "redis")]
+    redis::DRIVER,
+];
+
+fn driver_for(broker: &Broker) -> Result<&'static Driver> {
+    let found = DRIVERS.iter().find(|driver| driver.kind == broker.kind);
+    found.ok_or_else(|| invalid!("this build of Estorno lacks the cargo feature `{}`", broker.kind.feature()))
 }
 
-/// Connects to nothing yet. An error says what is wrong with the URL, and never quotes it.
-pub fn publisher(broker: &Broker, timeout: Duration) -> Result<Box<dyn Transport>, String> {
-    with_broker!(broker.kind, module => link::Link::<module::Publisher>::open(broker, timeout))
+/// Connects to nothing yet.
+pub fn publisher(broker: &Broker, timeout: Duration) -> Result<Box<dyn Transport>> {
+    (driver_for(broker)?.publisher)(broker, timeout)
 }
 
-/// The same, for reading.
-pub fn subscriber(broker: &Broker, timeout: Duration) -> Result<Subscribe, String> {
-    with_broker!(broker.kind, module => subscription::prepare::<module::Consumer>(broker, timeout))
-}
-
-async fn within<T>(timeout: Duration, work: impl Future<Output = Result<T, String>>) -> Result<T, String> {
-    tokio::time::timeout(timeout, work).await.unwrap_or_else(|_| Err(format!("no answer within {timeout:?}")))
+/// Connects to nothing yet.
+pub fn subscriber(broker: &Broker, timeout: Duration) -> Result<Subscribe> {
+    let prepare = driver_for(broker)?.subscriber;
+    prepare.ok_or_else(|| invalid!("Estorno can send to this kind of broker, and cannot read from it"))?(
+        broker, timeout,
+    )
 }

@@ -9,7 +9,13 @@ use std::{
     time::Duration,
 };
 
-use estorno_core::{config::Broker, limits, received::Received, relay::Room};
+use estorno_core::{
+    config::Broker,
+    error::{Error, Result},
+    limits,
+    received::Received,
+    relay::Room,
+};
 use jiff::Timestamp;
 use tokio::{
     sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, watch},
@@ -17,11 +23,12 @@ use tokio::{
 };
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
-use super::{Places, within};
+use super::{Places, errors::no_answer};
+use crate::broker::errors::within;
 
 /// Of messages that the route has yet to take.
 const QUEUE_BYTES: usize = 4 << 20;
-const SURVEY_GAP: Duration = Duration::from_secs(1);
+const BACKLOG_GAP: Duration = Duration::from_secs(1);
 const PROGRESS_GAP: Duration = Duration::from_millis(500);
 const RECONNECT_GAP: Duration = Duration::from_secs(1);
 const LAST_ACKNOWLEDGEMENT: Duration = Duration::from_secs(2);
@@ -44,20 +51,17 @@ pub(super) trait Subscriber: Sized + Send + Sync + 'static {
     /// The broker may drop a message that has been given back too often.
     const COUNTS_RETURNS: bool = false;
 
-    fn parse(broker: &Broker, timeout: Duration) -> Result<Self::Address, String>;
-    fn subscribe(
-        address: &Self::Address,
-        interest: &Interest,
-    ) -> impl Future<Output = Result<Self, String>> + Send;
+    fn parse(broker: &Broker, timeout: Duration) -> Result<Self::Address>;
+    fn subscribe(address: &Self::Address, interest: &Interest) -> impl Future<Output = Result<Self>> + Send;
     /// Gives each topic's messages in the broker's order, from the oldest that is unacknowledged.
-    fn read(&self, sink: &Sink<Self::Receipt>) -> impl Future<Output = Result<Infallible, String>> + Send;
+    fn read(&self, sink: &Sink<Self::Receipt>) -> impl Future<Output = Result<Infallible>> + Send;
     /// Takes the receipts in the order in which they were given, with none left out.
-    fn acknowledge(&self, receipts: Vec<Self::Receipt>) -> impl Future<Output = Result<(), String>> + Send;
+    fn acknowledge(&self, receipts: Vec<Self::Receipt>) -> impl Future<Output = Result<()>> + Send;
     /// How many messages are unacknowledged, of which `taken` have been given to the sink. It also looks for gaps.
-    fn backlog(&self, taken: u64) -> impl Future<Output = Result<u64, String>> + Send;
-    fn end(&self) -> impl Future<Output = Result<Self::End, String>> + Send;
+    fn backlog(&self, taken: u64) -> impl Future<Output = Result<u64>> + Send;
+    fn end(&self) -> impl Future<Output = Result<Self::End>> + Send;
     /// Whether every message before `end` has been acknowledged.
-    fn has_passed(&self, end: &Self::End) -> impl Future<Output = Result<bool, String>> + Send;
+    fn has_passed(&self, end: &Self::End) -> impl Future<Output = Result<bool>> + Send;
     /// Sees the acknowledgements out, and makes way for the next owner.
     fn close(self) -> impl Future<Output = ()> + Send;
 }
@@ -105,7 +109,7 @@ impl<R> Sink<R> {
 
 #[derive(Clone, Default)]
 struct Condition {
-    trouble: Option<String>,
+    trouble: Option<Error>,
     backlog: Option<u64>,
     caught_up_at: Option<Timestamp>,
 }
@@ -122,7 +126,7 @@ pub struct Subscription {
     task: AbortOnDropHandle<()>,
 }
 
-pub(super) fn prepare<S: Subscriber>(broker: &Broker, timeout: Duration) -> Result<Subscribe, String> {
+pub(super) fn prepare<S: Subscriber>(broker: &Broker, timeout: Duration) -> Result<Subscribe> {
     let address = Arc::new(S::parse(broker, timeout)?);
     Ok(Box::new(move |interest, arrived| {
         let ((sender, queue), (report, condition)) =
@@ -135,9 +139,9 @@ pub(super) fn prepare<S: Subscriber>(broker: &Broker, timeout: Duration) -> Resu
             window: Semaphore::new(limits::UNACKNOWLEDGED),
             receipts: Mutex::new(Receipts { last: 0, open: VecDeque::new() }),
         };
-        let keeper =
-            Keeper::<S> { sink, timeout, report, settled: settled.subscribe(), closing: closing.clone() };
-        let task = AbortOnDropHandle::new(tokio::spawn(keeper.run(address.clone(), interest)));
+        let reader =
+            Reader::<S> { sink, timeout, report, settled: settled.subscribe(), closing: closing.clone() };
+        let task = AbortOnDropHandle::new(tokio::spawn(reader.run(address.clone(), interest)));
         Subscription { queue, settled, condition, closing, task }
     }))
 }
@@ -165,7 +169,7 @@ impl Subscription {
     }
 
     /// Why the broker cannot be read. The text may quote a secret.
-    pub fn trouble(&self) -> Option<String> {
+    pub fn trouble(&self) -> Option<Error> {
         self.condition.borrow().trouble.clone()
     }
 
@@ -185,7 +189,7 @@ impl Subscription {
     }
 }
 
-struct Keeper<S: Subscriber> {
+struct Reader<S: Subscriber> {
     sink: Sink<S::Receipt>,
     timeout: Duration,
     report: watch::Sender<Condition>,
@@ -193,7 +197,7 @@ struct Keeper<S: Subscriber> {
     closing: CancellationToken,
 }
 
-impl<S: Subscriber> Keeper<S> {
+impl<S: Subscriber> Reader<S> {
     async fn run(self, address: Arc<S::Address>, interest: Interest) {
         while let Err(cause) = self.serve(&address, &interest).await {
             self.sink.take_receipts(u64::MAX);
@@ -211,14 +215,14 @@ impl<S: Subscriber> Keeper<S> {
     }
 
     /// Works on one connection, until it fails or the subscription closes.
-    async fn serve(&self, address: &S::Address, interest: &Interest) -> Result<(), String> {
+    async fn serve(&self, address: &S::Address, interest: &Interest) -> Result<()> {
         let subscribing = within(self.timeout, S::subscribe(address, interest));
         let Some(subscriber) = self.closing.run_until_cancelled(subscribing).await.transpose()? else {
             return Ok(());
         };
         tokio::select! {
             read = subscriber.read(&self.sink) => match read? {},
-            silence = self.survey(&subscriber) => return Err(silence),
+            silence = self.watch_backlog(&subscriber) => return Err(silence),
             never = self.follow_progress(&subscriber), if interest.reports_progress => match never {},
             acknowledged = self.acknowledge(&subscriber) => acknowledged?,
         }
@@ -226,7 +230,7 @@ impl<S: Subscriber> Keeper<S> {
         Ok(())
     }
 
-    async fn acknowledge(&self, subscriber: &S) -> Result<(), String> {
+    async fn acknowledge(&self, subscriber: &S) -> Result<()> {
         let mut settled = self.settled.clone();
         loop {
             let is_last = self
@@ -246,12 +250,12 @@ impl<S: Subscriber> Keeper<S> {
 
     /// It waits first, so that a subscription that fails at once never looks healthy. It returns if the broker stops
     /// answering, since a reader cannot tell a silent connection from an empty topic.
-    async fn survey(&self, subscriber: &S) -> String {
+    async fn watch_backlog(&self, subscriber: &S) -> Error {
         loop {
-            sleep(SURVEY_GAP).await;
+            sleep(BACKLOG_GAP).await;
             let taken = self.sink.receipts().open.len() as u64;
             let Ok(counted) = tokio::time::timeout(self.timeout, subscriber.backlog(taken)).await else {
-                return format!("no answer within {:?}", self.timeout);
+                return no_answer(self.timeout);
             };
             self.report.send_modify(|condition| {
                 (condition.backlog, condition.trouble) = (counted.clone().ok(), counted.err())
@@ -260,7 +264,7 @@ impl<S: Subscriber> Keeper<S> {
     }
 
     /// It keeps the oldest end that is not passed, which a busy route reaches, and the newest, which an idle one has.
-    /// The survey reports a broker that does not answer.
+    /// [`Self::watch_backlog`] reports a broker that does not answer.
     async fn follow_progress(&self, subscriber: &S) -> Infallible {
         let mut ends = Vec::new();
         loop {

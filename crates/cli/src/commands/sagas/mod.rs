@@ -5,19 +5,20 @@ mod show;
 
 use std::{path::PathBuf, time::Duration};
 
-use estorno_core::{config::Basics, limits, saga::SagaState, source::parse_duration};
+use estorno_core::{config::Basics, error::Result, invalid, limits, saga::SagaState, source::parse_duration};
 use estorno_engine::orchestrator::{NewSaga, StartError, enqueue, wait_in_store};
 use estorno_store::{SagaFilter, SagaKey, Store, StraySignal};
 
 use self::show::show;
-pub(crate) use self::show::{call_title, entry_row};
 use crate::{
-    Options,
     commands::typed_name,
     failure::{Failure, Outcome},
     operator::sagas::present_definition,
+    options::Options,
     output::{age, table},
 };
+
+pub(crate) use self::show::{call_title, entry_row};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -90,8 +91,9 @@ pub enum Command {
     },
 }
 
-fn parse_state(text: &str) -> Result<SagaState, &'static str> {
-    serde_json::from_value(text.into()).map_err(|_| "use running, compensating, completed or compensated")
+fn parse_state(text: &str) -> Result<SagaState> {
+    serde_json::from_value(text.into())
+        .map_err(|_| invalid!("use running, compensating, completed or compensated"))
 }
 
 pub async fn run(options: &Options, command: Command) -> Outcome {

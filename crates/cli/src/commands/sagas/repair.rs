@@ -3,17 +3,18 @@
 use std::collections::BTreeMap;
 
 use estorno_core::{
+    error::Result,
+    invalid,
     saga::{Content, Definition, Resolution, SagaState},
     text::{normalized, one_line},
 };
-use estorno_engine::orchestrator::{Receipt, Repair, Verdict};
+use estorno_engine::orchestrator::{Receipt, Repair, RepairResult};
 use estorno_store::{Listed, SagaFilter, SagaKey, SagaSummary, Store};
 
 use crate::{
-    Options,
-    commands::typed_name,
-    commands::{limit_parser, refuse_empty},
+    commands::{limit_parser, refuse_empty, typed_name},
     failure::{Failure, Outcome},
+    options::Options,
     output::{count, table, word},
 };
 
@@ -86,8 +87,8 @@ pub struct Common {
     limit: usize,
 }
 
-fn parse_resolution(text: &str) -> Result<Resolution, &'static str> {
-    serde_json::from_value(text.into()).map_err(|_| "use done, refused or compensated")
+fn parse_resolution(text: &str) -> Result<Resolution> {
+    serde_json::from_value(text.into()).map_err(|_| invalid!("use done, refused or compensated"))
 }
 
 pub async fn run(options: &Options, store: &Store, command: Command) -> Outcome {
@@ -142,7 +143,7 @@ pub async fn upgrade(
     loop {
         let page = store.sagas(&filter, Repair::USUAL_SAGAS).await?;
         let Some(last) = page.last() else { return report(options, &receipts) };
-        filter.after = Some(last.bookmark());
+        filter.after = Some(last.page_token());
         receipts
             .extend(repair.send(store, &Vec::from_iter(page.into_iter().map(SagaSummary::key)), None).await?);
     }
@@ -150,19 +151,20 @@ pub async fn upgrade(
 
 fn report(options: &Options, receipts: &[Receipt]) -> Outcome {
     options.report(&receipts, || describe(receipts))?;
-    let is_taken = |receipt: &Receipt| matches!(receipt.result, Verdict::Applied | Verdict::Pending);
+    let is_taken =
+        |receipt: &Receipt| matches!(receipt.result, RepairResult::Applied | RepairResult::Pending);
     if receipts.iter().all(is_taken) { Ok(()) } else { Err(Failure::Found) }
 }
 
 fn describe(receipts: &[Receipt]) -> String {
-    let others = receipts.iter().filter(|receipt| receipt.result != Verdict::Applied);
+    let others = receipts.iter().filter(|receipt| receipt.result != RepairResult::Applied);
     let rows: Vec<_> = others
         .map(|Receipt { saga, result, detail }| {
             [saga.name.clone(), saga.id.clone(), word(result), detail.clone().unwrap_or_default()]
         })
         .collect();
     let summary = format!("Applied to {}.", count(receipts.len() - rows.len(), "saga"));
-    let applied = receipts.iter().filter(|receipt| receipt.result == Verdict::Applied);
+    let applied = receipts.iter().filter(|receipt| receipt.result == RepairResult::Applied);
     let mut effects = BTreeMap::<_, usize>::new();
     applied
         .filter_map(|receipt| receipt.detail.as_deref())

@@ -13,9 +13,9 @@ use estorno_store::{SagaKey, Store, StoredSaga};
 use serde::Serialize;
 
 use crate::{
-    Options,
     failure::{Failure, Outcome},
     operator::sagas::{Outlook, present_definition},
+    options::Options,
     output::{fields, quote, table, word},
 };
 

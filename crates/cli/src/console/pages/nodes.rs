@@ -49,7 +49,7 @@ fn slot(capture: &CaptureReport) -> Markup {
     html! {
         h2 { "Replication slot" }
         @for problem in capture.problems() { .notice.bad { p { (prose(&problem)) } } }
-        @if let Some(warning) = status.warning() { .notice.warn { p { (prose(warning)) } } }
+        @if let Some(warning) = status.warning() { .notice.warn { p { (prose(&warning.to_string())) } } }
         @if !capture.has_to_do_with_wal() { (empty("There is none", "Routes poll the outbox. `capture = \"wal\"` reads the WAL instead.")) } @else {
             (facts([
                 ("Reading", Some(html! { "the " (capture.reading.replace("wal", "WAL")) })),

@@ -1,6 +1,8 @@
 //! What needs attention, with its cause and its repair; then everything else at a glance.
 
-use axum::extract::State;
+use std::sync::Arc;
+
+use axum::{Extension, extract::State};
 use estorno_store::{DeliveryState, EventFilter, SagaFilter, Store};
 use maud::{Markup, html};
 use serde_json::json;
@@ -10,6 +12,7 @@ use crate::{
     api::App,
     console::{
         frame::{Shown, View},
+        history::History,
         parts::{ago, badge, link, number, prose, saga_link, table},
     },
     operator::{
@@ -24,7 +27,7 @@ const EXAMPLES: usize = 3;
 /// Later concerns come without examples, so that the page stays quick.
 const DETAILED: usize = 8;
 
-pub async fn show(State(app): State<App>) -> Shown {
+pub async fn show(State(app): State<App>, Extension(history): Extension<Arc<History>>) -> Shown {
     let status = app.operator.status().await?;
     let mut concerns = Vec::new();
     for (index, concern) in status.problems.iter().enumerate() {
@@ -48,7 +51,7 @@ pub async fn show(State(app): State<App>) -> Shown {
         @if status.routes.is_empty() { (routes::none()) } @else {
             (table(["Route", "State", "Pending", "Held or parked", "Lag", "Throughput"], html! {
                 @for route in &status.routes {
-                    @let [lag, throughput] = routes::charts(&app.history, &route.status);
+                    @let [lag, throughput] = routes::charts(&history, &route.status);
                     tr data-key=(route.status.name) {
                         td { a href={ "routes#" (route.status.name) } { (route.status.name) } }
                         td { (badge(route.state)) }

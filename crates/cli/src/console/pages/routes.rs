@@ -1,29 +1,31 @@
 //! Each route's lag and throughput, and its switches.
 
-use axum::extract::State;
+use std::sync::Arc;
+
+use axum::{Extension, extract::State};
 use estorno_store::RouteStatus;
 use maud::{Markup, html};
 
 use crate::{
     api::App,
     console::{
-        History,
         action::Action,
         chart::{self, Chart},
         frame::{Shown, View},
+        history::History,
         parts::{badge, empty, link, number},
     },
     operator::routes::RouteReport,
 };
 
-pub async fn list(State(app): State<App>) -> Shown {
+pub async fn list(State(app): State<App>, Extension(history): Extension<Arc<History>>) -> Shown {
     let routes = app.operator.routes().await?;
     Ok(View::of(
         "Routes",
         html! {
             h1 { "Routes" }
             @if routes.is_empty() { (none()) }
-            @for route in &routes { (card(route, &app)) }
+            @for route in &routes { (card(route, &app, &history)) }
         },
     ))
 }
@@ -46,7 +48,11 @@ pub fn pending(route: &RouteStatus) -> String {
     number(route.pending) + if route.is_capped() { "+" } else { "" }
 }
 
-fn card(RouteReport { status: route, configured, state }: &RouteReport, app: &App) -> Markup {
+fn card(
+    RouteReport { status: route, configured, state }: &RouteReport,
+    app: &App,
+    history: &History,
+) -> Markup {
     let name = route.name.as_str();
     let settings = app.engine.config().routes.iter().find(|known| known.name == name);
     let is_from_a_broker = settings.is_some_and(|settings| settings.from.is_some());
@@ -93,7 +99,7 @@ fn card(RouteReport { status: route, configured, state }: &RouteReport, app: &Ap
                     p { "Only their producer can send the missing messages again." }
                 }))
             } }
-            .charts { @for chart in charts(&app.history, route) { (chart.large()) } }
+            .charts { @for chart in charts(history, route) { (chart.large()) } }
             .counts { @for (state, count) in counts {
                 // Of a broker's events, only those set aside are in the database.
                 @let is_listed = !(is_from_a_broker && matches!(state, "pending" | "delivered"));

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use estorno_core::{config, environment::Environment};
+use estorno_core::environment::Environment;
 use estorno_store::Store;
 use rusqlite::types::Value;
 use tempfile::TempDir;
@@ -73,7 +73,7 @@ impl Database {
 
     /// With the tables installed.
     pub async fn store(&self) -> Store {
-        let database = config::Database::parse(&self.url, self.folder.path()).unwrap();
+        let database = estorno_store::parse_database(&self.url, self.folder.path()).unwrap();
         let store = Store::open(&database, &Environment::default()).unwrap();
         store.migrate().await.unwrap();
         store

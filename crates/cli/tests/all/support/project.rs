@@ -2,10 +2,12 @@
 
 use std::{
     fs::{self, File},
+    os::unix::process::ExitStatusExt,
     path::{Path, PathBuf},
     process::Stdio,
 };
 
+use estorno_store::CrashPoint;
 use serde_json::Value;
 use tokio::process::{Child, Command};
 
@@ -166,17 +168,26 @@ impl Project {
 
     /// The same, from a shell that has run this script.
     pub async fn launch_after(&self, script: &str) -> Node {
+        let mut node = self.spawn(script);
+        node.wait_for_log("listening on ").await;
+        let log = node.log();
+        node.url = log.split("listening on ").nth(1).unwrap().split_whitespace().next().unwrap().to_owned();
+        node
+    }
+
+    fn spawn(&self, script: &str) -> Node {
         let log = self.folder().join(format!("{}.log", uuid::Uuid::new_v4()));
         let mut command = self.command("sh");
         command
             .args(["-c", &format!("{script}\nexec estorno run")])
             .stdout(File::create(log.with_extension("out")).unwrap())
             .stderr(File::create(&log).unwrap());
-        let mut node = Node { process: command.spawn().unwrap(), log, url: String::new() };
-        node.wait_for_log("listening on ").await;
-        let log = node.log();
-        node.url = log.split("listening on ").nth(1).unwrap().split_whitespace().next().unwrap().to_owned();
-        node
+        Node { process: command.spawn().unwrap(), log, url: String::new() }
+    }
+
+    /// Starts `estorno run`, which will abort at this point. It waits for nothing.
+    pub fn launch_to_crash_at(&self, point: CrashPoint) -> Node {
+        self.spawn(&format!("ulimit -c 0; export FAILPOINTS={point:?}=return"))
     }
 
     /// Starts `estorno run`, and waits until it is ready.
@@ -236,6 +247,12 @@ impl Node {
 
     pub async fn exits_cleanly(mut self) {
         assert!(tokio::time::timeout(PATIENCE, self.process.wait()).await.unwrap().unwrap().success());
+    }
+
+    pub async fn aborts(mut self) {
+        const SIGABRT: i32 = 6;
+        let status = tokio::time::timeout(PATIENCE, self.process.wait()).await.expect("it never crashed");
+        assert_eq!(status.unwrap().signal(), Some(SIGABRT));
     }
 
     pub async fn fails(mut self, cause: &str) {

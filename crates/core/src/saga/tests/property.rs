@@ -12,7 +12,7 @@ use super::{
     world::{Sent, World},
     *,
 };
-use crate::{environment::Environment, saga::call::parse_call_key};
+use crate::{environment::Environment, saga::place::parse_call_key};
 
 /// After this many transitions, participants behave and every signal is sent.
 const TROUBLED: usize = 40;

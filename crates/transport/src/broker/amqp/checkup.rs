@@ -3,7 +3,10 @@
 
 use std::collections::BTreeMap;
 
-use estorno_core::checkup::Finding;
+use estorno_core::{
+    checkup::Finding,
+    error::{Kind, Result},
+};
 use lapin::{
     Connection, ExchangeKind,
     options::{ExchangeDeclareOptions, QueueDeclareOptions},
@@ -23,8 +26,8 @@ fn difference(refusal: &str) -> Option<(&str, &str)> {
 }
 
 /// `None` if there is no such queue. It has `durable` only if that is false.
-async fn settings(connection: &Connection, queue: &str) -> Result<Option<BTreeMap<String, String>>, String> {
-    let name = short("a queue's name", queue).map_err(|failure| failure.message)?;
+async fn settings(connection: &Connection, queue: &str) -> Result<Option<BTreeMap<String, String>>> {
+    let name = short("a queue's name", queue).map_err(|failure| Kind::Invalid.error(failure.message))?;
     let declare = async |passive, known: &BTreeMap<String, String>| {
         let (durable, auto_delete) = (!known.contains_key("durable"), known.contains_key("auto_delete"));
         let mut arguments = FieldTable::default();
@@ -42,13 +45,14 @@ async fn settings(connection: &Connection, queue: &str) -> Result<Option<BTreeMa
     }
     for _ in 0..MOST_ARGUMENTS {
         let Err(refusal) = declare(false, &known).await.map_err(failure) else { break };
-        let (name, value) = difference(&refusal.message).ok_or(&refusal.message)?;
+        let (name, value) =
+            difference(&refusal.message).ok_or_else(|| Kind::Refused.error(&refusal.message))?;
         known.insert(name.to_owned(), value.to_owned());
     }
     Ok(Some(known))
 }
 
-pub(super) async fn examine(connection: &Connection, queues: &[String]) -> Result<Vec<Finding>, String> {
+pub(super) async fn examine(connection: &Connection, queues: &[String]) -> Result<Vec<Finding>> {
     let mut findings = Vec::new();
     for queue in queues {
         let Some(settings) = settings(connection, queue).await? else {

@@ -10,7 +10,12 @@ use std::{
     time::Duration,
 };
 
-use estorno_core::{config::Broker, limits, received::Received};
+use estorno_core::{
+    config::Broker,
+    error::{Kind, Result},
+    limits,
+    received::Received,
+};
 use futures_util::{StreamExt, future::try_join_all};
 use jiff::Timestamp;
 use lapin::{
@@ -23,7 +28,7 @@ use lapin::{
 use serde_json::{Value as Json, json};
 
 use super::{
-    ATTRIBUTE_PREFIX, Publisher, failure, named, short, socket,
+    ATTRIBUTE_PREFIX, Publisher, describe, named, short, socket,
     streams::{self, Mark},
 };
 use crate::broker::{
@@ -67,11 +72,7 @@ pub struct QueueEnd {
     highest_tag: u64,
 }
 
-pub(super) fn describe(error: lapin::Error) -> String {
-    failure(error).message
-}
-
-async fn inspect(channel: &Channel, name: &ShortString) -> Result<lapin::Queue, String> {
+async fn inspect(channel: &Channel, name: &ShortString) -> Result<lapin::Queue> {
     let options = QueueDeclareOptions { passive: true, ..Default::default() };
     channel.queue_declare(name.clone(), options, Default::default()).await.map_err(describe)
 }
@@ -83,28 +84,29 @@ impl Subscriber for Consumer {
     type End = Vec<QueueEnd>;
     const COUNTS_RETURNS: bool = true;
 
-    fn parse(broker: &Broker, timeout: Duration) -> Result<AMQPUri, String> {
+    fn parse(broker: &Broker, timeout: Duration) -> Result<AMQPUri> {
         let mut address = Publisher::parse(broker, timeout)?;
         address.query.heartbeat.get_or_insert(HEARTBEAT_SECONDS);
         Ok(address)
     }
 
-    async fn subscribe(address: &AMQPUri, interest: &Interest) -> Result<Self, String> {
+    async fn subscribe(address: &AMQPUri, interest: &Interest) -> Result<Self> {
         let connection = socket::connect(address, named()).await;
-        let connection = connection.map_err(|error| format!("cannot connect: {}", failure(error).message))?;
+        let connection = connection.map_err(|error| describe(error).context("cannot connect"))?;
         let mut queues = Vec::new();
         for name in &interest.topics {
-            let name = short("a queue's name", name).map_err(|failure| failure.message)?;
+            let name =
+                short("a queue's name", name).map_err(|failure| Kind::Invalid.error(failure.message))?;
             queues.push(Queue::open(&connection, name, &interest.places).await?);
         }
         Ok(Self { connection, queues, places: interest.places.clone() })
     }
 
-    async fn read(&self, sink: &Sink<Self::Receipt>) -> Result<Infallible, String> {
+    async fn read(&self, sink: &Sink<Self::Receipt>) -> Result<Infallible> {
         Ok(try_join_all((0..self.queues.len()).map(|index| self.read_queue(index, sink))).await?.remove(0))
     }
 
-    async fn acknowledge(&self, receipts: Vec<Self::Receipt>) -> Result<(), String> {
+    async fn acknowledge(&self, receipts: Vec<Self::Receipt>) -> Result<()> {
         for (index, (last, mark)) in std::collections::BTreeMap::from_iter(receipts) {
             let Queue { name, channel, tags, .. } = &self.queues[index];
             tags.acknowledged.store(last, Relaxed);
@@ -115,7 +117,7 @@ impl Subscriber for Consumer {
     }
 
     /// A stream counts what has been read too.
-    async fn backlog(&self, taken: u64) -> Result<u64, String> {
+    async fn backlog(&self, taken: u64) -> Result<u64> {
         let mut total = taken;
         for Queue { name, channel, is_stream, .. } in &self.queues {
             let ready = u64::from(inspect(channel, name).await?.message_count());
@@ -124,7 +126,7 @@ impl Subscriber for Consumer {
         Ok(total)
     }
 
-    async fn end(&self) -> Result<Self::End, String> {
+    async fn end(&self) -> Result<Self::End> {
         let mut ends = Vec::new();
         for Queue { name, channel, tags, is_stream, .. } in &self.queues {
             let ready = u64::from(inspect(channel, name).await?.message_count());
@@ -134,7 +136,7 @@ impl Subscriber for Consumer {
         Ok(ends)
     }
 
-    async fn has_passed(&self, ends: &Self::End) -> Result<bool, String> {
+    async fn has_passed(&self, ends: &Self::End) -> Result<bool> {
         Ok(ends.iter().zip(&self.queues).all(|(end, Queue { tags, .. })| {
             let acknowledged = tags.acknowledged.load(Relaxed);
             acknowledged >= end.highest_tag || (end.was_drained && acknowledged == tags.read.load(Relaxed))
@@ -154,7 +156,7 @@ impl Consumer {
         &self,
         index: usize,
         sink: &Sink<<Self as Subscriber>::Receipt>,
-    ) -> Result<Infallible, String> {
+    ) -> Result<Infallible> {
         let Queue { name, channel, consumer, tags, is_stream, next_offset } = &self.queues[index];
         let (mut deliveries, mut next_offset) = (consumer.clone(), *next_offset);
         while let Some(delivery) = deliveries.next().await.transpose().map_err(describe)? {
@@ -176,22 +178,18 @@ impl Consumer {
         }
         // A broker that is stopping ends it too, and then answers nothing.
         let answer = inspect(channel, name).await;
-        if answer.is_ok() || answer.is_err_and(|cause| is_missing(&cause)) {
+        if answer.is_ok() || answer.is_err_and(|cause| cause.is(Kind::NotFound)) {
             report_deletion(&self.places, name).await;
         }
-        Err(format!("the broker ended the subscription to `{name}`"))
+        Err(Kind::Unavailable.error(format!("the broker ended the subscription to `{name}`")))
     }
 }
 
 impl Queue {
-    async fn open(
-        connection: &lapin::Connection,
-        name: ShortString,
-        places: &Places,
-    ) -> Result<Self, String> {
+    async fn open(connection: &lapin::Connection, name: ShortString, places: &Places) -> Result<Self> {
         let channel = connection.create_channel().await.map_err(describe)?;
         let found = inspect(&channel, &name).await;
-        if found.as_ref().is_err_and(|cause| is_missing(cause)) {
+        if found.as_ref().is_err_and(|cause| cause.is(Kind::NotFound)) {
             report_deletion(places, &name).await;
         }
         let (consumers, tags, window) =
@@ -209,7 +207,8 @@ impl Queue {
         }
         // A quorum queue ignores `exclusive`.
         if consumers > 0 {
-            return Err(format!("the queue `{name}` has another consumer, and order by key needs it alone"));
+            return Err(Kind::Unavailable
+                .error(format!("the queue `{name}` has another consumer, and order by key needs it alone")));
         }
         channel.basic_qos(window, Default::default()).await.map_err(describe)?;
         let options = BasicConsumeOptions { exclusive: true, ..Default::default() };
@@ -219,11 +218,6 @@ impl Queue {
             .map_err(describe)?;
         Ok(Self { name, channel, consumer, tags, is_stream: false, next_offset: None })
     }
-}
-
-/// A queue whose node is down is not found either, in other words.
-fn is_missing(cause: &str) -> bool {
-    cause.contains("no queue")
 }
 
 async fn report_deletion(places: &Places, queue: &ShortString) {

@@ -13,7 +13,8 @@ use std::{sync::Mutex, time::Duration};
 
 use estorno_core::{
     checkup::Finding,
-    config::Broker,
+    config::{Broker, BrokerKind},
+    error::{Error, Kind, Result},
     relay::{Failure, Fault},
 };
 use lapin::{
@@ -23,9 +24,18 @@ use lapin::{
     uri::AMQPUri,
 };
 
-pub(super) use self::consume::Consumer;
-use super::link::Connection;
+use super::{
+    driver::Driver,
+    link::{Connection, Link},
+    subscription,
+};
 use crate::Envelope;
+
+pub(super) const DRIVER: Driver = Driver {
+    kind: BrokerKind::Amqp,
+    publisher: Link::<Publisher>::open,
+    subscriber: Some(subscription::prepare::<consume::Consumer>),
+};
 
 const PERSISTENT: u8 = 2;
 const ATTRIBUTE_PREFIX: &str = "cloudEvents_";
@@ -42,9 +52,12 @@ fn named() -> ConnectionProperties {
 impl Connection for Publisher {
     type Address = AMQPUri;
 
-    fn parse(broker: &Broker, _: Duration) -> Result<AMQPUri, String> {
-        let mut address: AMQPUri =
-            broker.url.as_str().parse().map_err(|_| "the AMQP URL or its query is invalid")?;
+    fn parse(broker: &Broker, _: Duration) -> Result<AMQPUri> {
+        let mut address: AMQPUri = broker
+            .url
+            .as_str()
+            .parse()
+            .map_err(|_| Kind::Invalid.error("the AMQP URL or its query is invalid"))?;
         // People end a URL with a slash, and mean the default virtual host.
         if address.vhost.is_empty() {
             address.vhost = "/".into();
@@ -52,12 +65,12 @@ impl Connection for Publisher {
         Ok(address)
     }
 
-    async fn connect(address: &AMQPUri) -> Result<Self, String> {
+    async fn connect(address: &AMQPUri) -> Result<Self> {
         let connection = lapin::Connection::connect_uri(address.clone(), named()).await;
-        Ok(Self { connection: connection.map_err(|error| failure(error).message)?, idle: Mutex::default() })
+        Ok(Self { connection: connection.map_err(describe)?, idle: Mutex::default() })
     }
 
-    async fn examine(&self, _: &AMQPUri, queues: &[String]) -> Result<Vec<Finding>, String> {
+    async fn examine(&self, _: &AMQPUri, queues: &[String]) -> Result<Vec<Finding>> {
         checkup::examine(&self.connection, queues).await
     }
 
@@ -135,6 +148,17 @@ fn properties(envelope: &Envelope) -> Result<BasicProperties, Failure> {
         .with_message_id(short("the event's id", &event.id)?)
         .with_correlation_id(short("the correlation id", &event.correlation_id)?)
         .with_content_type(short("the content type", &event.content_type)?))
+}
+
+fn describe(error: lapin::Error) -> Error {
+    let ErrorKind::ProtocolError(refusal) = error.kind() else { return Kind::Unavailable.wrap(error) };
+    let kind = match refusal.get_id() {
+        // A queue whose node is down gets a 404 too, and RabbitMQ tells the two apart only in the reply's text.
+        404 if refusal.get_message().as_str().contains("no queue") => Kind::NotFound,
+        406 => Kind::Rejected,
+        _ => Kind::Unavailable,
+    };
+    kind.error(refusal.get_message().as_str()).caused_by(error)
 }
 
 fn failure(error: lapin::Error) -> Failure {

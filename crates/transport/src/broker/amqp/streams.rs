@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use estorno_core::text::stable_hash;
+use estorno_core::{
+    error::{Kind, Result},
+    text::stable_hash,
+};
 use futures_util::StreamExt;
 use lapin::{
     Channel, Connection,
@@ -11,7 +14,7 @@ use lapin::{
     types::{AMQPValue, FieldTable, ShortString},
 };
 
-use super::consume::{NORMAL_CLOSE, describe};
+use super::{consume::NORMAL_CLOSE, describe};
 use crate::broker::Places;
 
 const OFFSET: &str = "x-stream-offset";
@@ -65,19 +68,15 @@ pub(super) async fn consume_from(
 }
 
 /// The other kinds of queue refuse an offset.
-pub(super) async fn is_stream(connection: &Connection, queue: &ShortString) -> Result<bool, String> {
-    match consume_from(connection, queue, 0, 1).await {
+pub(super) async fn is_stream(connection: &Connection, queue: &ShortString) -> Result<bool> {
+    match consume_from(connection, queue, 0, 1).await.map_err(describe) {
         Ok((channel, _)) => channel.close(NORMAL_CLOSE, "".into()).await.map(|()| true).map_err(describe),
-        Err(error) if error.to_string().contains(OFFSET) => Ok(false),
-        Err(error) => Err(describe(error)),
+        Err(error) if error.is(Kind::Rejected) => Ok(false),
+        Err(error) => Err(error),
     }
 }
 
-pub(super) async fn peek(
-    connection: &Connection,
-    queue: &ShortString,
-    offset: i64,
-) -> Result<Option<Mark>, String> {
+pub(super) async fn peek(connection: &Connection, queue: &ShortString, offset: i64) -> Result<Option<Mark>> {
     let (channel, mut consumer) = consume_from(connection, queue, offset, 1).await.map_err(describe)?;
     let first =
         tokio::time::timeout(PATIENCE, consumer.next()).await.ok().flatten().transpose().map_err(describe)?;
@@ -90,7 +89,7 @@ pub(super) async fn resume(
     connection: &Connection,
     queue: &ShortString,
     places: &Places,
-) -> Result<Option<i64>, String> {
+) -> Result<Option<i64>> {
     let Some(last) = Mark::stored(places, queue) else { return Ok(None) };
     if peek(connection, queue, last.offset)
         .await?

@@ -2,7 +2,10 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use estorno_core::checkup::Finding;
+use estorno_core::{
+    checkup::Finding,
+    error::{Kind, Result},
+};
 use rdkafka::{
     ClientConfig,
     admin::{AdminClient, AdminOptions, ResourceSpecifier},
@@ -15,7 +18,7 @@ pub(super) async fn examine(
     config: &ClientConfig,
     timeout: Duration,
     topics: &[String],
-) -> Result<Vec<Finding>, String> {
+) -> Result<Vec<Finding>> {
     let config = config.clone();
     let (admin, copies) = blocking(move || {
         let admin: AdminClient<_> = config.create_with_context(LastError::default()).map_err(describe)?;
@@ -37,9 +40,12 @@ pub(super) async fn examine(
             continue;
         };
         let settings = admin.describe_configs(&[ResourceSpecifier::Topic(topic)], &AdminOptions::new()).await;
-        let settings = settings.map_err(describe)?.remove(0).map_err(|code| code.to_string())?;
+        let settings = settings.map_err(describe)?.remove(0).map_err(|code| Kind::Unavailable.wrap(code))?;
         let setting = |name| {
-            settings.get(name).and_then(|entry| entry.value.as_deref()).ok_or(format!("`{name}` is hidden"))
+            settings
+                .get(name)
+                .and_then(|entry| entry.value.as_deref())
+                .ok_or_else(|| Kind::Unavailable.error(format!("`{name}` is hidden")))
         };
         if copies < 2 || setting("min.insync.replicas")? == "1" {
             findings.push(weakness(

@@ -6,13 +6,19 @@ use std::{
     time::Duration,
 };
 
-use estorno_core::config::Broker;
+use estorno_core::{
+    config::Broker,
+    error::{Error, Kind, Result},
+    invalid,
+};
 use rdkafka::{
     ClientConfig, ClientContext,
     client::Client,
     consumer::ConsumerContext,
     error::{KafkaError, RDKafkaErrorCode},
 };
+
+use crate::broker::errors::{no_answer, unavailable};
 
 /// What a route's settings may not change, since an acknowledgement would then mean less.
 const FIXED: [&str; 11] = [
@@ -30,10 +36,11 @@ const FIXED: [&str; 11] = [
 ];
 
 /// The route's settings outrank `own`.
-pub(super) fn configure(broker: &Broker, own: &[(&str, &str)]) -> Result<ClientConfig, String> {
+pub(super) fn configure(broker: &Broker, own: &[(&str, &str)]) -> Result<ClientConfig> {
     let servers = broker.url.trim_start_matches("kafka://").trim_end_matches('/');
     if servers.is_empty() || servers.contains(['@', '/', '?', ' ']) {
-        return Err("a Kafka URL is kafka://host:port,host:port; put the rest under [route.kafka]".into());
+        return Err(Kind::Invalid
+            .error("a Kafka URL is kafka://host:port,host:port; put the rest under [route.kafka]"));
     }
     let settings = broker.settings.iter().map(|(name, value)| (&**name, &**value));
     if let Some((name, _)) =
@@ -44,7 +51,7 @@ pub(super) fn configure(broker: &Broker, own: &[(&str, &str)]) -> Result<ClientC
             "auto.offset.reset" => "use the route's `start`",
             _ => "Estorno's promises rest on it",
         };
-        return Err(format!("the Kafka setting `{name}` cannot be changed: {why}"));
+        return Err(Kind::Invalid.error(format!("the Kafka setting `{name}` cannot be changed: {why}")));
     }
     // By default a missing topic is reported only after 30 s.
     let shared = [
@@ -66,10 +73,10 @@ pub(super) fn configure(broker: &Broker, own: &[(&str, &str)]) -> Result<ClientC
 }
 
 /// Leaves out the setting's value, which may be a secret.
-pub(super) fn describe(error: KafkaError) -> String {
+pub(super) fn describe(error: KafkaError) -> Error {
     match error {
-        KafkaError::ClientConfig(_, cause, name, _) => format!("the Kafka setting `{name}`: {cause}"),
-        other => other.to_string(),
+        KafkaError::ClientConfig(_, cause, name, _) => invalid!("the Kafka setting `{name}`: {cause}"),
+        other => unavailable(other),
     }
 }
 
@@ -100,22 +107,22 @@ pub(super) fn reach<C: ClientContext>(
     client: &Client<C>,
     timeout: Duration,
     last_error: impl FnOnce() -> Option<String>,
-) -> Result<(), String> {
+) -> Result<()> {
     // It must give up before the route does, or the cause would be lost.
     let patience = timeout / 2;
     match client.fetch_cluster_id(patience) {
         Some(_) => Ok(()),
-        None => Err(last_error().unwrap_or_else(|| format!("no answer within {patience:?}"))),
+        None => Err(last_error().map_or_else(|| no_answer(patience), |cause| Kind::Unavailable.error(cause))),
     }
 }
 
 /// On a thread that the runtime does not wait for when it shuts down.
 pub(super) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, String> + Send + 'static,
-) -> Result<T, String> {
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
     let (done, result) = tokio::sync::oneshot::channel();
     std::thread::spawn(move || done.send(work()));
-    result.await.map_err(|error| error.to_string())?
+    result.await.map_err(unavailable)?
 }
 
 /// A client that is destroyed on another thread, since that blocks while its own threads end.

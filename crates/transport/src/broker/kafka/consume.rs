@@ -10,7 +10,11 @@ use std::{
 };
 
 use bytes::Bytes;
-use estorno_core::{config::Broker, received::Received};
+use estorno_core::{
+    config::Broker,
+    error::{Kind, Result},
+    received::Received,
+};
 use jiff::Timestamp;
 use rdkafka::{
     ClientConfig, Message, Offset,
@@ -43,7 +47,7 @@ impl Subscriber for Consumer {
     type Receipt = (Partition, i64);
     type End = BTreeMap<Partition, Extent>;
 
-    fn parse(broker: &Broker, timeout: Duration) -> Result<Self::Address, String> {
+    fn parse(broker: &Broker, timeout: Duration) -> Result<Self::Address> {
         let own = [
             ("enable.auto.offset.store", "false"),
             ("auto.commit.interval.ms", "100"),
@@ -57,7 +61,7 @@ impl Subscriber for Consumer {
         Ok((configure(broker, &own)?, timeout))
     }
 
-    async fn subscribe((config, timeout): &Self::Address, interest: &Interest) -> Result<Self, String> {
+    async fn subscribe((config, timeout): &Self::Address, interest: &Interest) -> Result<Self> {
         let (mut config, timeout, topics, start) =
             (config.clone(), *timeout, interest.topics.clone(), interest.start);
         config.set("group.id", &interest.group);
@@ -83,7 +87,7 @@ impl Subscriber for Consumer {
         Ok(Self { member, observer, places, trail: trail.into(), judging: Default::default() })
     }
 
-    async fn read(&self, sink: &Sink<Self::Receipt>) -> Result<Infallible, String> {
+    async fn read(&self, sink: &Sink<Self::Receipt>) -> Result<Infallible> {
         loop {
             match self.member.recv().await.map(|message| received(&message)) {
                 Ok((message, (partition, offset))) => {
@@ -92,18 +96,24 @@ impl Subscriber for Consumer {
                 }
                 // The client reconnects by itself, and the observer tells of a cluster that stays down.
                 Err(KafkaError::MessageConsumption(Code::BrokerTransportFailure | Code::Resolve)) => {}
-                Err(error) => return Err(self.member.context().take().unwrap_or_else(|| describe(error))),
+                Err(error) => {
+                    return Err(self
+                        .member
+                        .context()
+                        .take()
+                        .map_or_else(|| describe(error), |cause| Kind::Unavailable.error(cause)));
+                }
             }
         }
     }
 
-    async fn acknowledge(&self, receipts: Vec<Self::Receipt>) -> Result<(), String> {
+    async fn acknowledge(&self, receipts: Vec<Self::Receipt>) -> Result<()> {
         self.judge_jumps().await?;
         self.trail().open -= receipts.len();
         self.store(BTreeMap::from_iter(receipts).iter().map(|(partition, offset)| (partition, offset + 1)))
     }
 
-    async fn backlog(&self, _: u64) -> Result<u64, String> {
+    async fn backlog(&self, _: u64) -> Result<u64> {
         self.judge_jumps().await?;
         let extents = self.end().await?;
         let assigned = self.member.assignment().map_err(describe)?;
@@ -123,11 +133,11 @@ impl Subscriber for Consumer {
         Ok(extents.values().map(|extent| (extent.end - extent.next()).unsigned_abs()).sum())
     }
 
-    async fn end(&self) -> Result<Self::End, String> {
+    async fn end(&self) -> Result<Self::End> {
         observe(&self.observer, Observer::extents).await
     }
 
-    async fn has_passed(&self, ends: &Self::End) -> Result<bool, String> {
+    async fn has_passed(&self, ends: &Self::End) -> Result<bool> {
         let now = self.end().await?;
         Ok(ends.iter().all(|(partition, then)| now.get(partition).is_none_or(|now| now.next() >= then.end)))
     }
@@ -142,14 +152,14 @@ impl Consumer {
         self.trail.lock().expect("no panic holds this lock")
     }
 
-    fn store<'a>(&self, next: impl Iterator<Item = (&'a Partition, i64)>) -> Result<(), String> {
+    fn store<'a>(&self, next: impl Iterator<Item = (&'a Partition, i64)>) -> Result<()> {
         // It fails only for partitions that a rebalance has taken, whose new owner reads those messages again.
         let _ = self.member.store_offsets(&list(next)?);
         Ok(())
     }
 
     /// A jump is a gap if its partition no longer reaches back to it.
-    async fn judge_jumps(&self) -> Result<(), String> {
+    async fn judge_jumps(&self) -> Result<()> {
         let _alone = self.judging.lock().await;
         let jumps = self.trail().jumps.clone();
         if jumps.is_empty() {
@@ -174,7 +184,7 @@ impl Consumer {
         &self,
         extents: &BTreeMap<Partition, Extent>,
         assigned: &BTreeSet<Partition>,
-    ) -> Result<(), String> {
+    ) -> Result<()> {
         let (positions, mut trail) = (offsets(self.member.position().map_err(describe)?), self.trail());
         if trail.open > 0 {
             return Ok(());
@@ -196,8 +206,8 @@ impl Consumer {
 
 async fn observe<T: Send + 'static>(
     observer: &Arc<Observer>,
-    ask: impl FnOnce(&Observer) -> Result<T, String> + Send + 'static,
-) -> Result<T, String> {
+    ask: impl FnOnce(&Observer) -> Result<T> + Send + 'static,
+) -> Result<T> {
     let observer = observer.clone();
     blocking(move || ask(&observer)).await
 }

@@ -10,7 +10,8 @@ use std::{sync::Arc, time::Duration};
 
 use estorno_core::{
     checkup::Finding,
-    config::Broker,
+    config::{Broker, BrokerKind},
+    error::Result,
     relay::{Failure, Fault},
 };
 use rdkafka::{
@@ -22,9 +23,18 @@ use rdkafka::{
 use tokio::sync::{OnceCell, RwLock};
 
 use self::client::{Apart, LastError, blocking, configure, describe, reach};
-pub(super) use self::consume::Consumer;
-use super::link::{Connection, not_connected};
+use super::{
+    driver::Driver,
+    link::{Connection, Link, not_connected},
+    subscription,
+};
 use crate::Envelope;
+
+pub(super) const DRIVER: Driver = Driver {
+    kind: BrokerKind::Kafka,
+    publisher: Link::<Publisher>::open,
+    subscriber: Some(subscription::prepare::<consume::Consumer>),
+};
 
 const TOPIC_CHARS: usize = 249;
 /// With more in flight, waiting a moment for larger batches saves more than it costs.
@@ -51,7 +61,7 @@ pub(super) struct Address {
     timeout: Duration,
 }
 
-async fn open(config: &ClientConfig, timeout: Duration) -> Result<Sender, String> {
+async fn open(config: &ClientConfig, timeout: Duration) -> Result<Sender> {
     let config = config.clone();
     blocking(move || {
         let last_error = LastError::default();
@@ -65,13 +75,13 @@ async fn open(config: &ClientConfig, timeout: Duration) -> Result<Sender, String
 impl Connection for Publisher {
     type Address = Address;
 
-    fn parse(broker: &Broker, timeout: Duration) -> Result<Address, String> {
+    fn parse(broker: &Broker, timeout: Duration) -> Result<Address> {
         let own = [("acks", "all"), ("enable.idempotence", "true"), ("partitioner", "murmur2_random")];
         let lingering_for = |millis| configure(broker, &[&own[..], &[("linger.ms", millis)]].concat());
         Ok(Address { prompt: lingering_for("0")?, lingering: lingering_for("2")?, timeout })
     }
 
-    async fn connect(address: &Address) -> Result<Self, String> {
+    async fn connect(address: &Address) -> Result<Self> {
         Ok(Self {
             prompt: open(&address.prompt, address.timeout).await?,
             lingering: OnceCell::new(),
@@ -81,7 +91,7 @@ impl Connection for Publisher {
         })
     }
 
-    async fn examine(&self, address: &Address, topics: &[String]) -> Result<Vec<Finding>, String> {
+    async fn examine(&self, address: &Address, topics: &[String]) -> Result<Vec<Finding>> {
         checkup::examine(&address.prompt, address.timeout, topics).await
     }
 

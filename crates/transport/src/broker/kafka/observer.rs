@@ -5,6 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use estorno_core::error::{Kind, Result};
 use jiff::Timestamp;
 use rdkafka::{
     Offset, TopicPartitionList,
@@ -40,13 +41,13 @@ impl Extent {
 }
 
 impl Observer {
-    pub fn reach(&self) -> Result<(), String> {
+    pub fn reach(&self) -> Result<()> {
         reach(self.client.client(), self.timeout, || self.last_error())
-            .map_err(|cause| format!("cannot connect: {cause}"))
+            .map_err(|error| error.context("cannot connect"))
     }
 
     /// The group first, since it can be ahead of an end that was read earlier.
-    pub fn extents(&self) -> Result<BTreeMap<Partition, Extent>, String> {
+    pub fn extents(&self) -> Result<BTreeMap<Partition, Extent>> {
         self.last_error();
         let partitions = self.partitions()?;
         let committed =
@@ -62,11 +63,7 @@ impl Observer {
     }
 
     /// Gives the group an offset that exists in every partition, so that the loss of one shows later.
-    pub fn settle(
-        &self,
-        extents: &mut BTreeMap<Partition, Extent>,
-        start: Option<Timestamp>,
-    ) -> Result<(), String> {
+    pub fn settle(&self, extents: &mut BTreeMap<Partition, Extent>, start: Option<Timestamp>) -> Result<()> {
         let start = start.filter(|_| extents.values().all(|extent| extent.committed.is_none()));
         // The ends came first: a message that came since must not fall before them.
         let found = start.map(|time| {
@@ -102,7 +99,7 @@ impl Observer {
         &self,
         partitions: &TopicPartitionList,
         time: Offset,
-    ) -> Result<BTreeMap<Partition, i64>, String> {
+    ) -> Result<BTreeMap<Partition, i64>> {
         let mut asked = partitions.clone();
         asked.set_all_offsets(time).map_err(describe)?;
         self.client.offsets_for_times(asked, self.timeout).map(offsets).map_err(describe)
@@ -118,12 +115,12 @@ impl Observer {
         self.client.context().take()
     }
 
-    fn partitions(&self) -> Result<TopicPartitionList, String> {
+    fn partitions(&self) -> Result<TopicPartitionList> {
         let mut partitions = TopicPartitionList::new();
         for name in &self.topics {
             for topic in self.client.fetch_metadata(Some(name), self.timeout).map_err(describe)?.topics() {
                 if let Some(error) = topic.error() {
-                    return Err(format!("the topic `{name}`: {}", Code::from(error)));
+                    return Err(Kind::Unavailable.error(format!("the topic `{name}`: {}", Code::from(error))));
                 }
                 topic
                     .partitions()
@@ -137,7 +134,7 @@ impl Observer {
 
 pub(super) fn list<'a>(
     offsets: impl IntoIterator<Item = (&'a Partition, i64)>,
-) -> Result<TopicPartitionList, String> {
+) -> Result<TopicPartitionList> {
     let mut list = TopicPartitionList::new();
     for ((topic, number), offset) in offsets {
         list.add_partition_offset(topic, *number, Offset::Offset(offset)).map_err(describe)?;

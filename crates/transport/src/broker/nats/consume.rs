@@ -18,7 +18,13 @@ use async_nats::{
     },
 };
 use bytes::Bytes;
-use estorno_core::{config::Broker, limits, received::Received, text::stable_hash};
+use estorno_core::{
+    config::Broker,
+    error::{Kind, Result},
+    limits,
+    received::Received,
+    text::stable_hash,
+};
 use futures_util::{StreamExt, future::try_join_all};
 use jiff::Timestamp;
 use percent_encoding::percent_decode;
@@ -27,6 +33,7 @@ use serde_json::{Value as Json, json};
 use super::{Address, Publisher, gaps::Trail, stored::Stored};
 use crate::broker::{
     Interest,
+    errors::unavailable,
     link::Connection,
     subscription::{Sink, Subscriber},
 };
@@ -65,10 +72,6 @@ struct Delivery {
     receipt: Receipt,
 }
 
-fn describe(error: impl ToString) -> String {
-    error.to_string()
-}
-
 impl Subscriber for Consumer {
     /// With whether it has been connected to.
     type Address = (Address, AtomicBool);
@@ -76,13 +79,13 @@ impl Subscriber for Consumer {
     /// The last sequence of each subject's stream.
     type End = Vec<u64>;
 
-    fn parse(broker: &Broker, timeout: Duration) -> Result<Self::Address, String> {
+    fn parse(broker: &Broker, timeout: Duration) -> Result<Self::Address> {
         Ok((Publisher::parse(broker, timeout)?, AtomicBool::new(false)))
     }
 
-    async fn subscribe((address, was_used): &Self::Address, interest: &Interest) -> Result<Self, String> {
+    async fn subscribe((address, was_used): &Self::Address, interest: &Interest) -> Result<Self> {
         let mut connection =
-            Publisher::connect(address).await.map_err(|cause| format!("cannot connect: {cause}"))?;
+            Publisher::connect(address).await.map_err(|error| error.context("cannot connect"))?;
         connection.jetstream.set_timeout(SILENCE);
         let mut subjects = Vec::new();
         for topic in &interest.topics {
@@ -91,13 +94,13 @@ impl Subscriber for Consumer {
         Ok(Self { connection, subjects, is_a_retry: was_used.swap(true, Relaxed) })
     }
 
-    async fn read(&self, sink: &Sink<Receipt>) -> Result<Infallible, String> {
+    async fn read(&self, sink: &Sink<Receipt>) -> Result<Infallible> {
         Ok(try_join_all((0..self.subjects.len()).map(|subject| self.read_subject(subject, sink)))
             .await?
             .remove(0))
     }
 
-    async fn acknowledge(&self, receipts: Vec<Receipt>) -> Result<(), String> {
+    async fn acknowledge(&self, receipts: Vec<Receipt>) -> Result<()> {
         for (subject, sequence) in
             BTreeMap::from_iter(receipts.iter().map(|receipt| (receipt.subject, receipt.sequence)))
         {
@@ -105,33 +108,33 @@ impl Subscriber for Consumer {
         }
         for Receipt { subject, sequence, reply } in receipts {
             self.subjects[subject].acknowledged.fetch_max(sequence, Relaxed);
-            self.connection.client.publish(reply, "".into()).await.map_err(describe)?;
+            self.connection.client.publish(reply, "".into()).await.map_err(unavailable)?;
         }
         Ok(())
     }
 
-    async fn backlog(&self, _: u64) -> Result<u64, String> {
+    async fn backlog(&self, _: u64) -> Result<u64> {
         let mut total = 0;
         for Durable { stream, consumer, trail, .. } in &self.subjects {
-            let (jump, extent) = (trail.take_jump(), stream.get_info().await.map_err(describe)?);
-            let info = consumer.get_info().await.map_err(describe)?;
+            let (jump, extent) = (trail.take_jump(), stream.get_info().await.map_err(unavailable)?);
+            let info = consumer.get_info().await.map_err(unavailable)?;
             trail.look(jump, &extent, &info).await;
             total += info.num_pending + info.num_ack_pending as u64;
         }
         Ok(total)
     }
 
-    async fn end(&self) -> Result<Vec<u64>, String> {
+    async fn end(&self) -> Result<Vec<u64>> {
         let mut ends = Vec::new();
         for Durable { stream, .. } in &self.subjects {
-            ends.push(stream.get_info().await.map_err(describe)?.state.last_sequence);
+            ends.push(stream.get_info().await.map_err(unavailable)?.state.last_sequence);
         }
         Ok(ends)
     }
 
-    async fn has_passed(&self, ends: &Vec<u64>) -> Result<bool, String> {
+    async fn has_passed(&self, ends: &Vec<u64>) -> Result<bool> {
         for (Durable { consumer, .. }, &end) in self.subjects.iter().zip(ends) {
-            let info = consumer.get_info().await.map_err(describe)?;
+            let info = consumer.get_info().await.map_err(unavailable)?;
             if info.ack_floor.stream_sequence < end && (info.num_pending > 0 || info.num_ack_pending > 0) {
                 return Ok(false);
             }
@@ -146,19 +149,18 @@ impl Subscriber for Consumer {
     }
 }
 
-async fn durable(
-    jetstream: &jetstream::Context,
-    subject: &str,
-    interest: &Interest,
-) -> Result<Durable, String> {
+async fn durable(jetstream: &jetstream::Context, subject: &str, interest: &Interest) -> Result<Durable> {
     let found: Json =
-        jetstream.request("STREAM.NAMES", &json!({"subject": subject})).await.map_err(describe)?;
+        jetstream.request("STREAM.NAMES", &json!({"subject": subject})).await.map_err(unavailable)?;
     let stream = match found["streams"].as_array().map(Vec::as_slice) {
-        Some([Json::String(stream)]) => jetstream.get_stream(stream).await.map_err(describe)?,
+        Some([Json::String(stream)]) => jetstream.get_stream(stream).await.map_err(unavailable)?,
         Some([_, _, ..]) => {
-            return Err(format!("several streams take `{subject}`: give `topics` a subject for each"));
+            return Err(Kind::Unavailable
+                .error(format!("several streams take `{subject}`: give `topics` a subject for each")));
         }
-        _ => return Err(format!("no JetStream stream takes the subject `{subject}`")),
+        _ => {
+            return Err(Kind::Unavailable.error(format!("no JetStream stream takes the subject `{subject}`")));
+        }
     };
     // A name can have no dot, space or wildcard. The hash keeps apart what that would confuse.
     let plain = interest.group.replace(|c: char| !c.is_ascii_alphanumeric(), "-");
@@ -179,7 +181,7 @@ async fn durable(
     };
     let earlier = stream.consumer_info(&name).await.ok();
     let trail = Trail::resume(subject, &interest.places, stream.cached_info(), earlier.as_ref()).await;
-    let consumer: PullConsumer = stream.get_or_create_consumer(&name, config).await.map_err(describe)?;
+    let consumer: PullConsumer = stream.get_or_create_consumer(&name, config).await.map_err(unavailable)?;
     trail.begin(stream.cached_info(), consumer.cached_info());
     Ok(Durable { stream, consumer, trail, acknowledged: AtomicU64::new(0) })
 }
@@ -187,7 +189,7 @@ async fn durable(
 impl Consumer {
     /// If an unacknowledged message is one that the client cannot parse, this reads up to it through the API. It
     /// then waits for their acknowledgement, since a pull would bring them again.
-    async fn pass_unreadable(&self, subject: usize, sink: &Sink<Receipt>) -> Result<(), String> {
+    async fn pass_unreadable(&self, subject: usize, sink: &Sink<Receipt>) -> Result<()> {
         let Durable { consumer, trail, .. } = &self.subjects[subject];
         let (info, jetstream) = (consumer.cached_info(), &self.connection.jetstream);
         let (source, first) =
@@ -215,25 +217,25 @@ impl Consumer {
         }
         let is_pending =
             |info: consumer::Info| info.num_ack_pending > 0 && info.ack_floor.stream_sequence < last;
-        while is_pending(consumer.get_info().await.map_err(describe)?) {
+        while is_pending(consumer.get_info().await.map_err(unavailable)?) {
             tokio::time::sleep(PULL_EXPIRY / 10).await;
         }
         Ok(())
     }
 
-    async fn read_subject(&self, subject: usize, sink: &Sink<Receipt>) -> Result<Infallible, String> {
+    async fn read_subject(&self, subject: usize, sink: &Sink<Receipt>) -> Result<Infallible> {
         if self.is_a_retry && self.subjects[subject].consumer.cached_info().num_ack_pending > 0 {
             self.pass_unreadable(subject, sink).await?;
         }
         let inbox = Subject::from(self.connection.client.new_inbox());
-        let answers = self.connection.client.subscribe(inbox.clone()).await.map_err(describe)?;
+        let answers = self.connection.client.subscribe(inbox.clone()).await.map_err(unavailable)?;
         let Durable { consumer, acknowledged, trail, .. } = &self.subjects[subject];
         let mut pulls =
             Pulls { connection: &self.connection, consumer, subject, inbox, answers, expected: 0 };
 
         let mut gathered = BTreeMap::new();
         let mut count = loop {
-            let info = consumer.get_info().await.map_err(describe)?;
+            let info = consumer.get_info().await.map_err(unavailable)?;
             if info.num_ack_pending <= gathered.len() {
                 break info.delivered.consumer_sequence;
             }
@@ -251,16 +253,16 @@ impl Consumer {
             let Some(delivery) = pulls.next().await? else { continue };
             count += 1;
             if delivery.count != count {
-                return Err(format!(
+                return Err(Kind::Unavailable.error(format!(
                     "a message of the consumer `{}` went to another client, or was lost on its way",
                     consumer.cached_info().name
-                ));
+                )));
             }
             // Gathering ends on a count, which another client's late acknowledgements can upset.
             if delivery.receipt.sequence < known_up_to
                 && known.binary_search(&delivery.receipt.sequence).is_err()
             {
-                return Err("an older message came late, so reading starts again".into());
+                return Err(Kind::Unavailable.error("an older message came late, so reading starts again"));
             }
             if delivery.receipt.sequence > newest {
                 newest = delivery.receipt.sequence;
@@ -287,10 +289,10 @@ struct Pulls<'a> {
 
 impl Pulls<'_> {
     /// `None` ends each request.
-    async fn next(&mut self) -> Result<Option<Delivery>, String> {
+    async fn next(&mut self) -> Result<Option<Delivery>> {
         if self.expected == 0 {
             let request = pull::BatchConfig { batch: PULL, expires: Some(PULL_EXPIRY), ..Default::default() };
-            self.consumer.request_batch(request, self.inbox.clone()).await.map_err(describe)?;
+            self.consumer.request_batch(request, self.inbox.clone()).await.map_err(unavailable)?;
             self.expected = PULL + 1;
         }
         self.expected -= 1;
@@ -300,22 +302,23 @@ impl Pulls<'_> {
         let answer = tokio::time::timeout(SILENCE, self.answers.next()).await.ok().flatten();
         // The client reconnects by itself, and the server may have restarted with less than it had.
         let is_same_connection = self.connection.client.statistics().connects.load(Relaxed) == 1;
-        let message = answer.filter(|_| is_same_connection).ok_or("the connection was lost")?;
+        let message = answer
+            .filter(|_| is_same_connection)
+            .ok_or_else(|| Kind::Unavailable.error("the connection was lost"))?;
         match message.status.unwrap_or(StatusCode::OK) {
             StatusCode::OK => self.delivery(message).map(Some),
             StatusCode::TIMEOUT => {
                 self.expected = 0;
                 Ok(None)
             }
-            status => {
-                Err(format!("the server answered {status} {}", message.description.unwrap_or_default()))
-            }
+            status => Err(Kind::Unavailable
+                .error(format!("the server answered {status} {}", message.description.unwrap_or_default()))),
         }
     }
 
-    fn delivery(&self, message: async_nats::Message) -> Result<Delivery, String> {
+    fn delivery(&self, message: async_nats::Message) -> Result<Delivery> {
         let message = jetstream::Message { message, context: self.connection.jetstream.clone() };
-        let info = message.info().map_err(describe)?;
+        let info = message.info().map_err(|error| Kind::Unavailable.error(error.to_string()))?;
         let (sequence, count) = (info.stream_sequence, info.consumer_sequence);
         let time = Timestamp::try_from(SystemTime::from(info.published)).unwrap_or_default();
         let all = message.headers.iter().flat_map(|headers| headers.iter());
@@ -324,7 +327,10 @@ impl Pulls<'_> {
         });
         let received =
             received((info.stream, sequence, time), &message.subject, headers, message.payload.clone());
-        let reply = message.reply.clone().ok_or("a message came with no reply subject")?;
+        let reply = message
+            .reply
+            .clone()
+            .ok_or_else(|| Kind::Unavailable.error("a message came with no reply subject"))?;
         Ok(Delivery { count, message: received, receipt: Receipt { subject: self.subject, sequence, reply } })
     }
 }

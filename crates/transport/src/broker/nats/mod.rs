@@ -18,16 +18,26 @@ use async_nats::{
 };
 use estorno_core::{
     checkup::Finding,
-    config::Broker,
+    config::{Broker, BrokerKind},
+    error::{Kind, Result},
     limits,
     relay::{Failure, Fault},
     text::stable_hash,
 };
 use percent_encoding::{percent_decode_str, utf8_percent_encode};
 
-pub(super) use self::consume::Consumer;
-use super::link::{Connection, weakness};
-use crate::{Envelope, envelope::ATTRIBUTE};
+use super::{
+    driver::Driver,
+    link::{Connection, Link, weakness},
+    subscription,
+};
+use crate::{Envelope, broker::errors::unavailable, envelope::ATTRIBUTE};
+
+pub(super) const DRIVER: Driver = Driver {
+    kind: BrokerKind::Nats,
+    publisher: Link::<Publisher>::open,
+    subscriber: Some(subscription::prepare::<consume::Consumer>),
+};
 
 pub(super) struct Publisher {
     client: async_nats::Client,
@@ -45,7 +55,7 @@ pub(super) struct Address {
 impl Connection for Publisher {
     type Address = Address;
 
-    fn parse(broker: &Broker, _: Duration) -> Result<Address, String> {
+    fn parse(broker: &Broker, _: Duration) -> Result<Address> {
         let (list, query) = broker.url.split_once('?').unwrap_or((&broker.url, ""));
         let (mut servers, mut login) = (Vec::new(), "");
         // `nats://one,two` and `nats://one,nats://two` are both in use.
@@ -53,7 +63,11 @@ impl Connection for Publisher {
             let (own_login, hosts) = part.rsplit_once('@').unwrap_or((login, part));
             login = own_login;
             for host in hosts.trim_end_matches('/').split(',') {
-                servers.push(format!("nats://{host}").parse().map_err(|_| "the NATS URL's host is invalid")?);
+                servers.push(
+                    format!("nats://{host}")
+                        .parse()
+                        .map_err(|_| Kind::Invalid.error("the NATS URL's host is invalid"))?,
+                );
             }
         }
         let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
@@ -70,37 +84,41 @@ impl Connection for Publisher {
             match (&*name, &*value) {
                 ("tls", "true") => address.requires_tls = true,
                 ("creds", file) => address.credentials_file = Some(file.to_owned()),
-                _ => return Err("a NATS URL's query takes only `tls=true` and `creds=FILE`".into()),
+                _ => {
+                    return Err(
+                        Kind::Invalid.error("a NATS URL's query takes only `tls=true` and `creds=FILE`")
+                    );
+                }
             }
         }
         Ok(address)
     }
 
-    async fn connect(address: &Address) -> Result<Self, String> {
+    async fn connect(address: &Address) -> Result<Self> {
         let options = ConnectOptions::new().name("estorno").require_tls(address.requires_tls);
         let options = match (&address.credentials_file, address.user.clone(), address.password.clone()) {
             (Some(file), ..) => options
                 .credentials_file(file)
                 .await
-                .map_err(|error| format!("cannot read {file}: {error}"))?,
+                .map_err(|error| Kind::Unavailable.because(format_args!("cannot read {file}"), error))?,
             (_, user, Some(password)) => options.user_and_password(user, password),
             (_, token, None) if !token.is_empty() => options.token(token),
             _ => options,
         };
-        let client = options.connect(address.servers.clone()).await.map_err(|error| error.to_string())?;
+        let client = options.connect(address.servers.clone()).await.map_err(unavailable)?;
         let mut jetstream = jetstream::new(client.clone());
         // The route's own timeout applies.
         jetstream.set_timeout(limits::DURATION);
         Ok(Self { client, jetstream })
     }
 
-    async fn examine(&self, _: &Address, subjects: &[String]) -> Result<Vec<Finding>, String> {
+    async fn examine(&self, _: &Address, subjects: &[String]) -> Result<Vec<Finding>> {
         let (mut findings, mut streams) = (Vec::new(), std::collections::BTreeSet::new());
         for subject in subjects {
             match self.jetstream.stream_by_subject(subject).await {
                 Ok(name) => _ = streams.insert(name),
                 Err(error) if error.kind() != GetStreamByNameErrorKind::NotFound => {
-                    return Err(error.to_string());
+                    return Err(unavailable(error));
                 }
                 Err(_) => findings.push(weakness(
                     format!("no stream takes the subject `{subject}`, so its events wait"),
@@ -109,7 +127,7 @@ impl Connection for Publisher {
             }
         }
         for name in streams {
-            let stream = self.jetstream.get_stream(&name).await.map_err(|error| error.to_string())?;
+            let stream = self.jetstream.get_stream(&name).await.map_err(unavailable)?;
             let config = &stream.cached_info().config;
             if config.storage == jetstream::stream::StorageType::Memory {
                 findings.push(weakness(
@@ -180,7 +198,7 @@ fn headers(envelope: &Envelope) -> Result<HeaderMap, Failure> {
         let value = if name.starts_with("ce-") { encode(&value).into() } else { value };
         let (Ok(name), Ok(value)) = (name.parse::<HeaderName>(), value.parse::<HeaderValue>()) else {
             // Nobody could mend a header that came from another broker.
-            if event.is_received() && envelope.headers.iter().all(|(of_route, _)| *of_route != name) {
+            if event.is_from_broker() && envelope.headers.iter().all(|(of_route, _)| *of_route != name) {
                 continue;
             }
             return Err(Failure::new(

@@ -5,8 +5,11 @@ use std::str::FromStr;
 use async_nats::{HeaderName, jetstream};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
+use estorno_core::error::{Kind, Result};
 use jiff::Timestamp;
 use serde_json::{Value as Json, json};
+
+use crate::broker::errors::unavailable;
 
 const NO_MESSAGE: u64 = 10037;
 
@@ -24,12 +27,10 @@ impl Stored {
         jetstream: &jetstream::Context,
         (stream, subject): (&str, &str),
         sequence: u64,
-    ) -> Result<Option<Self>, String> {
+    ) -> Result<Option<Self>> {
         let ask = json!({"seq": sequence, "next_by_subj": subject});
-        let answer: Json = jetstream
-            .request(format!("STREAM.MSG.GET.{stream}"), &ask)
-            .await
-            .map_err(|error| error.to_string())?;
+        let answer: Json =
+            jetstream.request(format!("STREAM.MSG.GET.{stream}"), &ask).await.map_err(unavailable)?;
         if answer["error"]["err_code"] == NO_MESSAGE {
             return Ok(None);
         }
@@ -44,7 +45,9 @@ impl Stored {
                 payload: bytes("data")?.into(),
             })
         };
-        read().map(Some).ok_or_else(|| format!("the server answered {}", answer["error"]))
+        read()
+            .map(Some)
+            .ok_or_else(|| Kind::Unavailable.error(format!("the server answered {}", answer["error"])))
     }
 
     /// After the line with the version.

@@ -10,8 +10,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use estorno_core::config::Broker;
-use redis::{Client, Cmd, FromRedisValue, Value, aio::MultiplexedConnection, cmd};
+use estorno_core::{
+    config::Broker,
+    error::{Error, Kind, Result},
+};
+use redis::{Client, Cmd, FromRedisValue, RedisError, Value, aio::MultiplexedConnection, cmd};
 
 use super::{
     Publisher,
@@ -20,9 +23,9 @@ use super::{
 };
 use crate::broker::{
     Interest, Places,
+    errors::{unavailable, within},
     link::Connection,
     subscription::{Sink, Subscriber},
-    within,
 };
 
 const NAME: &str = "estorno";
@@ -41,11 +44,13 @@ pub struct Consumer {
     places: Arc<Places>,
 }
 
-async fn ask<T: FromRedisValue>(connection: &MultiplexedConnection, command: &Cmd) -> Result<T, String> {
-    within(SILENCE, async {
-        command.query_async(&mut connection.clone()).await.map_err(|error| error.to_string())
-    })
-    .await
+async fn ask<T: FromRedisValue>(connection: &MultiplexedConnection, command: &Cmd) -> Result<T> {
+    within(SILENCE, async { command.query_async(&mut connection.clone()).await.map_err(unavailable) }).await
+}
+
+/// The first word of the server's error, if the server sent one.
+fn code_of(error: &Error) -> Option<&str> {
+    std::error::Error::source(error)?.downcast_ref::<RedisError>()?.code()
 }
 
 impl Subscriber for Consumer {
@@ -55,16 +60,16 @@ impl Subscriber for Consumer {
     /// The last entry of each stream, if it has any.
     type End = Vec<Option<EntryId>>;
 
-    fn parse(broker: &Broker, timeout: Duration) -> Result<Client, String> {
+    fn parse(broker: &Broker, timeout: Duration) -> Result<Client> {
         Publisher::parse(broker, timeout)
     }
 
     async fn subscribe(
         client: &Client,
         Interest { topics, group, start, places, .. }: &Interest,
-    ) -> Result<Self, String> {
+    ) -> Result<Self> {
         let connect =
-            || async { Publisher::connect(client).await.map_err(|cause| format!("cannot connect: {cause}")) };
+            || async { Publisher::connect(client).await.map_err(|error| error.context("cannot connect")) };
         let (Publisher(reading), Publisher(other)) = (connect().await?, connect().await?);
         let before = start.and_then(|time| u64::try_from(time.as_millisecond() - 1).ok());
         let after = before.map_or((0, 0), |millis| (millis, u64::MAX));
@@ -76,7 +81,7 @@ impl Subscriber for Consumer {
         Ok(consumer)
     }
 
-    async fn read(&self, sink: &Sink<Self::Receipt>) -> Result<Infallible, String> {
+    async fn read(&self, sink: &Sink<Self::Receipt>) -> Result<Infallible> {
         let mut cursors = vec![(0, 0); self.streams.len()];
         // What another consumer holds is older than all that is unread, so it gets one chance to go first.
         if self.reclaim(&cursors, sink).await? {
@@ -110,7 +115,7 @@ impl Subscriber for Consumer {
         }
     }
 
-    async fn acknowledge(&self, receipts: Vec<Self::Receipt>) -> Result<(), String> {
+    async fn acknowledge(&self, receipts: Vec<Self::Receipt>) -> Result<()> {
         let mut by_stream = BTreeMap::<_, Vec<_>>::new();
         for (index, id) in receipts {
             by_stream.entry(index).or_default().push(text(id));
@@ -121,7 +126,7 @@ impl Subscriber for Consumer {
         Ok(())
     }
 
-    async fn backlog(&self, _: u64) -> Result<u64, String> {
+    async fn backlog(&self, _: u64) -> Result<u64> {
         let mut total = 0;
         for stream in &self.streams {
             let group = self.group_info(stream).await?;
@@ -131,7 +136,7 @@ impl Subscriber for Consumer {
         Ok(total)
     }
 
-    async fn end(&self) -> Result<Self::End, String> {
+    async fn end(&self) -> Result<Self::End> {
         let mut ends = Vec::new();
         for stream in &self.streams {
             let last = ask(&self.other, cmd("XREVRANGE").arg(stream).arg(&["+", "-", "COUNT", "1"])).await?;
@@ -141,7 +146,7 @@ impl Subscriber for Consumer {
     }
 
     /// An entry goes from unread to pending, so asking in that order misses none.
-    async fn has_passed(&self, ends: &Self::End) -> Result<bool, String> {
+    async fn has_passed(&self, ends: &Self::End) -> Result<bool> {
         for (index, end) in ends.iter().enumerate().filter_map(|(index, end)| Some((index, (*end)?))) {
             let given = self.group_info(&self.streams[index]).await?.remove("last-delivered-id").flatten();
             if given.as_deref().and_then(parse_id) < Some(end) {
@@ -165,7 +170,7 @@ impl Consumer {
     }
 
     /// Empty if the stream has no such group.
-    async fn group_info(&self, stream: &str) -> Result<BTreeMap<String, Option<String>>, String> {
+    async fn group_info(&self, stream: &str) -> Result<BTreeMap<String, Option<String>>> {
         let groups: Vec<BTreeMap<String, Option<String>>> =
             ask(&self.other, cmd("XINFO").arg("GROUPS").arg(stream)).await?;
         let is_own = |group: &BTreeMap<_, Option<String>>| {
@@ -187,29 +192,28 @@ impl Consumer {
             .clone()
     }
 
-    async fn extent(&self, index: usize) -> Result<Extent, String> {
+    async fn extent(&self, index: usize) -> Result<Extent> {
         Ok(self.extent_before(index, None).await?.0)
     }
 
     /// Redis runs the commands of one write in a row, so the extent is what the command met.
-    async fn extent_before(&self, index: usize, command: Option<Cmd>) -> Result<(Extent, Value), String> {
+    async fn extent_before(&self, index: usize, command: Option<Cmd>) -> Result<(Extent, Value)> {
         let (stream, mut commands) = (&self.streams[index], redis::pipe());
         commands.cmd("XINFO").arg("STREAM").arg(stream).cmd("XINFO").arg("GROUPS").arg(stream);
         commands.add_command(command.unwrap_or_else(|| cmd("XLEN").arg(stream).clone()));
-        let answers = async {
-            commands.query_async(&mut self.reading.clone()).await.map_err(|error| error.to_string())
-        };
+        let answers = async { commands.query_async(&mut self.reading.clone()).await.map_err(unavailable) };
         match within(SILENCE, answers).await {
             Ok((info, groups, answer)) => Ok((Extent::new(info, groups, &self.group), answer)),
-            Err(cause) if cause.contains("no such key") => {
-                Err(format!("there is no stream named `{stream}` yet"))
+            // Redis has no code for a missing stream.
+            Err(_) if ask(&self.reading, cmd("EXISTS").arg(stream)).await == Ok(false) => {
+                Err(Kind::Unavailable.error(format!("there is no stream named `{stream}` yet")))
             }
             Err(cause) => Err(cause),
         }
     }
 
     /// Makes the group if it is missing. A stream's place is the last entry whose deletion needs no more reports.
-    async fn join(&self, index: usize, after: EntryId) -> Result<(), String> {
+    async fn join(&self, index: usize, after: EntryId) -> Result<()> {
         let (stream, extent) = (&self.streams[index], self.extent(index).await?);
         let is_known = self.places.get::<String>(stream).is_some();
         if extent.last_given().is_none() {
@@ -225,7 +229,7 @@ impl Consumer {
             )
             .await
             {
-                Err(cause) if !cause.contains("BUSYGROUP") => return Err(cause),
+                Err(cause) if code_of(&cause) != Some("BUSYGROUP") => return Err(cause),
                 _ => self.places.set(stream, text(extent.last_deleted())),
             }
         } else if !is_known {
@@ -235,7 +239,7 @@ impl Consumer {
     }
 
     /// Moves new entries to the pending list, or waits for some. `taken` is the last that each stream's group gave.
-    async fn take_more(&self, taken: &mut [EntryId]) -> Result<(), String> {
+    async fn take_more(&self, taken: &mut [EntryId]) -> Result<()> {
         let mut found = false;
         for (index, taken) in taken.iter_mut().enumerate() {
             let has_more;
@@ -251,7 +255,7 @@ impl Consumer {
     }
 
     /// Reports what the group skips, and returns its new place and whether that moved. With no `taken`, it only looks.
-    async fn take_from(&self, index: usize, taken: Option<EntryId>) -> Result<(EntryId, bool), String> {
+    async fn take_from(&self, index: usize, taken: Option<EntryId>) -> Result<(EntryId, bool)> {
         let stream = &self.streams[index];
         let read = taken.map(|_| self.read_group(std::slice::from_ref(stream), vec![">".into()]));
         let (extent, answer) = self.extent_before(index, read).await?;
@@ -261,7 +265,7 @@ impl Consumer {
             .and_then(|found| list(found).nth(1))
             .map(entries)
             .unwrap_or_default();
-        let given = extent.last_given().ok_or("the group was deleted")?;
+        let given = extent.last_given().ok_or_else(|| Kind::Unavailable.error("the group was deleted"))?;
         let last = new.last().map_or(given, |(id, _)| *id);
         let reported = self.places.get::<String>(stream).as_deref().and_then(parse_id).unwrap_or_default();
         if extent.trimmed().is_some() || extent.last_deleted() > given.max(reported) {
@@ -291,7 +295,7 @@ impl Consumer {
     }
 
     /// Another consumer has moved the group on. What it has not acknowledged still comes here.
-    async fn check_none_was_taken(&self, index: usize, after: EntryId) -> Result<(), String> {
+    async fn check_none_was_taken(&self, index: usize, after: EntryId) -> Result<()> {
         let stream = &self.streams[index];
         let next = ask(
             &self.other,
@@ -310,7 +314,7 @@ impl Consumer {
     }
 
     /// Takes what other consumers have abandoned, and says whether they held anything.
-    async fn reclaim(&self, cursors: &[EntryId], sink: &Sink<(usize, EntryId)>) -> Result<bool, String> {
+    async fn reclaim(&self, cursors: &[EntryId], sink: &Sink<(usize, EntryId)>) -> Result<bool> {
         let (idle, mut found) = (ABANDONED.as_millis() as u64, false);
         for (index, cursor) in cursors.iter().enumerate() {
             let summary = ask(&self.other, &self.on_group("XPENDING", index)).await?;
@@ -345,7 +349,7 @@ impl Consumer {
         id: EntryId,
         fields: Vec<Vec<u8>>,
         sink: &Sink<(usize, EntryId)>,
-    ) -> Result<(), String> {
+    ) -> Result<()> {
         let stream = &self.streams[index];
         if fields.is_empty() {
             if self.places.get::<String>(stream).as_deref().and_then(parse_id) < Some(id) {

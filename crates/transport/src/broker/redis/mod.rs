@@ -8,38 +8,49 @@ use std::time::Duration;
 
 use estorno_core::{
     checkup::Finding,
-    config::Broker,
+    config::{Broker, BrokerKind},
+    error::{Kind, Result},
     relay::{Failure, Fault},
 };
 use redis::{AsyncConnectionConfig, Client, aio::MultiplexedConnection};
 
-pub(super) use self::consume::Consumer;
-use super::link::{Connection, weakness};
-use crate::Envelope;
+use super::{
+    driver::Driver,
+    link::{Connection, Link, weakness},
+    subscription,
+};
+use crate::{Envelope, broker::errors::unavailable};
+
+pub(super) const DRIVER: Driver = Driver {
+    kind: BrokerKind::Redis,
+    publisher: Link::<Publisher>::open,
+    subscriber: Some(subscription::prepare::<consume::Consumer>),
+};
 
 pub(super) struct Publisher(MultiplexedConnection);
 
 impl Connection for Publisher {
     type Address = Client;
 
-    fn parse(broker: &Broker, _: Duration) -> Result<Client, String> {
-        Client::open(broker.url.as_str())
-            .map_err(|_| "a Redis URL is redis://user:password@host:port/database-number".into())
+    fn parse(broker: &Broker, _: Duration) -> Result<Client> {
+        Client::open(broker.url.as_str()).map_err(|_| {
+            Kind::Invalid.error("a Redis URL is redis://user:password@host:port/database-number")
+        })
     }
 
-    async fn connect(client: &Client) -> Result<Self, String> {
+    async fn connect(client: &Client) -> Result<Self> {
         // The route's own timeout applies.
         let config = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
         let connection = client.get_multiplexed_async_connection_with_config(&config).await;
-        let mut connection = connection.map_err(|error| error.to_string())?;
+        let mut connection = connection.map_err(unavailable)?;
         // A longer command with no password gets an error that does not name the cause. An ACL may forbid this one.
         match redis::cmd("PING").exec_async(&mut connection).await {
-            Err(error) if error.code() != Some("NOPERM") => Err(error.to_string()),
+            Err(error) if error.code() != Some("NOPERM") => Err(unavailable(error)),
             _ => Ok(Self(connection)),
         }
     }
 
-    async fn examine(&self, _: &Client, _: &[String]) -> Result<Vec<Finding>, String> {
+    async fn examine(&self, _: &Client, _: &[String]) -> Result<Vec<Finding>> {
         let rules = [
             ("appendonly", &["no"][..], "yes", "a restart loses entries"),
             ("appendfsync", &["no", "everysec"], "always", "a power cut loses the last entries"),
@@ -48,7 +59,7 @@ impl Connection for Publisher {
         let mut findings = Vec::new();
         for (name, risky, safe, risk) in rules {
             let read = redis::cmd("CONFIG").arg("GET").arg(name).query_async(&mut self.0.clone()).await;
-            let (_, value): (String, String) = read.map_err(|error| error.to_string())?;
+            let (_, value): (String, String) = read.map_err(unavailable)?;
             findings.extend(risky.iter().any(|start| value.starts_with(start)).then(|| {
                 weakness(
                     format!("`{name}` is {value}, so {risk}"),

@@ -1,0 +1,88 @@
+//! What came back from one attempt at a call.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{HeaderMap, StatusCode};
+
+use crate::{encoding::Declared, json::Json, limits};
+
+#[derive(Debug, Default)]
+pub struct Response {
+    pub status: StatusCode,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+    /// Why `body` is not the whole and true one, as in "is over the limit".
+    pub flaw: Option<String>,
+    pub retry_after: Option<Duration>,
+    /// The type of a reply that came as an event.
+    pub kind: Option<String>,
+}
+
+/// How one attempt ended.
+#[derive(Debug)]
+pub enum Outcome {
+    Answered(Response),
+    /// By a Rust function, which has no status.
+    Refused(String),
+    /// Nothing left this process, so it cannot have had an effect.
+    NotSent(String),
+    /// The request may have arrived.
+    Unanswered(String),
+}
+
+impl Response {
+    pub fn done(output: Vec<u8>) -> Self {
+        Self { body: output.into(), ..Self::default() }.decoded(Declared::default())
+    }
+
+    /// With its body as UTF-8 text, within the limit, or else with its flaw.
+    pub fn decoded(self, declared: Declared) -> Self {
+        let plain = match declared.decompress(&self.body, limits::RESPONSE_BYTES) {
+            Ok(plain) => plain,
+            Err(flaw) if declared.content_encoding.is_some() => {
+                return Self { body: Bytes::new(), flaw: Some(flaw.to_string()), ..self };
+            }
+            Err(flaw) => return Self { flaw: Some(flaw.to_string()), ..self },
+        };
+        let (text, flaw) = match declared.decode(&plain) {
+            Ok(text) if declared.is_json() && text.trim_start().starts_with(['{', '[']) => {
+                let invalid = Json::parse(text.as_bytes()).err();
+                (text, invalid.map(|cause| format!("is not valid JSON: {cause}")))
+            }
+            Ok(text) => (text, None),
+            Err((text, flaw)) => (text, Some(flaw)),
+        };
+        Self { body: text.into_owned().into(), flaw, ..self }
+    }
+
+    /// The status and the start of the body.
+    pub fn describe(&self) -> String {
+        // Ample for an error's length, so that a secret is scrubbed whole before the text is cut.
+        let start = &self.body[..self.body.len().min(16 * limits::ERROR_CHARS)];
+        let status = self.status.as_u16();
+        let head =
+            self.kind.as_ref().map_or(format!("HTTP {status}"), |kind| format!("reply `{kind}` ({status})"));
+        let head = self.flaw.as_ref().map_or(head.clone(), |flaw| format!("{head}, whose body {flaw}"));
+        match String::from_utf8_lossy(start).trim() {
+            "" => head,
+            body => format!("{head}: {body}"),
+        }
+    }
+
+    pub(super) fn to_json(&self) -> Json {
+        let text = |bytes| Json::String(String::from_utf8_lossy(bytes).into_owned());
+        let headers = self.headers.iter().map(|(name, value)| (name.as_str(), text(value.as_bytes())));
+        let body = match self.flaw {
+            Some(_) if self.body.is_empty() => Json::Lost,
+            Some(_) => text(&self.body),
+            None => Json::parse(&self.body).unwrap_or_else(|_| text(&self.body)),
+        };
+        Json::object([
+            ("status", i64::from(self.status.as_u16()).into()),
+            ("headers", Json::object(headers)),
+            ("body", body),
+            ("type", self.kind.as_deref().into()),
+        ])
+    }
+}

@@ -1,0 +1,51 @@
+//! Marks the sources' rows as sent, and prunes them.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use estorno_store::{Error, SourceCleanup};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
+
+use super::{LEASE, REST_PER_WORK, RETRY_GAP};
+use crate::{
+    throttle::Throttle,
+    troubles::{Subject, Troubles},
+};
+
+const MARK_GAP: Duration = Duration::from_millis(200);
+
+pub(super) async fn clean_up(
+    current: watch::Receiver<Option<Arc<dyn SourceCleanup>>>,
+    throttle: &Throttle,
+    troubles: &Troubles,
+) -> Infallible {
+    let (mut next_prune, subject) = (Instant::now(), Subject::new("sources", "", Some(LEASE)));
+    loop {
+        let (cleanup, started) = (current.borrow().clone(), Instant::now());
+        let done = async {
+            let Some(cleanup) = cleanup else { return Ok(false) };
+            let mut has_more = cleanup.mark_sent().await?;
+            if let Some(retention) = cleanup.retention().filter(|_| started >= next_prune) {
+                match cleanup.prune().await? {
+                    true => has_more = true,
+                    false => {
+                        next_prune = Instant::now()
+                            + (retention / 4).clamp(RETRY_GAP, 60 * RETRY_GAP).max(started.elapsed() * 20)
+                    }
+                }
+            }
+            Ok::<_, Error>(has_more)
+        };
+        let done =
+            done.await.inspect_err(|error| throttle.warn(format_args!("cannot mark or prune rows: {error}")));
+        troubles.note(&subject, &done);
+        sleep(if let Ok(true) = done {
+            started.elapsed()
+        } else {
+            MARK_GAP.max(started.elapsed() * REST_PER_WORK)
+        })
+        .await;
+    }
+}

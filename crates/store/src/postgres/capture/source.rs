@@ -1,0 +1,317 @@
+//! Copying one source's rows into the outbox, in the same commit as the record of how far that has come.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use estorno_core::{
+    config::Start,
+    error::{Error, Kind, Result},
+};
+use jiff::Timestamp;
+
+use super::{catalog::Table, layout::Layout};
+use crate::{
+    access::{Access, LONGEST_DEADLINE},
+    error::stale,
+    postgres::{database::Postgres, tail::Snapshot},
+    sql::{Connection, Param, Statement, sql, to_json},
+};
+
+const NAMES_KEPT: usize = 8;
+
+#[derive(Clone)]
+pub(super) struct Source {
+    pub table: Table,
+    pub id: i64,
+    pub version: i64,
+    salt: String,
+    start_at: Option<Timestamp>,
+    pub done: Snapshot,
+    is_stamped: bool,
+    /// Its `lsn` and `membership`, if the WAL has all that `done` lacks.
+    pub attachment: Option<(u64, i64)>,
+    pub gap: Option<String>,
+    /// The application has stopped deleting rows, and the WAL may still hold some that it deleted.
+    pub is_draining: bool,
+    /// By role, the names that its column has had, from the newest. The WAL may still hold rows with an older one.
+    pub column_names: BTreeMap<String, Vec<String>>,
+    /// The last row that was copied from the WAL since the last scan: its commit's position, and its number.
+    pub last_row: (u64, i64),
+}
+
+/// Rows from the WAL, column by column.
+pub(super) struct Batch {
+    pub layout: Arc<Layout>,
+    pub last_row: (u64, i64),
+    pub columns: Vec<Vec<Option<Vec<u8>>>>,
+    pub transactions: Vec<i64>,
+    /// Each row's number among this table's in its transaction.
+    pub numbers: Vec<i64>,
+}
+
+impl Source {
+    /// `left` names a source that has left the configuration.
+    pub async fn load(store: &Postgres, table: Table, left: Option<&str>) -> Result<Self> {
+        let deletes = table.mapping.deleted_by_application;
+        let find = || {
+            sql!(
+                "SELECT id, version, salt, start_at, done::text, stamped, lsn, membership, gap, column_names,
+                     last_commit, last_number, deleted_by_application, table_oid, is_from_a_copy
+                 FROM estorno.sources WHERE name = $1",
+                table.name.as_str()
+            )
+        };
+        let mut row = match (store.read(find()).await?.first(), left) {
+            (Some(row), _) => row,
+            (None, None) => {
+                Self::register(store, &table).await?;
+                store.read(find()).await?.one()?
+            }
+            (None, Some(left)) => {
+                return Err(Kind::Refused.error(format!(
+                    "the source {} is new and {left} has left the configuration. If that is one table under a new name, \
+                     mind that its `start` applies again. To go on, run `estorno sources forget '{left}'`",
+                    table.name
+                )));
+            }
+        };
+        let mut source = Self {
+            id: row.get("id")?,
+            version: row.get("version")?,
+            salt: row.get("salt")?,
+            start_at: row.get("start_at")?,
+            done: row.get("done")?,
+            is_stamped: row.get::<bool>("stamped")? && table.has_txid,
+            attachment: Option::zip(row.get("lsn")?, row.get("membership")?),
+            gap: row.get("gap")?,
+            is_draining: false,
+            column_names: row.json("column_names")?,
+            last_row: (row.get("last_commit")?, row.get("last_number")?),
+            table,
+        };
+        let deleted: bool = row.get("deleted_by_application")?;
+        let table_oid: u32 = row.get("table_oid")?;
+        let is_from_a_copy: bool = row.get("is_from_a_copy")?;
+        // Reading such a table again would repeat its whole history, which no inbox remembers.
+        if is_from_a_copy && !source.table.mapping.marks_rows() && !deleted {
+            return Err(Kind::Blocked.error(format!(
+                "the source {0} cannot tell which rows it has read, since the database is a copy. Take it out of the \
+                 configuration, run `estorno sources forget '{0}'`, and put it back with a `start` before the copy",
+                source.table.name
+            )));
+        }
+        source.is_draining = deleted && !deletes && source.attachment.is_some();
+        source.table.mapping.deleted_by_application |= source.is_draining;
+        let deletes = source.table.mapping.deleted_by_application;
+        if table_oid != source.table.id {
+            source.gap = Some("its table was replaced or restored".to_owned());
+        }
+        if source.column_names.is_empty() && source.version > 0 && source.table.mapping.marks_rows() {
+            let list = Statement { sql: source.table.list_skipped(), ..source.statement() };
+            let tidy = sql!(
+                "DELETE FROM estorno.imports WHERE source = $1 AND event_id IS NULL AND digest IS NULL",
+                source.id
+            );
+            store.transact(vec![list, tidy]).await.map_err(|error| source.blame(error))?;
+        }
+        let has_new_names = source.note_column_names();
+        if is_from_a_copy || has_new_names || (deleted, table_oid) != (deletes, source.table.id) {
+            let change = sql!(
+                "UPDATE estorno.sources SET deleted_by_application = $2, table_oid = $3, gap = $4, is_from_a_copy = false,
+                     column_names = $5
+                 WHERE id = $1",
+                source.id,
+                deletes,
+                i64::from(source.table.id),
+                source.gap.as_deref(),
+                to_json(&source.column_names)
+            );
+            store.write(change).await?;
+        }
+        Ok(source)
+    }
+
+    /// Says whether any is new.
+    fn note_column_names(&mut self) -> bool {
+        let before = self.column_names.clone();
+        for (role, column) in &self.table.columns {
+            let names = self.column_names.entry(role.to_string()).or_default();
+            names.retain(|name| *name != column.name);
+            names.insert(0, column.name.clone());
+            names.truncate(NAMES_KEPT);
+        }
+        before != self.column_names
+    }
+
+    /// It lists the rows from before the start that a scan would otherwise take for new.
+    async fn register(store: &Postgres, table: &Table) -> Result<()> {
+        let start = table.mapping.start;
+        let source = Self {
+            table: table.clone(),
+            id: 0,
+            version: 0,
+            salt: format!("{:032x}", rand::random::<u128>()),
+            start_at: if let Start::At(time) = start { Some(time) } else { None },
+            done: Snapshot::parse("1:1:").expect("it is the snapshot that sees nothing"),
+            is_stamped: false,
+            attachment: None,
+            gap: None,
+            is_draining: false,
+            column_names: BTreeMap::new(),
+            last_row: (0, 0),
+        };
+        let (done, skipped) = match start {
+            Start::Now => ("pg_current_snapshot()", source.owed("pg_current_snapshot()")),
+            Start::At(_) => (
+                "$7::pg_snapshot",
+                format!("{} AND {}", source.owed("pg_current_snapshot()"), table.is_before("$6")),
+            ),
+            Start::Earliest => ("$7::pg_snapshot", "false".into()),
+        };
+        let (mut statement, skipped) = (source.statement(), table.events(&table.rows(&skipped, false)));
+        let (name, deletes) =
+            (statement.bind(table.name.as_str()), statement.bind(table.mapping.deleted_by_application));
+        let table_oid = statement.bind(i64::from(table.id));
+        statement.sql = format!(
+            "WITH new AS (
+                 INSERT INTO estorno.sources (name, table_oid, salt, start_at, deleted_by_application, done, began)
+                 VALUES ({name}, {table_oid}, $3, $6, {deletes}, {done}, pg_current_snapshot()) ON CONFLICT DO NOTHING RETURNING id
+             )
+             INSERT INTO estorno.imports (source, row_id, digest, xid) SELECT new.id, s.row_id, s.digest, s.xid
+             FROM new, ({skipped}) s ON CONFLICT DO NOTHING"
+        );
+        store.write(statement).await.map(drop)
+    }
+
+    /// With the parameters that the mapping's SQL takes.
+    fn statement(&self) -> Statement {
+        let mapping = &self.table.mapping;
+        sql!(
+            "",
+            self.id,
+            self.version,
+            self.salt.as_str(),
+            mapping.topic.as_str(),
+            Param::texts(&mapping.payload_key),
+            self.start_at,
+            self.done.text(),
+            self.table.bare_name.as_str()
+        )
+    }
+
+    /// SQL over the table `t`: the row may have yet to be sent.
+    pub fn owed(&self, done: &str) -> String {
+        match self.table.mapping.marks_rows() {
+            true => self.table.is_unsent(),
+            false => self.table.is_new(done, self.is_stamped),
+        }
+    }
+
+    /// Copies all that the table has and the outbox lacks, in one statement, and says whether there was any. It
+    /// writes nothing otherwise, unless there is an `attachment` to store.
+    pub async fn scan(&mut self, store: &Postgres, attachment: Option<(u64, i64)>) -> Result<bool> {
+        let (mapping, mut statement) = (&self.table.mapping, self.statement());
+        let (copy, marks_rows, is_as_loaded) =
+            (self.table.copy(), mapping.marks_rows(), self.table.is_as_loaded());
+        let only_keeps_rows = !marks_rows && !mapping.deleted_by_application;
+        // A row that has been read is listed in `imports` until it is deleted, and a stamp tells exactly what is new.
+        // A first scan may meet the rows of a source that was forgotten.
+        let is_unread = (mapping.delete_when_sent && self.version > 0)
+            || (only_keeps_rows && self.is_stamped && self.last_row == (0, 0));
+        let events = self.table.events(&self.table.rows(&self.owed("$7::pg_snapshot"), is_unread));
+        let events = self.table.identified(&events, only_keeps_rows && !self.is_stamped);
+        // The WAL may hold rows that this snapshot would see, had the application not deleted them.
+        let (done, is_stamped) = match mapping.deleted_by_application {
+            true => ("done", false),
+            false => ("pg_current_snapshot()", self.table.has_txid),
+        };
+        let must_write = attachment.is_some() || is_stamped != self.is_stamped;
+        let attachment = attachment.or(self.attachment);
+        let lsn = statement.bind(attachment.map(|(lsn, _)| lsn as i64));
+        let membership = statement.bind(attachment.map(|(_, membership)| membership));
+        statement.sql = format!(
+            "WITH found AS MATERIALIZED (
+                 SELECT * FROM ({events}) e WHERE {marks_rows} OR NOT is_repeat
+             ), owned AS (
+                 UPDATE estorno.sources SET version = version + 1, done = {done}, stamped = {is_stamped}, lsn = {lsn},
+                     membership = {membership}, scanned = pg_current_snapshot(), last_commit = 0, last_number = 0
+                 WHERE id = $1 AND version = $2 AND {is_as_loaded} AND ({must_write} OR EXISTS (SELECT FROM found)) RETURNING done
+             ), {copy}
+             SELECT EXISTS (SELECT FROM found) AS found, (SELECT done::text FROM owned) AS done FROM estorno.sources
+             WHERE id = $1 AND version = $2 AND {is_as_loaded}"
+        );
+        // A first scan copies the table's whole history.
+        let patient = (self.version == 0)
+            .then(|| store.for_work(Access { deadline: LONGEST_DEADLINE, ..store.client.access }));
+        let written = patient.as_ref().unwrap_or(store).write(statement).await;
+        let mut row = written.map_err(|error| self.blame(error))?.one()?;
+        let found = row.get("found")?;
+        match row.get("done")? {
+            Some(done) => {
+                (self.done, self.version, self.is_stamped, self.attachment) =
+                    (done, self.version + 1, is_stamped, attachment);
+                self.last_row = (0, 0);
+            }
+            None if found || must_write => return Err(stale()),
+            None => {}
+        }
+        Ok(found)
+    }
+
+    /// Copies rows from the WAL. It does nothing, and says so, while a commit among them is not yet visible, as when
+    /// it waits for a standby.
+    pub async fn import(&mut self, store: &Postgres, batch: &Batch) -> Result<bool> {
+        let mut statement = self.statement();
+        let mut arrays =
+            Vec::from_iter(batch.columns.iter().map(|column| statement.bind(Param::Blobs(column.clone()))));
+        let transactions = statement.bind(Param::ints(batch.transactions.iter().copied()));
+        arrays.extend([transactions.clone(), statement.bind(Param::ints(batch.numbers.iter().copied()))]);
+        let (table, (commit, number)) = (&batch.layout.table, batch.last_row);
+        let (events, copy) =
+            (table.identified(&table.events(&table.unnested(&arrays.join(", "))), false), table.copy());
+        let [commit, number] = [commit as i64, number].map(|value| statement.bind(value));
+        statement.sql = format!(
+            "WITH found AS MATERIALIZED ({events}), commits AS (
+                 SELECT bool_and(pg_visible_in_snapshot(x::text::xid8, (SELECT pg_current_snapshot()))) AS are_visible
+                 FROM unnest({transactions}) x
+             ), owned AS (
+                 UPDATE estorno.sources SET version = version + 1, last_commit = {commit}, last_number = {number}
+                 WHERE id = $1 AND version = $2 AND (SELECT are_visible FROM commits) RETURNING 1
+             ), {copy}
+             SELECT are_visible FROM commits WHERE NOT are_visible OR EXISTS (SELECT FROM owned)"
+        );
+        let imported = store.write(statement).await.map_err(|error| self.blame(error))?.value()?;
+        if imported {
+            (self.version, self.last_row) = (self.version + 1, batch.last_row);
+        }
+        Ok(imported)
+    }
+
+    /// Records that the WAL has brought all that `done` sees, and all before `lsn`.
+    pub async fn advance(&mut self, store: &Postgres, done: &Snapshot, lsn: u64) -> Result<()> {
+        // The slot is told next, and never goes back.
+        let advance = sql!(
+            "UPDATE estorno.sources SET version = version + 1, done = $3::pg_snapshot, lsn = $4,
+                 stamped = $5, deleted_by_application = deleted_by_application AND NOT $6
+             WHERE id = $1 AND version = $2",
+            self.id,
+            self.version,
+            done.text(),
+            lsn as i64,
+            self.table.has_txid,
+            self.is_draining
+        );
+        store.write_flushed(advance).await?.changed_one()?;
+        self.table.mapping.deleted_by_application &= !std::mem::take(&mut self.is_draining);
+        (self.done, self.version, self.is_stamped) = (done.clone(), self.version + 1, self.table.has_txid);
+        self.attachment = self.attachment.map(|(_, membership)| (lsn, membership));
+        Ok(())
+    }
+
+    pub fn blame(&self, error: Error) -> Error {
+        if error.is(Kind::Rejected) {
+            error.context(format_args!("for the source {}", self.table.name))
+        } else {
+            error
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! Which events an operator means.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    page_token::PageToken,
+    sql::{Cell, FromCell, Statement},
+};
+
+/// Where an event stands on one route.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum DeliveryState {
+    Pending,
+    Waiting,
+    Held,
+    Parked,
+    Discarded,
+    Delivered,
+    /// No route matches it.
+    Unrouted,
+}
+
+impl DeliveryState {
+    /// Those that need attention first.
+    pub const ALL: [Self; 7] = [
+        Self::Parked,
+        Self::Held,
+        Self::Waiting,
+        Self::Unrouted,
+        Self::Pending,
+        Self::Discarded,
+        Self::Delivered,
+    ];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Pending => "pending",
+            Self::Waiting => "waiting",
+            Self::Held => "held",
+            Self::Parked => "parked",
+            Self::Discarded => "discarded",
+            Self::Delivered => "delivered",
+            Self::Unrouted => "unrouted",
+        }
+    }
+}
+
+impl FromCell for DeliveryState {
+    fn from_cell(cell: Cell) -> Option<Self> {
+        let name = String::from_cell(cell)?;
+        Self::ALL.into_iter().find(|state| state.as_str() == name)
+    }
+}
+
+/// Every condition that is set must hold.
+#[derive(Debug, Clone, Default)]
+pub struct EventFilter {
+    pub ids: Vec<String>,
+    pub route: Option<String>,
+    pub topic: Option<String>,
+    pub key: Option<String>,
+    pub since: Option<Timestamp>,
+    pub until: Option<Timestamp>,
+    /// For a list.
+    pub after: Option<PageToken>,
+}
+
+impl EventFilter {
+    /// SQL over the event `o` and the route `r`, for the conditions that every database writes alike.
+    pub(crate) fn route_and_times(&self, statement: &mut Statement) -> Vec<String> {
+        let mut conditions =
+            Vec::from_iter(self.route.as_deref().map(|route| format!("r.name = {}", statement.bind(route))));
+        conditions.extend(self.since.map(|time| format!("o.created_at >= {}", statement.bind(time))));
+        conditions.extend(self.until.map(|time| format!("o.created_at < {}", statement.bind(time))));
+        conditions
+    }
+}
+
+/// Few enough of the outbox's events for one short statement.
+pub enum Chunk {
+    /// Of `seq`, first and last included.
+    Range(i64, i64),
+    Listed(Vec<i64>),
+}
+
+impl Chunk {
+    pub(crate) const EVENTS: usize = 1024;
+
+    /// SQL: the event `o` is in it.
+    pub(crate) fn condition(&self, statement: &mut Statement) -> String {
+        match self {
+            Self::Range(first, last) => {
+                format!("o.seq BETWEEN {} AND {}", statement.bind(*first), statement.bind(*last))
+            }
+            Self::Listed(seqs) => format!("o.seq = ANY ({})", statement.bind(&seqs[..])),
+        }
+    }
+}
