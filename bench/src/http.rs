@@ -2,14 +2,17 @@
 
 use std::{sync::LazyLock, time::Duration};
 
-use estorno_core::saga::{Outcome, Request};
+use estorno_core::{
+    error::{Kind, Result},
+    saga::{Outcome, Request},
+};
 use estorno_transport::HttpClient;
 use serde_json::Value as Json;
 
 static CLIENT: LazyLock<HttpClient> = LazyLock::new(HttpClient::default);
 
 /// The body of a 2xx answer, or null if that is not JSON.
-pub async fn try_send(method: &str, url: &str, key: Option<String>, body: String) -> Result<Json, String> {
+pub async fn try_send(method: &str, url: &str, key: Option<String>, body: String) -> Result<Json> {
     let mut headers = vec![("content-type".to_owned(), "application/json".to_owned())];
     headers.extend(key.map(|key| ("idempotency-key".to_owned(), key)));
     let (method, timeout) = (method.parse().unwrap(), Duration::from_secs(60));
@@ -18,7 +21,7 @@ pub async fn try_send(method: &str, url: &str, key: Option<String>, body: String
         Outcome::Answered(answer) if answer.status.is_success() => {
             Ok(serde_json::from_slice(&answer.body).unwrap_or_default())
         }
-        other => Err(format!("{url}: {other:?}")),
+        other => Err(Kind::Unavailable.error(format!("{url}: {other:?}"))),
     }
 }
 

@@ -58,7 +58,8 @@ impl OutboxFeed {
 
     /// One read, which fails unless the route's row is as this feed left it.
     async fn ask<T: 'static>(&self, question: impl Fn(&Store, &RouteRow) -> T + 'static) -> Result<T> {
-        let (route, version) = (self.route, self.version);
+        let route = self.route;
+        let version = self.version;
         let answer = self.world.ask(move |store, _| {
             let row = &store.routes[route];
             (row.version == version).then(|| question(store, row))
@@ -75,7 +76,8 @@ impl OutboxFeed {
 
     /// The route's events among the next `most` of the outbox, and the range that those are.
     async fn unread(&mut self, most: usize) -> Result<(Vec<Event>, Range<usize>)> {
-        let (route, first) = (self.route, self.read);
+        let route = self.route;
+        let first = self.read;
         let (mut events, range, revision) = self
             .ask(move |store, row| {
                 let range = first..store.outbox.len().min(first.saturating_add(most));
@@ -105,7 +107,8 @@ impl Feed for OutboxFeed {
 
     async fn commit(&mut self, checkpoint: Checkpoint<usize>, error: Option<String>) -> Result<()> {
         self.replays.finish(&checkpoint.finished_replays);
-        let (row, fence) = ((self.route, self.version), self.fence.clone());
+        let row = (self.route, self.version);
+        let fence = self.fence.clone();
         let revision =
             self.world.ask(move |store, world| store.checkpoint(row, &fence, &checkpoint, world)).await;
         self.note_revision(
@@ -175,7 +178,8 @@ impl Feed for OutboxFeed {
             });
         }
         let Some(search) = self.replays.search() else { return Ok(self.replays.release()) };
-        let (keys, after) = (search.keys.clone(), search.after);
+        let keys = search.keys.clone();
+        let after = search.after;
         let found = self
             .ask(move |store, row| {
                 let replays = row.replays.range(after + 1..).map(|&seq| (store.event(seq).key.clone(), seq));

@@ -24,10 +24,13 @@ impl World {
             self.pause(1..5).await;
             return Err(Lost::NotSent);
         }
-        let (answers, serve) = (Tray::new(), Rc::new(serve));
+        let answers = Tray::new();
+        let serve = Rc::new(serve);
         let copies = if self.goes_wrong() { 0 } else { 1 + usize::from(may_repeat && self.goes_wrong()) };
         for _ in 0..copies {
-            let (world, answers, serve) = (self.clone(), answers.clone(), serve.clone());
+            let world = self.clone();
+            let answers = answers.clone();
+            let serve = serve.clone();
             self.executor.spawn(&self.outside, async move {
                 let is_late = world.goes_wrong();
                 world.pause(if is_late { 100..4000 } else { 1..15 }).await;

@@ -99,7 +99,9 @@ impl Node {
     }
 
     async fn join(&self, offer: &Offer) -> Option<String> {
-        let (world, asked, term) = (&self.world, self.world.now(), self.member.borrow().term());
+        let world = &self.world;
+        let asked = self.world.now();
+        let term = self.member.borrow().term();
         let joined = self.member.borrow().id().map(str::to_owned);
         if let Some(id) = joined {
             if !self.member.borrow().must_renew(asked) {
@@ -115,7 +117,8 @@ impl Node {
             self.leases.borrow_mut().clear();
         }
         let id = format!("{}/{}", self.name, world.roll(0..1_000_000_000));
-        let (sent, offer) = (id.clone(), offer.clone());
+        let sent = id.clone();
+        let offer = offer.clone();
         world.tell(move |store, world| store.join(&sent, &offer, term, world)).await?;
         self.member.borrow_mut().renewed(id.clone(), asked);
         Some(id)
@@ -123,7 +126,8 @@ impl Node {
 
     /// Says whether it made a move.
     async fn review(&self, offer: &mut Offer) -> Option<bool> {
-        let (world, id) = (&self.world, self.join(offer).await?);
+        let world = &self.world;
+        let id = self.join(offer).await?;
         if self.is_stopping.get() && !offer.leases.is_empty() {
             let id = id.clone();
             world.tell(move |store, _| store.withdraw_offer(&id)).await?;

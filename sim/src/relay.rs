@@ -63,7 +63,8 @@ impl Node {
                 }
                 if let Some(job) = idle.as_ref().and_then(|feed| planner.plan(feed.state(), feed.now())) {
                     let feed = idle.take().expect("a job is planned for an idle feed");
-                    let (world, finished) = (self.world.clone(), finished.clone());
+                    let world = self.world.clone();
+                    let finished = finished.clone();
                     self.spawn(async move {
                         finished.put(&world.executor, Finished::Job(job.run(feed).await.into()))
                     });

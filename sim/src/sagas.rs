@@ -38,7 +38,8 @@ struct Task<'a> {
 
 impl Node {
     fn begin(&self, number: usize, started_at: Timestamp) -> Saga {
-        let (id, input) = (number.to_string(), Run::parse_input(b"").expect("no input is valid"));
+        let id = number.to_string();
+        let input = Run::parse_input(b"").expect("no input is valid");
         let run = Run {
             name: "order".into(),
             nonce: id.clone(),
@@ -52,7 +53,8 @@ impl Node {
 
     /// Where it has the shard, the insert carries the first intent.
     pub async fn start_saga(self: Rc<Self>, number: usize) {
-        let (shard, started_at) = (self.world.roll(0..SHARDS as u64) as i64, self.clock());
+        let shard = self.world.roll(0..SHARDS as u64) as i64;
+        let started_at = self.clock();
         let progress = self.begin(number, started_at).progress;
         let row = SagaRow { version: 0, shard, started_at, progress, wake_at: Some(started_at) };
         let Some(fence) =
@@ -120,7 +122,9 @@ impl<'a> Task<'a> {
     }
 
     async fn check_expired_waits(&mut self) -> Option<()> {
-        let (world, number, now) = (&self.node.world, self.number, self.node.clock());
+        let world = &self.node.world;
+        let number = self.number;
+        let now = self.node.clock();
         let expired = self.saga.expired_waits(now);
         if expired.is_empty() {
             return Some(());
@@ -148,12 +152,14 @@ impl<'a> Task<'a> {
 
     /// Decide, commit, act. It ends when the saga leaves memory, or on any doubt about a commit.
     async fn run(mut self) -> Option<()> {
-        let (node, number) = (self.node, self.number);
+        let node = self.node;
+        let number = self.number;
         loop {
             if self.row.version > 0 {
                 self.check_expired_waits().await?;
             }
-            let (now, is_stopping) = (node.clock(), !node.is_open(self.fence));
+            let now = node.clock();
+            let is_stopping = !node.is_open(self.fence);
             let mut lacks_permit = false;
             let next = self.saga.next(now, |_| {
                 let has_permit = !is_stopping && node.world.chance(0.95);
@@ -177,7 +183,8 @@ impl<'a> Task<'a> {
             self.saga.progress.history.clear();
             self.saga.progress.unused_signals.clear();
             let row = SagaRow { progress: self.saga.progress.clone(), wake_at, ..self.row };
-            let (fence, taken_mail) = (self.fence.clone(), std::mem::take(&mut self.taken_mail));
+            let fence = self.fence.clone();
+            let taken_mail = std::mem::take(&mut self.taken_mail);
             node.world
                 .ask(move |store, world| store.write_saga(number, &row, Some(&fence), taken_mail, world))
                 .await?;
@@ -198,8 +205,10 @@ impl<'a> Task<'a> {
     }
 
     fn call(&self, Call { place, phase, .. }: Call) {
-        let (node, fence, outcomes, number) =
-            (self.node.clone(), self.fence.clone(), self.outcomes.clone(), self.number);
+        let node = self.node.clone();
+        let fence = self.fence.clone();
+        let outcomes = self.outcomes.clone();
+        let number = self.number;
         self.node.spawn(async move {
             let world = &node.world;
             if !node.confirm(&fence).await {

@@ -86,7 +86,8 @@ impl Scenario {
 
     /// Call it once the faults have ended. The bad keys still fail.
     async fn check_liveness(&self) {
-        let (world, deadline) = (&self.world, self.world.now() + RECOVERY);
+        let world = &self.world;
+        let deadline = self.world.now() + RECOVERY;
         for key in 100.. {
             let is_settled = self.is_shared_evenly();
             let seq = self.write(key);
@@ -201,7 +202,8 @@ impl Scenario {
     }
 
     async fn write_events(self) {
-        let (world, keys) = (&self.world, self.world.roll(1..8));
+        let world = &self.world;
+        let keys = self.world.roll(1..8);
         while world.now() < STORM {
             for _ in 0..world.roll(1..8) {
                 self.write(world.roll(0..keys));
@@ -252,8 +254,10 @@ impl Scenario {
     }
 
     fn judge(&self) {
-        let (world, is_even) = (&self.world, self.is_shared_evenly());
-        let (store, mut checker) = (world.store.borrow(), world.checker.borrow_mut());
+        let world = &self.world;
+        let is_even = self.is_shared_evenly();
+        let store = world.store.borrow();
+        let mut checker = world.checker.borrow_mut();
         let state = |saga| store.sagas.get(&saga).map(|row| row.progress.state).unwrap_or_default();
         (0..SAGAS).for_each(|saga| world.note(state(saga).as_str(), format_args!("saga {saga}")));
         for (saga, row) in store.sagas.iter().filter(|_| world.plan.waits_for_signal) {

@@ -58,8 +58,9 @@ impl World {
         if self.goes_wrong() {
             return 503;
         }
-        let (mut checker, guards, planned) =
-            (self.checker.borrow_mut(), &mut self.services.borrow_mut().guards, &self.plan.steps[step]);
+        let mut checker = self.checker.borrow_mut();
+        let guards = &mut self.services.borrow_mut().guards;
+        let planned = &self.plan.steps[step];
         checker.called(saga, step, phase);
         let status = match (phase, guards.get(&(saga, step))) {
             (Phase::Compensate, _) => {

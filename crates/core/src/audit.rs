@@ -26,7 +26,7 @@ impl Standing {
 
     /// For an event that was delivered, and is past its budget: whether it may still wait in a broker.
     ///
-    /// Keys overtake each other, so only a consumer that is a whole budget further on has passed it by.
+    /// Keys overtake each other. So the event counts as passed over only if the consumer has handled one that is a whole budget newer.
     pub fn may_be_queued(&self, topic: &str, created_at: Timestamp) -> bool {
         self.behind.iter().any(|pattern| matches_pattern(pattern, topic))
             && self.reached.is_none_or(|reached| reached <= after(created_at, self.budget))
@@ -49,7 +49,8 @@ impl Histogram {
     }
 
     pub fn percentile(&self, percent: u64) -> Option<Duration> {
-        let (rank, mut below) = ((self.counts.values().sum::<u64>() * percent).div_ceil(100), 0);
+        let rank = (self.counts.values().sum::<u64>() * percent).div_ceil(100);
+        let mut below = 0;
         let found = self.counts.iter().find(|(_, count)| {
             below += **count;
             below >= rank

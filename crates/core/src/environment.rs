@@ -75,7 +75,8 @@ fn spellings(secret: String) -> [String; 4] {
     [escape_form(&secret), json.replace('/', r"\/"), json, secret]
 }
 
-/// In the forms in which a call carries them. A URL is an address, even where it is named like a secret.
+/// The credentials in a variable's value, as a call would send them. Of a URL, only the user, the password and the
+/// sensitive parts of the query count, even if the variable is named like a secret.
 fn credentials_in(value: &str, is_secret: bool) -> Vec<String> {
     if !is_secret && !value.contains(['@', '?']) {
         return Vec::new();
@@ -85,7 +86,8 @@ fn credentials_in(value: &str, is_secret: bool) -> Vec<String> {
         return [value].into_iter().chain(after_scheme).filter(|_| is_secret).map(str::to_owned).collect();
     };
     let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
-    let (user, password) = (decode(url.username()), decode(url.password().unwrap_or_default()));
+    let user = decode(url.username());
+    let password = decode(url.password().unwrap_or_default());
     let basic = url.authority().contains('@').then(|| BASE64_STANDARD.encode(format!("{user}:{password}")));
     let arguments =
         url.query_pairs().filter(|(name, _)| is_sensitive(name)).map(|(_, value)| value.into_owned());

@@ -146,7 +146,8 @@ impl From<OutboxRow> for Event {
                 .map(|(_, column, rule)| (column, rule.to_owned())),
         );
         if row.payload_size > limits::PAYLOAD_BYTES {
-            let (size, limit) = (row.payload_size, limits::PAYLOAD_BYTES);
+            let size = row.payload_size;
+            let limit = limits::PAYLOAD_BYTES;
             defects.push((
                 "payload",
                 format!("the payload is too large: {size} bytes, over the limit of {limit}"),

@@ -11,7 +11,7 @@ pub const SAGA_ID_BYTES: usize = 255;
 pub const SAGA_INPUT_BYTES: usize = 1 << 20;
 pub const RESPONSE_BYTES: usize = 1 << 20;
 pub const JSON_DEPTH: usize = 127;
-/// Of a number in arithmetic or a comparison. One that is only carried may have more.
+/// The digits of a number in arithmetic or a comparison. A number that is only carried may have more.
 pub const NUMBER_DIGITS: u32 = 1000;
 pub const STEPS: usize = 100;
 /// Of one step with `for_each`.

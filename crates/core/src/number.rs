@@ -87,7 +87,8 @@ impl Digits {
     /// In as few decimal places as the value needs.
     pub(crate) fn exactly(value: &BigRational) -> Result<Self> {
         let twos = value.denom().trailing_zeros().unwrap_or(0);
-        let (mut rest, mut fives) = (value.denom() >> twos, 0);
+        let mut rest = value.denom() >> twos;
+        let mut fives = 0;
         while (&rest % 5u8).is_zero() {
             (rest, fives) = (rest / 5u8, fives + 1);
         }

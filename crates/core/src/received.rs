@@ -59,7 +59,8 @@ impl Received {
     /// Its id may be empty, and nothing is checked, until [`Identity::apply`]. A structured CloudEvent from before
     /// `upgraded_at` keeps the id that format 1 may have sent.
     pub fn into_event(self, seq: i64, now: Timestamp, upgraded_at: Option<Timestamp>) -> Event {
-        let (mut attributes, mut headers) = (BTreeMap::new(), BTreeMap::new());
+        let mut attributes = BTreeMap::new();
+        let mut headers = BTreeMap::new();
         for (name, value) in self.headers {
             let lower = name.to_lowercase();
             match lower.strip_prefix(&self.prefix.to_lowercase()) {

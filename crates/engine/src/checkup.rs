@@ -58,7 +58,8 @@ async fn examine_route(route: &Route, environment: &Environment, recent_topics: 
 }
 
 async fn examine_broker(check: &str, broker: &Broker, topics: BTreeSet<String>) -> Vec<Finding> {
-    let (address, topics) = (broker.without_secrets(), Vec::from_iter(topics));
+    let address = broker.without_secrets();
+    let topics = Vec::from_iter(topics);
     let examined = async { estorno_transport::publisher(broker, PATIENCE)?.examine(&topics).await };
     match examined.await {
         Ok(weaknesses) => {

@@ -58,7 +58,8 @@ impl<W: Write> Committer<W> {
         let (sender, mut queue) = mpsc::channel::<(W, Reply)>(GROUP);
         tokio::spawn(async move {
             while let Some(first) = queue.recv().await {
-                let (mut group, mut bytes) = (Vec::new(), 0);
+                let mut group = Vec::new();
+                let mut bytes = 0;
                 for queued in std::iter::once(first).chain(std::iter::from_fn(|| queue.try_recv().ok())) {
                     bytes += W::size(&queued.0);
                     group.push(queued);
@@ -88,7 +89,8 @@ impl<W: Write> Committer<W> {
 
 /// Halves a group that the database rejects, so that one bad value fails no other.
 async fn commit<W: Write>(store: &Store, writes: &[W]) -> Vec<Result<bool>> {
-    let (mut results, mut groups) = (Vec::with_capacity(writes.len()), vec![writes]);
+    let mut results = Vec::with_capacity(writes.len());
+    let mut groups = vec![writes];
     while let Some(group) = groups.pop() {
         match W::commit(store, group).await {
             Ok(applied) => results.extend(applied.into_iter().map(Ok)),

@@ -32,6 +32,7 @@ pub(crate) async fn text_for(expression: &Expression, event: &Event) -> Result<S
     if let Some(text) = briefly(|| expression.text(&event.scope())) {
         return text;
     }
-    let (expression, event) = (expression.clone(), event.clone());
+    let expression = expression.clone();
+    let event = event.clone();
     apart(move || expression.text(&event.scope())).await
 }

@@ -162,7 +162,8 @@ pub fn load_flows(folder: &Folder, peers: &[Peer]) -> Result<Flows, Vec<Problem>
 pub type Parsed<T> = Vec<(String, Result<T, Problem>)>;
 
 fn all_valid<T>(parsed: Parsed<T>) -> Result<BTreeMap<String, Arc<T>>, Vec<Problem>> {
-    let (mut valid, mut problems) = (BTreeMap::new(), Vec::new());
+    let mut valid = BTreeMap::new();
+    let mut problems = Vec::new();
     for (name, parsed) in parsed {
         match parsed {
             Ok(definition) => _ = valid.insert(name, definition.into()),

@@ -12,7 +12,11 @@ use estorno_store::{CrashPoint, DEADLINE, Result, Share};
 use jiff::Timestamp;
 use tokio::time::sleep;
 
-use crate::{Context, DATABASE_PAUSE, orchestrator::Orchestrator, throttle::Throttle};
+use crate::{
+    context::{Context, DATABASE_PAUSE},
+    orchestrator::Orchestrator,
+    throttle::Throttle,
+};
 
 /// A renewal that goes silent must leave time for another.
 const SHORTEST_DEADLINE: Duration = Duration::from_secs(2);
@@ -63,7 +67,9 @@ impl Node {
 
     /// Joins, or renews the membership if that is due. An expired node joins as a new one.
     pub async fn join(&mut self) -> Result<String> {
-        let (store, asked, term) = (&self.context.store, self.epoch.elapsed(), self.member.term());
+        let store = &self.context.store;
+        let asked = self.epoch.elapsed();
+        let term = self.member.term();
         let id = match self.member.id().map(str::to_owned) {
             Some(id) if !self.member.must_renew(asked) => return Ok(id),
             Some(id) if store.renew(&id, term).await? => id,
@@ -90,7 +96,8 @@ impl Node {
     pub async fn refresh(&mut self) -> Result<()> {
         let moves = self.review().await?;
         for change in &moves {
-            let (id, store) = (self.join().await?, &self.context.store);
+            let id = self.join().await?;
+            let store = &self.context.store;
             match change {
                 Move::Acquire(name) => {
                     store.acquire(name, &id).await?;
@@ -105,8 +112,8 @@ impl Node {
     async fn review(&mut self) -> Result<Vec<Move>> {
         let id = self.join().await?;
         let Context { store, leases, troubles, stop, .. } = &self.context;
-        let (abilities, must_withdraw) =
-            (self.orchestrator.abilities(), stop.is_cancelled() && !self.offer.leases.is_empty());
+        let abilities = self.orchestrator.abilities();
+        let must_withdraw = stop.is_cancelled() && !self.offer.leases.is_empty();
         let troubles = troubles.to_publish(|lease| leases.token(lease).is_some());
         let has_news = troubles != self.offer.troubles && self.offered_at.elapsed() >= TROUBLES_GAP;
         if must_withdraw || has_news || abilities != self.offer.abilities {
@@ -134,7 +141,8 @@ impl Node {
     }
 
     pub async fn keep_leases(&mut self) -> Infallible {
-        let (throttle, stop) = (Throttle::default(), self.context.stop.clone());
+        let throttle = Throttle::default();
+        let stop = self.context.stop.clone();
         loop {
             tokio::select! {
                 () = sleep(self.member.rest()) => {}

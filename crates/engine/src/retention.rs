@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use estorno_core::config::Retention;
 
-use crate::{Context, throttle::Throttle, troubles::Subject};
+use crate::{context::Context, throttle::Throttle, troubles::Subject};
 
 /// The name is stored, and `status` shows it.
 pub(crate) const LEASE: &str = "janitor";

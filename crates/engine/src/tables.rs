@@ -5,7 +5,7 @@ use std::time::Duration;
 use estorno_core::error::{Kind, Recovery};
 use estorno_store::{Result, Share, Store};
 
-use crate::{Context, throttle::Throttle};
+use crate::{context::Context, throttle::Throttle};
 
 const CHECK_GAP: Duration = Duration::from_secs(2);
 /// It may rewrite the whole outbox.

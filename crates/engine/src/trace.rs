@@ -99,7 +99,8 @@ impl Services {
     /// `limit` is for events and sagas together.
     pub async fn trace(&self, id: &str, by: Option<By>, consumers: &[Consumer], limit: usize) -> Trace {
         let lead = |kind| Vec::from_iter(by.is_none_or(|by| by == kind).then(|| id.to_owned()));
-        let (events, correlations) = (lead(By::Event), lead(By::Correlation));
+        let events = lead(By::Event);
+        let correlations = lead(By::Correlation);
         let mut leads = Leads {
             causes: events.clone(),
             keys: lead(By::Key),
@@ -161,7 +162,9 @@ impl<'a> Search<'a> {
             }
             Ok((events, store.linked_sagas(&leads.sagas, &leads.correlations, most).await?))
         });
-        let (found, mut next, mut correlations) = (found.await, Leads::default(), Vec::new());
+        let found = found.await;
+        let mut next = Leads::default();
+        let mut correlations = Vec::new();
         let mut events = Vec::new();
         for (service, (mentions, sagas)) in found {
             events.extend(mentions.into_iter().map(|event| (event, service)));
@@ -199,7 +202,8 @@ impl<'a> Search<'a> {
             correlation_ids: self.correlations.iter().cloned().collect(),
             ..FlowFilter::default()
         };
-        let (sagas, limit) = (&std::mem::take(&mut self.sagas), self.limit);
+        let sagas = &std::mem::take(&mut self.sagas);
+        let limit = self.limit;
         let answers = self.ask_each(|number, store| async move {
             let mut moments = Vec::new();
             for handled in store.handlings(&filter.ids).await? {
@@ -295,8 +299,8 @@ async fn story(store: &Store, key: &SagaKey) -> estorno_store::Result<Vec<(Times
             .into_iter()
             .map(|entry| (entry.at, What::SagaStep { saga: key.clone(), entry })),
     );
-    let (progress, last) =
-        (saga.progress, story.iter().map(|(at, _)| *at).chain(saga.ended_at).max().unwrap_or_default());
+    let progress = saga.progress;
+    let last = story.iter().map(|(at, _)| *at).chain(saga.ended_at).max().unwrap_or_default();
     let state = if progress.stuck.is_some() { "stuck" } else { progress.state.as_str() };
     story.push((last, What::SagaIs { saga: key.clone(), state, reason: progress.stuck.or(progress.cause) }));
     Ok(story)

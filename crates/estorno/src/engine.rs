@@ -47,7 +47,8 @@ impl Engine {
     fn new(project: Result<Project, Vec<Problem>>, environment: Environment) -> Result<Self, Error> {
         let describe =
             |problems: Vec<Problem>| problems.iter().map(Problem::to_string).collect::<Vec<_>>().join("\n");
-        let (project, stop) = (project.map_err(describe).map_err(Error::Invalid)?, CancellationToken::new());
+        let project = project.map_err(describe).map_err(Error::Invalid)?;
+        let stop = CancellationToken::new();
         let node = estorno_engine::Engine::new(project, environment, stop.clone());
         Ok(Self { node: node.map_err(|error| Error::Invalid(error.to_string()))?, stop })
     }

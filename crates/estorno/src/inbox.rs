@@ -34,8 +34,10 @@ impl<T> Message<T> {
     /// let next = estorno::Event::new("invoices").caused_by(&message);
     /// ```
     pub fn new(id: impl Into<String>, topic: impl Into<String>, payload: T) -> Self {
-        let (id, topic) = (id.into(), topic.into());
-        let (correlation_id, kind) = (id.clone(), topic.clone());
+        let id = id.into();
+        let topic = topic.into();
+        let correlation_id = id.clone();
+        let kind = topic.clone();
         Self {
             id,
             source: String::new(),

@@ -1,4 +1,4 @@
-//! All that a database must offer. `tests/conformance` checks that it does.
+//! All that a database must offer. `crates/cli/tests/all/conformance` checks that it does.
 
 use std::{path::Path, sync::Arc};
 

@@ -49,7 +49,8 @@ pub trait RetentionStore: SagaReports {
             self.purge_table("strays", "seq", "received_at < estorno.clock($1)", retention.outbox).await?;
         let inbox = "processed_at < estorno.clock($1)";
         deleted += self.purge_table("inbox", "consumer, message_id", inbox, retention.inbox).await?;
-        let (producers, kept) = ("seen_at < estorno.clock($1)", retention.inbox.max(retention.sagas));
+        let producers = "seen_at < estorno.clock($1)";
+        let kept = retention.inbox.max(retention.sagas);
         self.purge_table("producers", "destination, event_id", producers, kept).await?;
         self.purge_own_tables(retention).await?;
         let ended = "started_at < estorno.clock($1) AND ended_at < estorno.clock($1)";
@@ -69,7 +70,8 @@ pub trait RetentionStore: SagaReports {
     }
 
     async fn purge_outbox(&self, kept: Duration) -> Result<usize> {
-        let (mut after, mut deleted) = (0, 0);
+        let mut after = 0;
+        let mut deleted = 0;
         while let OldEvents { last: Some(last), deletable } = self.old_events(after, kept).await? {
             if deletable > 0 {
                 deleted += self.delete_old_events(after, last, kept).await?;
@@ -85,8 +87,8 @@ pub trait RetentionStore: SagaReports {
     }
 
     async fn purge_rows(&self, table: &str, key: &str, condition: Statement) -> Result<usize> {
-        let (is_expired, with_params) =
-            (&condition.sql, |text| Statement { params: condition.params.clone(), ..text });
+        let is_expired = &condition.sql;
+        let with_params = |text| Statement { params: condition.params.clone(), ..text };
         let expired = format!("SELECT {key} FROM estorno.{table} AS t WHERE {is_expired}");
         let mut deleted = 0;
         // Reading first spares the application a write lock when there is nothing to do.

@@ -82,7 +82,8 @@ pub trait SchemaStore: Connection {
 
     /// What the migrations made and the database no longer has, each as in "the table `steps`".
     async fn missing_objects(&self) -> Result<Vec<String>> {
-        let (present, sql) = (self.objects().await?, self.upgrade_sql(0));
+        let present = self.objects().await?;
+        let sql = self.upgrade_sql(0);
         let made = sql.lines().filter_map(|line| {
             let rest = line.strip_prefix("CREATE ")?;
             let mut words = rest.split([' ', '(']).filter(|word| !["CONSTRAINT", "UNIQUE"].contains(word));

@@ -45,7 +45,8 @@ static REFUSALS: Semaphore = Semaphore::const_new(32);
 
 /// Raises the process's limit on open files, where the system allows, to what the most connections need.
 pub fn make_room_for_connections() {
-    let (limit, needed) = (getrlimit(Resource::Nofile), limits::CONNECTIONS * FILES_PER_CONNECTION);
+    let limit = getrlimit(Resource::Nofile);
+    let needed = limits::CONNECTIONS * FILES_PER_CONNECTION;
     let current = limit.current.map(|files| files.max(needed).min(limit.maximum.unwrap_or(u64::MAX)));
     let _ = setrlimit(Resource::Nofile, Rlimit { current, ..limit });
 }
@@ -68,7 +69,8 @@ where
             connections.spawn(async { drop((timeout(REFUSAL_LINGER, refuse(stream)).await, turn)) });
             continue;
         };
-        let (service, stop) = (service.clone(), stop.clone());
+        let service = service.clone();
+        let stop = stop.clone();
         connections.spawn(async move {
             let _ = stream.set_nodelay(true);
             let mut builder = http1::Builder::new();

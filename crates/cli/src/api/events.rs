@@ -66,8 +66,11 @@ impl Listing<EventQuery> {
         let EventQuery { state, route, topic, key, since, until } = &self.filter;
         let states = parse_states(state.as_deref().unwrap_or(NEEDING_ATTENTION));
         let states = states.map_err(|cause| Problem::bad_request(format!("for `state`, {cause}")))?;
-        let (route, topic, key, since, until) =
-            (route.clone(), topic.clone(), key.clone(), time(since)?, time(until)?);
+        let route = route.clone();
+        let topic = topic.clone();
+        let key = key.clone();
+        let since = time(since)?;
+        let until = time(until)?;
         let find = |after, limit| async move {
             store
                 .deliveries(

@@ -29,7 +29,8 @@ pub struct KeyQuery {
 
 impl Listing<KeyQuery> {
     pub async fn find(&self, store: &Store) -> Result<Page<KeySummary>, Problem> {
-        let (key, scope) = (self.filter.key.clone(), self.filter.scope.clone());
+        let key = self.filter.key.clone();
+        let scope = self.filter.scope.clone();
         let find = |after, limit| async move {
             store.keys(&KeyFilter { only_unknown: key.is_none(), key, scope, after }, limit).await
         };

@@ -24,7 +24,8 @@ pub fn run(options: &Options) -> Outcome {
     let Project { config, sagas, flows } = &project;
     warnings(&project).iter().for_each(|warning| eprintln!("warning: {warning}"));
     let routes: Vec<_> = config.routes.iter().map(|route| &route.name).collect();
-    let (saga_names, flow_names) = (Vec::from_iter(sagas.keys()), Vec::from_iter(flows.keys()));
+    let saga_names = Vec::from_iter(sagas.keys());
+    let flow_names = Vec::from_iter(flows.keys());
     let report =
         json!({"valid": true, "problems": [], "routes": routes, "sagas": saga_names, "flows": flow_names});
     options.report(&report, || {
@@ -34,7 +35,7 @@ pub fn run(options: &Options) -> Outcome {
     })
 }
 
-/// None is an error, since another process may have the route or the saga, and older sagas another definition.
+/// These are warnings and not errors, since another process may have the route or the saga, and older sagas another definition.
 pub(super) fn warnings(Project { config, sagas, flows }: &Project) -> Vec<String> {
     let mut warnings = Vec::new();
     for (name, definition) in sagas {

@@ -107,12 +107,13 @@ pub async fn run(options: &Options, command: Command) -> Outcome {
         return draw(options, &flow, &flow.compare(None));
     }
     let operator = super::operator(options).await?;
-    let (services, basics) = (&operator.services, &operator.basics);
+    let services = &operator.services;
+    let basics = &operator.basics;
     match command {
         Command::List { name, state, limit } => {
             name.iter().try_for_each(|name| find(basics, name).map(drop))?;
-            let (filter, flows) =
-                (FlowFilter { flow: name, state, ..FlowFilter::default() }, flows::load(basics)?);
+            let filter = FlowFilter { flow: name, state, ..FlowFilter::default() };
+            let flows = flows::load(basics)?;
             let instances = services.store.instances(&filter, limit).await?;
             options.report(&instances, || describe_list(&instances, &flows))?;
             super::note_limit(instances.len(), limit);
@@ -152,7 +153,8 @@ fn draw(options: &Options, flow: &Flow, comparison: &Comparison) -> Outcome {
 fn describe_list(instances: &[Instance], flows: &Flows) -> String {
     let rows = instances.iter().map(|each| {
         let awaited = flows.get(&each.flow).map(|flow| flow.awaited(each).join(" or ")).unwrap_or_default();
-        let (state, key) = (each.state.as_str().to_owned(), each.key.clone().unwrap_or_default());
+        let state = each.state.as_str().to_owned();
+        let key = each.key.clone().unwrap_or_default();
         [each.flow.clone(), each.correlation_id.clone(), key, state, age(Some(each.started_at)), awaited]
     });
     if instances.is_empty() {

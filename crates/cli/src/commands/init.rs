@@ -30,7 +30,8 @@ pub async fn run(options: &Options, args: Args) -> Outcome {
             path.display()
         )));
     }
-    let (folder, environment) = (path.parent().unwrap_or(Path::new("")), files::environment());
+    let folder = path.parent().unwrap_or(Path::new(""));
+    let environment = files::environment();
     let text =
         CONFIG.replacen(&format!("\"{DEFAULT_DATABASE}\""), &toml::Value::from(args.database).to_string(), 1);
     let basics = Basics::parse(

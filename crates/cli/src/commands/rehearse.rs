@@ -204,8 +204,9 @@ fn describe(checks: &[Check]) -> String {
                 format!("  {label}{}: {}\n", one_line(name), one_line(&text.replace('\n', "; ")))
             }))
         };
-        let (host, before, after) =
-            (host.as_deref().unwrap_or("no host"), state("Before:  ", before), state("After:   ", after));
+        let host = host.as_deref().unwrap_or("no host");
+        let before = state("Before:  ", before);
+        let after = state("After:   ", after);
         parts.push(format!(
             "The {subject} ({host}) broke a rule: {}.\n  Check:   {check}\n  Seen:    {}\n{before}{after}  Fix:     {fix}",
             rule.name(),
@@ -213,8 +214,10 @@ fn describe(checks: &[Check]) -> String {
         ));
     }
     let number = |word: &str| checks.iter().filter(|check| result(check).starts_with(word)).count();
-    let (passed, broken, failed, unjudged) =
-        (number("ok"), number("BROKEN"), number("FAILED"), number("not judged"));
+    let passed = number("ok");
+    let broken = number("BROKEN");
+    let failed = number("FAILED");
+    let unjudged = number("not judged");
     parts.push(format!(
         "{} passed, {broken} broken, {failed} failed, {unjudged} not judged.",
         count(passed, "check")

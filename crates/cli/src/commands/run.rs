@@ -32,7 +32,8 @@ pub async fn run(options: &Options) -> Outcome {
     let config = project.config.clone();
     let basics = files::load_basics(&options.config, &environment)?;
     telemetry::start_logs(options.json);
-    let (meters, tracing) = (Meters::install(), Tracing::install(&config.service, &environment)?);
+    let meters = Meters::install();
+    let tracing = Tracing::install(&config.service, &environment)?;
 
     estorno_transport::make_room_for_connections();
     let stop = stop_on_signal()?;
@@ -74,7 +75,8 @@ pub async fn run(options: &Options) -> Outcome {
 /// The first SIGTERM or SIGINT cancels the token. A second one ends the process at once, which loses nothing.
 pub fn stop_on_signal() -> Outcome<CancellationToken> {
     let listen = |kind| signal(kind).doing("listen for signals");
-    let (mut terminate, mut interrupt) = (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+    let mut terminate = listen(SignalKind::terminate())?;
+    let mut interrupt = listen(SignalKind::interrupt())?;
     let stop = CancellationToken::new();
     let stopping = stop.clone();
     tokio::spawn(async move {

@@ -46,7 +46,8 @@ impl Chart {
     }
 
     fn plot(&self) -> Markup {
-        let (span, top) = (self.span().as_secs_f64(), self.peak().max(1.) * 1.1);
+        let span = self.span().as_secs_f64();
+        let top = self.peak().max(1.) * 1.1;
         let end = self.points.last().map_or_else(Instant::now, |(at, _)| *at);
         let x = |at: &Instant| WIDTH * (1. - (end - *at).as_secs_f64() / span);
         let line = String::from_iter(

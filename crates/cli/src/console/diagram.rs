@@ -33,7 +33,9 @@ fn columns(count: usize, lines: &[Line]) -> Vec<usize> {
             finished.push(at);
         }
     }
-    let (mut seen, mut finished, mut columns) = (vec![false; count], Vec::new(), vec![0; count]);
+    let mut seen = vec![false; count];
+    let mut finished = Vec::new();
+    let mut columns = vec![0; count];
     (0..count).for_each(|at| visit(at, lines, &mut seen, &mut finished));
     while let Some(at) = finished.pop() {
         for line in lines.iter().filter(|line| line.from == at && finished.contains(&line.to)) {
@@ -60,7 +62,8 @@ pub fn draw(name: &str, shapes: &[Shape], lines: &[Line]) -> Markup {
     };
     let places = Vec::from_iter(columns.iter().map(|&column| take_row(column)));
     let ways = Vec::from_iter(lines.iter().filter(|line| line.from != line.to).map(|line| {
-        let (left, right) = (places[line.from].min(places[line.to]), places[line.from].max(places[line.to]));
+        let left = places[line.from].min(places[line.to]);
+        let right = places[line.from].max(places[line.to]);
         let way =
             Vec::from_iter([left].into_iter().chain((left.0 + 1..right.0).map(&mut take_row)).chain([right]));
         (line, way, left == places[line.to])
@@ -68,12 +71,15 @@ pub fn draw(name: &str, shapes: &[Shape], lines: &[Line]) -> Markup {
     let corner =
         |(column, row): (usize, usize)| (MARGIN + column * (BOX.0 + GAP.0), MARGIN + row * (BOX.1 + GAP.1));
     let (right, bottom) = corner((heights.len(), heights.iter().copied().max().unwrap_or(0)));
-    let (width, height) = ((right + MARGIN).saturating_sub(GAP.0), (bottom + MARGIN).saturating_sub(GAP.1));
+    let width = (right + MARGIN).saturating_sub(GAP.0);
+    let height = (bottom + MARGIN).saturating_sub(GAP.1);
     let path = |way: &[(usize, usize)]| {
         String::from_iter(way.array_windows().enumerate().map(|(index, &[from, to])| {
             let ((x0, y0), (x1, y1)) = (corner(from), corner(to));
-            let (x0, y0, y1, pen) =
-                (x0 + BOX.0, y0 + BOX.1 / 2, y1 + BOX.1 / 2, if index == 0 { 'M' } else { 'L' });
+            let x0 = x0 + BOX.0;
+            let y0 = y0 + BOX.1 / 2;
+            let y1 = y1 + BOX.1 / 2;
+            let pen = if index == 0 { 'M' } else { 'L' };
             let middle = x0 + GAP.0 / 2;
             format!("{pen}{x0} {y0}h6C{middle} {y0} {middle} {y1} {} {y1}H{x1}", x1 - 10)
         }))

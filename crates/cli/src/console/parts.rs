@@ -114,13 +114,17 @@ pub fn block(text: &str) -> Markup {
 
 /// Parsing and printing would round numbers and reorder keys.
 fn indent(json: &str) -> String {
-    let (mut text, mut depth, mut is_quoted, mut is_escaped) = (String::new(), 0, false, false);
+    let mut text = String::new();
+    let mut depth = 0;
+    let mut is_quoted = false;
+    let mut is_escaped = false;
     let mut last = ' ';
     for next in json.chars() {
         if !is_quoted && next.is_whitespace() {
             continue;
         }
-        let (has_opened, closes) = (matches!(last, '{' | '['), matches!(next, '}' | ']'));
+        let has_opened = matches!(last, '{' | '[');
+        let closes = matches!(next, '}' | ']');
         if !is_quoted {
             depth = depth + usize::from(has_opened) - usize::from(closes);
             match last {

@@ -120,7 +120,8 @@ async fn trade(folder: &Path, with_estorno: bool) -> Outcome<(Ledger, network::F
     let style = ProgressStyle::with_template("{bar:40} {pos}/{len} orders ended, {msg}")
         .expect("the template is valid");
     let bar = ProgressBar::new(ORDERS as u64).with_style(style);
-    let (mut ticks, mut kills) = (interval(ORDER_GAP), 0);
+    let mut ticks = interval(ORDER_GAP);
+    let mut kills = 0;
     let deadline = Instant::now() + PATIENCE;
     for id in 1.. {
         ticks.tick().await;

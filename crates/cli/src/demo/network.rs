@@ -62,8 +62,9 @@ type Endpoint = (Arc<Shop>, Service, Arc<Mutex<Traffic>>);
 
 impl Network {
     pub async fn serve(shop: &Arc<Shop>, has_outages: bool) -> Outcome<Self> {
-        let (mut urls, mut servers, traffic) =
-            (Vec::new(), JoinSet::new(), Arc::new(Mutex::new(Traffic { has_outages, ..Traffic::default() })));
+        let mut urls = Vec::new();
+        let mut servers = JoinSet::new();
+        let traffic = Arc::new(Mutex::new(Traffic { has_outages, ..Traffic::default() }));
         for service in Service::ALL {
             let listener = TcpListener::bind("127.0.0.1:0").await.doing("listen on loopback")?;
             urls.push(format!("http://{}", listener.local_addr().doing("read the address")?));

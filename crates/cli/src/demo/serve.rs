@@ -32,7 +32,8 @@ pub async fn run(folder: &Path, port: u16) -> Outcome {
         .and_then(|()| fs::write(folder.join("estorno.toml"), config))
         .doing("write the configuration")?;
     node.start()?;
-    let (url, folder) = (node.url().await?, folder.display());
+    let url = node.url().await?;
+    let folder = folder.display();
     print(&format!(
         "The console is at {url}\n\n\
          The shop takes orders until Ctrl-C. Now and then a refund gets stuck or an invoice is parked: retry them there.\n\

@@ -66,7 +66,8 @@ fn missing(correlation_id: &str, more: &str) -> Failure {
 impl Operator {
     /// As it is now, and not as it was last seen.
     pub async fn instance(&self, name: &str, correlation_id: &str) -> Outcome<InstanceReport> {
-        let (flow, now) = (find(&self.basics, name)?, self.store().clock().await?);
+        let flow = find(&self.basics, name)?;
+        let now = self.store().clock().await?;
         let mut found = self.stored_instance(name, correlation_id).await?;
         let is_known = self.services.judge(&flow, &mut found, now).await.is_ok();
         let instance = found.pop().ok_or_else(|| missing(correlation_id, ""))?;
@@ -98,8 +99,8 @@ impl Operator {
     /// What is stored may be out of date, and an operator's word must not replace what the services did.
     async fn refuse_if_ended(&self, name: &str, correlation_id: &str) -> Outcome {
         let Some(flow) = load(&self.basics)?.remove(name) else { return Ok(()) };
-        let (mut found, now) =
-            (self.stored_instance(name, correlation_id).await?, self.store().clock().await?);
+        let mut found = self.stored_instance(name, correlation_id).await?;
+        let now = self.store().clock().await?;
         found.retain(|instance| instance.ended_at.is_none());
         self.services.judge(&flow, &mut found, now).await.map_err(|unknown| {
             Failure::Failed(format!("the instance may have ended by itself, since Estorno {unknown}"))

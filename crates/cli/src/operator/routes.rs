@@ -67,7 +67,8 @@ impl Operator {
     }
 
     pub async fn change_route(&self, name: String, change: RouteChange) -> Outcome<RouteChanged> {
-        let (store, mut deleted) = (self.store(), 0);
+        let store = self.store();
+        let mut deleted = 0;
         let result = match change {
             RouteChange::Pause => store.set_route_paused(&name, true).await.map(|()| "paused")?,
             RouteChange::Resume => store.set_route_paused(&name, false).await.map(|()| "resumed")?,

@@ -41,7 +41,8 @@ impl Stall {
 impl Operator {
     /// The tables show what has not moved, even where no node knows it. The nodes know the errors.
     pub(super) async fn stalls(&self, routes: &[RouteReport], roster: &Roster) -> Outcome<Vec<Stall>> {
-        let (patience, now) = (self.basics.stalled_after, Timestamp::now());
+        let patience = self.basics.stalled_after;
+        let now = Timestamp::now();
         let troubles = || roster.nodes.values().flat_map(|offer| &offer.troubles);
         let error_of = |work: &str| Some(troubles().find(|trouble| trouble.work == work)?.error.clone());
         let unexplained = |is_run: bool| match is_run {

@@ -83,7 +83,8 @@ impl Operator {
     }
 
     async fn look(&self) -> Outcome<Status> {
-        let (store, basics) = (self.store(), &self.basics);
+        let store = self.store();
+        let basics = &self.basics;
         let counts = async { Ok((store.count_unrouted().await?, store.count_sagas().await?)) };
         let (routes, (unrouted, sagas)) = tokio::try_join!(self.routes(), counts)?;
         let new_routes = self.new_routes(&routes);

@@ -62,7 +62,8 @@ fn set_all(status: &Status) {
     set("nodes", "Nodes that are running.", &[], status.nodes.len() as f64);
     set("problems", "What `estorno status` says needs an operator.", &[], status.problems.len() as f64);
     for stall in &status.stalls {
-        let (work, age) = (("work", &*stall.work), until(Timestamp::now(), stall.since).as_secs_f64());
+        let work = ("work", &*stall.work);
+        let age = until(Timestamp::now(), stall.since).as_secs_f64();
         set(
             "stalled_seconds",
             "How long work that is owed has not moved. It is absent otherwise.",

@@ -221,8 +221,8 @@ impl SourceTable {
 
     fn check(&self, reader: Reader, mapping: &Mapping, reads_wal: bool) -> Result<(), Problem> {
         let has = |role| mapping.columns.contains_key(role);
-        let (table, text) =
-            (Some(self.table.span()), |value: &Option<Text>| value.as_ref().map(Spanned::span));
+        let table = Some(self.table.span());
+        let text = |value: &Option<Text>| value.as_ref().map(Spanned::span);
         let marking = text(&self.published).or(self.delete_when_sent.as_ref().map(Spanned::span));
         let marking = marking.filter(|_| mapping.marks_rows());
         let time = self.start.as_ref().map(Spanned::span).filter(|_| matches!(mapping.start, Start::At(_)));

@@ -357,7 +357,7 @@ impl Config {
     }
 }
 
-/// One that ends in a line break, as a mounted secret may, could never be sent.
+/// A mounted secret often ends in a line break, and no client could send such a token.
 fn parse_token(text: String) -> Result<String> {
     match not_empty(text)? {
         text if text.bytes().all(|byte| byte.is_ascii_graphic()) => Ok(text),

@@ -51,7 +51,8 @@ pub fn origin_of(url: &str) -> Option<String> {
 
 impl Capacity {
     pub(super) fn read(file: &File, reader: Reader) -> Result<Self, Problem> {
-        let (source, table) = (reader.source, &file.orchestrator);
+        let source = reader.source;
+        let table = &file.orchestrator;
         let concurrency = |&calls: &usize| match calls {
             1..=limits::PARTICIPANT_CONCURRENCY => Ok(calls),
             _ => Err(invalid!("`concurrency` must be from 1 to {}", limits::PARTICIPANT_CONCURRENCY)),

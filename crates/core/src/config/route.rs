@@ -176,7 +176,8 @@ impl RouteTable {
             1..=limits::ROUTE_CONCURRENCY => Ok(concurrency),
             _ => Err(invalid!("`concurrency` must be from 1 to {}", limits::ROUTE_CONCURRENCY)),
         })?;
-        let (from, to) = (self.intake(reader, service)?, self.destination(reader)?);
+        let from = self.intake(reader, service)?;
+        let to = self.destination(reader)?;
         self.check_placement(reader, from.as_ref().map(|from| &from.broker), &to)?;
         let settings = self.headers.values().chain([&self.to]).chain(&self.from).chain(&self.secret);
         let kafka = self.kafka.iter().chain(&self.from_kafka);

@@ -118,7 +118,8 @@ impl Operator {
 
     /// Two whole numbers give a whole one, as in CEL, so their division drops the remainder.
     fn exactly(self, left: &Number, right: &Number) -> Result<Number> {
-        let (a, b) = (left.value()?, right.value()?);
+        let a = left.value()?;
+        let b = right.value()?;
         let result = bounded(match self {
             Self::Add => a + b,
             Self::Subtract => a - b,
@@ -149,7 +150,8 @@ fn numbers(left: &dyn Val, right: &dyn Val) -> Option<(Number, Number)> {
 }
 
 fn calculate<'b, 'v>(operator: Operator, pair: Arguments<'b, 'v>) -> Computed<'b, 'v> {
-    let (left, right) = (&*pair[0], &*pair[1]);
+    let left = &*pair[0];
+    let right = &*pair[1];
     if left.downcast_ref::<CelInt>().is_none() && left.downcast_ref::<Number>().is_none() {
         spend_to_keep(left).and_then(|()| spend_to_keep(right)).map_err(failure)?;
     }
@@ -177,7 +179,8 @@ fn order_of_numbers(left: &dyn Val, right: &dyn Val) -> Result<Option<Ordering>>
 }
 
 fn compare<'b, 'v>(pair: Arguments<'b, 'v>, holds: fn(Ordering) -> bool) -> Computed<'b, 'v> {
-    let (left, right) = (&*pair[0], &*pair[1]);
+    let left = &*pair[0];
+    let right = &*pair[1];
     spend_on_surface(left).map_err(failure)?;
     let order =
         order_of_numbers(left, right).map_err(failure)?.or_else(|| left.as_comparer()?.compare(right).ok());
@@ -190,12 +193,14 @@ fn are_equal<'v>(left: &(dyn Val + 'v), right: &(dyn Val + 'v)) -> Result<bool> 
         return Ok(order.is_eq());
     }
     if let Some((left, right)) = left.downcast_ref::<CelList>().zip(right.downcast_ref::<CelList>()) {
-        let (left, right) = (left.inner(), right.inner());
+        let left = left.inner();
+        let right = right.inner();
         let mut pairs = left.iter().zip(right);
         return pairs.try_fold(left.len() == right.len(), |same, (a, b)| Ok(same && are_equal(&**a, &**b)?));
     }
     if let Some((left, right)) = left.downcast_ref::<CelMap>().zip(right.downcast_ref::<CelMap>()) {
-        let (left, right) = (left.inner(), right.inner());
+        let left = left.inner();
+        let right = right.inner();
         return left.iter().try_fold(left.len() == right.len(), |same, (key, a)| {
             Ok(same && right.get(key).map_or(Ok(false), |b| are_equal(&**a, &**b))?)
         });
@@ -205,7 +210,8 @@ fn are_equal<'v>(left: &(dyn Val + 'v), right: &(dyn Val + 'v)) -> Result<bool> 
 }
 
 fn is_in<'b, 'v>(pair: Arguments<'b, 'v>) -> Computed<'b, 'v> {
-    let (wanted, among) = (&*pair[0], &*pair[1]);
+    let wanted = &*pair[0];
+    let among = &*pair[1];
     if let Some(list) = among.downcast_ref::<CelList>() {
         return boolean(
             list.inner().iter().try_fold(false, |found, item| Ok(found || are_equal(wanted, &**item)?)),

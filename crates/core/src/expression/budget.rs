@@ -137,7 +137,7 @@ pub(super) fn declare(env: &mut Env) {
     }
 }
 
-/// In advance, and for every turn. So the cost does not depend on the order in which CEL walks a map.
+/// A loop pays for all its turns before it starts, so its cost does not depend on the order in which CEL walks a map.
 fn pay_for_loop(range: &dyn Val, body_nodes: &dyn Val) -> Result<()> {
     let items = range.downcast_ref::<CelList>().map(|list| list.inner().len());
     let turns = items.or_else(|| range.downcast_ref::<CelMap>().map(|map| map.inner().len())).unwrap_or(0);

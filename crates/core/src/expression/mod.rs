@@ -127,7 +127,8 @@ impl Expression {
         if source.len() > limits::EXPRESSION_BYTES {
             return Err(invalid!("the expression is over the limit of {} bytes", limits::EXPRESSION_BYTES));
         }
-        let (mut variables, mut stand_ins) = (Vec::new(), StandIns::default());
+        let mut variables = Vec::new();
+        let mut stand_ins = StandIns::default();
         let text = Unresolved::parse(&stand_ins.swap_in(source))?.fill(|name| {
             variables.push(name.to_owned());
             Ok(format!("{}{:0PLACEHOLDER_INDEX_DIGITS$}", *PLACEHOLDER, variables.len() - 1))

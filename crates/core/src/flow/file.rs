@@ -90,8 +90,8 @@ impl Flow {
             });
             ends.collect::<Result<Vec<_>>>()
         };
-        let (done, undone) =
-            (source.read(&file.done, ends)?, source.read_optional(&file.undone, ends)?.unwrap_or_default());
+        let done = source.read(&file.done, ends)?;
+        let undone = source.read_optional(&file.undone, ends)?.unwrap_or_default();
         source.check([
             (Some(file.start.span()), start != OVERDUE, "`overdue` stands for the event that Estorno emits"),
             (Some(file.done.span()), !done.is_empty(), "`done` needs an end"),
@@ -115,7 +115,8 @@ impl Flow {
 }
 
 fn reachable<'a>(start: &'a str, arrows: &'a BTreeMap<(String, String), bool>) -> BTreeSet<&'a str> {
-    let (mut found, mut unvisited) = (BTreeSet::from([start]), vec![start]);
+    let mut found = BTreeSet::from([start]);
+    let mut unvisited = vec![start];
     while let Some(event) = unvisited.pop() {
         let next = arrows.keys().filter(|(from, _)| from == event).map(|(_, to)| to.as_str());
         unvisited.extend(next.filter(|to| found.insert(to)));

@@ -38,7 +38,8 @@ impl Flow {
         }
         let arrows = seen.into_iter().map(|((from, to), seen)| {
             let declared = from.and_then(|from| self.arrows.get(&(from.to_owned(), to.to_owned())));
-            let (from, to) = (from.map(str::to_owned), to.to_owned());
+            let from = from.map(str::to_owned);
+            let to = to.to_owned();
             Arrow { from, to, declared: declared.is_some(), compensates: declared == Some(&true), seen }
         });
         Comparison { instances: observed.map(|(instances, _)| instances), arrows: arrows.collect() }
@@ -46,7 +47,9 @@ impl Flow {
 
     /// As a Mermaid flowchart.
     pub fn diagram(&self, comparison: &Comparison) -> String {
-        let (mut lines, mut styles, mut nodes) = (vec!["flowchart TD".to_owned()], Vec::new(), Vec::new());
+        let mut lines = vec!["flowchart TD".to_owned()];
+        let mut styles = Vec::new();
+        let mut nodes = Vec::new();
         let declared = self.events();
         for (index, arrow) in comparison.arrows.iter().enumerate() {
             let [from, to] = [arrow.from.as_deref(), Some(&arrow.to)].map(|event| {

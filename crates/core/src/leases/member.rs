@@ -93,7 +93,9 @@ impl Member {
     /// Tell the loops of [`Self::held`] before making the moves. A move's outcome shows in a later roster.
     pub fn review(&mut self, roster: &Roster, now: Duration, is_idle: impl Fn(&str) -> bool) -> Vec<Move> {
         let Some((id, _)) = &self.joined else { return Vec::new() };
-        let (shares, earlier, mut moves) = (roster.shares(), std::mem::take(&mut self.held), Vec::new());
+        let shares = roster.shares();
+        let earlier = std::mem::take(&mut self.held);
+        let mut moves = Vec::new();
         self.has_company = roster.nodes.len() > 1;
         for (name, holder) in roster.holders.iter().filter(|(_, holder)| holder.node == *id) {
             let is_offered = roster.nodes.get(id).is_some_and(|offer| offer.leases.contains_key(name));

@@ -48,7 +48,9 @@ impl Roster {
 
     /// By lease, the node that should hold it.
     pub(super) fn shares(&self) -> BTreeMap<&str, &str> {
-        let (candidates, mut loads, mut shares) = (self.candidates(), Loads::default(), BTreeMap::new());
+        let candidates = self.candidates();
+        let mut loads = Loads::default();
+        let mut shares = BTreeMap::new();
         for (&lease, nodes) in &candidates {
             let holder = self.holders.get(lease).map(|holder| holder.node.as_str());
             if let Some(node) = holder.filter(|node| nodes.contains(node)) {

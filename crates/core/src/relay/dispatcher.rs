@@ -205,7 +205,8 @@ impl<M> Dispatcher<M> {
 
     /// Puts a lane that is in no queue into the right one. One that has failed is loaded only when its turn comes.
     pub(super) fn schedule(&mut self, id: LaneId) {
-        let (lane, queues) = (&self.lanes[&id], &mut self.queues);
+        let lane = &self.lanes[&id];
+        let queues = &mut self.queues;
         if lane.is_empty() {
             self.lanes.remove(&id);
         } else if lane.record.is_blamed {

@@ -106,7 +106,7 @@ impl Health {
         outage.error.clone_from(&failure.message);
         outage.fault = fault;
         if let Some(asked) = failure.retry_after {
-            // Its own lane waits in full. The limit may be one tenant's, so the others wait less.
+            // The lane that was told to wait does so in full. The rate limit may be one tenant's, so other lanes wait less.
             outage.quiet_until = outage.quiet_until.max(after(now, asked.min(retry.max_backoff)));
         }
         Blame::Destination

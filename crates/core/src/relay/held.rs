@@ -87,8 +87,9 @@ impl<M> Dispatcher<M> {
 
     /// The lanes whose rows to read, once a checkpoint taken now has committed.
     pub fn take_loads(&mut self) -> Vec<Load> {
-        let (loaded, queues) = (&self.memory.loaded, &mut self.queues);
-        // These have room beyond the limit, since the lanes that fill it may be waiting for their slots.
+        let loaded = &self.memory.loaded;
+        let queues = &mut self.queues;
+        // An urgent lane may go over the limit. It holds a slot, for which the lanes that fill the memory may be waiting.
         let urgent = if loaded.bytes < 2 * LOADED.bytes { queues.to_load_at_once.len() } else { 0 };
         let mut ids = Vec::from_iter(queues.to_load_at_once.drain(..urgent.min(LANES_PER_LOAD)));
         if loaded.events < LOADED.events && loaded.bytes < LOADED.bytes {

@@ -14,7 +14,7 @@ pub(super) enum Status {
     Parked,
 }
 
-/// Its order is `loaded`, then its other rows in the `held` table, then `fresh`.
+/// A lane's events go out in this order: `loaded`, then its other rows in the `held` table, then `fresh`.
 #[derive(Default)]
 pub(super) struct Lane {
     pub loaded: VecDeque<(Arc<Event>, HeldRow)>,
@@ -31,7 +31,7 @@ pub(super) struct Lane {
 /// How the lane's first event has fared.
 #[derive(Default)]
 pub(super) struct Record {
-    /// Outside an outage, including those that did not count as attempts. It sets the backoff.
+    /// Its failures outside an outage, including those that did not count as attempts. They set the backoff.
     pub failures: u32,
     /// How many attempts the route had started when it first failed.
     pub first_failure: Option<u64>,

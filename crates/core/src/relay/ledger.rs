@@ -40,7 +40,8 @@ impl<M> Ledger<M> {
         }
     }
 
-    /// Settling the newest event now also settles the empty stretch up to `mark`.
+    /// The source has no event for the route between the newest one and `mark`. So once that event is settled, the
+    /// cursor may move on to `mark`.
     pub fn pass(&mut self, mark: M) {
         match self.slots.back_mut() {
             Some(newest) => newest.mark = mark,

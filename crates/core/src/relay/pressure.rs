@@ -52,7 +52,7 @@ impl Pressure {
 impl<M> Dispatcher<M> {
     pub const LOAD_BYTES: usize = PAGE.bytes;
 
-    /// For a source that gives few more events once the cursor is this far behind.
+    /// For a broker, which stops giving messages once about `window` of them are unacknowledged.
     pub fn with_window(mut self, window: usize) -> Self {
         self.pressure.window = window;
         self
@@ -134,7 +134,8 @@ impl<M> Dispatcher<M> {
     /// An outage sets nothing aside. But until the cursor passes a delivered event, that event is listed as pending.
     fn overtaken_failed_lane(&self) -> Option<LaneId> {
         let id = self.ledger.oldest_lane()?;
-        let (lane, newest) = (&self.lanes[&id], self.pressure.newest_delivered);
+        let lane = &self.lanes[&id];
+        let newest = self.pressure.newest_delivered;
         let is_overtaken = self.ledger.overtaken_lane().is_some()
             || lane.fresh.front().is_some_and(|(event, _)| !event.is_from_broker() && event.seq < newest);
         (is_overtaken && lane.record.tries() > 0).then_some(id)
@@ -194,7 +195,7 @@ impl<M> Dispatcher<M> {
         self.health.outage.as_ref().is_some_and(Outage::is_reachable) && self.is_full() && self.can_read()
     }
 
-    /// Those whose keys are worth taking early, as far as the sweep would soon try them.
+    /// Picks the events to take ahead of the backlog. It picks only as many keys as the route would try soon.
     pub fn choose_early(&self, mut newest: Vec<Unread>) -> Vec<Unread> {
         let is_quick = self.health.outage.as_ref().is_none_or(|outage| outage.quick_tries > 0);
         newest.retain(|event| self.is_free(event));

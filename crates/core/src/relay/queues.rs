@@ -32,7 +32,7 @@ pub(super) struct Queues {
     /// Each with the time at which it joined.
     pub untried: VecDeque<(LaneId, Timestamp)>,
     pub replays: VecDeque<LaneId>,
-    /// By the fewest tries and then the newest, so a healthy key that failed once is soon tried again.
+    /// The lane with the fewest tries goes first, and then the newest. So a healthy key that failed once is soon tried again.
     pub doubted: BinaryHeap<(Reverse<u32>, Timestamp, LaneId)>,
     pub blamed: VecDeque<LaneId>,
     pub sleeping: BinaryHeap<Reverse<(Timestamp, LaneId)>>,

@@ -45,7 +45,8 @@ impl<M> Dispatcher<M> {
             if is_flying && lane.head().is_some_and(|head| seqs.contains(&head.seq)) {
                 self.flights.entry(*id).and_modify(|flight| flight.is_discarded = true);
             }
-            let (mut is_in_flight, before) = (is_flying && lane.loaded.is_empty(), lane.fresh.len());
+            let mut is_in_flight = is_flying && lane.loaded.is_empty();
+            let before = lane.fresh.len();
             lane.fresh.retain(|(event, ticket)| {
                 let stays = std::mem::take(&mut is_in_flight) || !seqs.contains(&event.seq);
                 if !stays {

@@ -27,15 +27,15 @@ pub(super) fn lane_of_key(key: Option<&str>, seq: i64) -> LaneId {
 /// Whose fault a failed attempt seems to be.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Fault {
-    /// No connection: certainly the destination's.
+    /// There is no connection. The destination is to blame.
     Unreachable,
-    /// The destination asks for less traffic. Never the event's.
+    /// The destination asks for less traffic. The event is not to blame.
     Throttled,
-    /// A broker has no place for the event yet. Never the event's, and other topics may well have one.
+    /// The broker has no topic or queue for the event yet. The event is not to blame, and other topics may work.
     NoPlace,
-    /// A timeout or a gateway's error: the destination's, unless other events succeed.
+    /// A timeout or a gateway's error. The destination is blamed, unless other events succeed.
     Unavailable,
-    /// An error that may be either's: the event's, unless several keys get it.
+    /// An error such as a 500. The event is blamed, unless several keys get it.
     Failed,
     /// The destination looked at this event and refused it.
     Rejected,
@@ -72,7 +72,7 @@ pub enum Origin<M> {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum HeldState {
-    /// Behind another event of its key, or set aside before any attempt counted.
+    /// It is behind another event of its key, or was set aside before any attempt counted.
     Waiting,
     Held,
     Parked,

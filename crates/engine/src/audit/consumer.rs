@@ -137,8 +137,8 @@ impl<'a> ConsumerCount<'a> {
     /// Also says why some of it could not be checked.
     pub async fn finish(mut self) -> (ConsumerReport, Option<String>) {
         let unreadable = self.look_again().await.err();
-        let (report, millis) =
-            (self.report, |time: Option<Duration>| time.map(|time| time.as_millis() as u64));
+        let report = self.report;
+        let millis = |time: Option<Duration>| time.map(|time| time.as_millis() as u64);
         let known = [
             report.handled,
             report.on_its_way,

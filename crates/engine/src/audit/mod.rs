@@ -43,7 +43,8 @@ struct Batch {
 impl Audit<'_> {
     /// `progress` is told how far it has come, and out of how much.
     pub async fn run(&self, progress: impl Fn(u64, u64)) -> Result<Report> {
-        let (store, consumers) = (&self.services.store, &self.basics.consumers);
+        let store = &self.services.store;
+        let consumers = &self.basics.consumers;
         // Ages count from here, so an event does not grow late while the audit runs.
         let now = store.clock().await?;
         let mut report =
@@ -114,7 +115,8 @@ impl Audit<'_> {
         if range.seqs.is_empty() {
             return Ok(None);
         }
-        let (tally, mut owed) = (store.tally(&range).await?, Vec::new());
+        let tally = store.tally(&range).await?;
+        let mut owed = Vec::new();
         for route in routes {
             owed.push(if tally.events > 0 { store.owed_by(route, &range).await? } else { Vec::new() });
         }
@@ -159,8 +161,8 @@ impl Audit<'_> {
         }
         let filter =
             FlowFilter { flow: Some(flow.name.clone()), due_before: Some(now), ..FlowFilter::default() };
-        let (mut instances, mut overdue) =
-            (store.instances(&filter, limits::OBSERVED_INSTANCES).await?, Ids::default());
+        let mut instances = store.instances(&filter, limits::OBSERVED_INSTANCES).await?;
+        let mut overdue = Ids::default();
         let is_cut = instances.len() == limits::OBSERVED_INSTANCES;
         if let Err(unknown) = self.services.judge(flow, &mut instances, now).await {
             return Ok(Err(Kind::Unavailable.wrap(unknown)));

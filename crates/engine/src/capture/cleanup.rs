@@ -21,9 +21,11 @@ pub(super) async fn clean_up(
     throttle: &Throttle,
     troubles: &Troubles,
 ) -> Infallible {
-    let (mut next_prune, subject) = (Instant::now(), Subject::new("sources", "", Some(LEASE)));
+    let mut next_prune = Instant::now();
+    let subject = Subject::new("sources", "", Some(LEASE));
     loop {
-        let (cleanup, started) = (current.borrow().clone(), Instant::now());
+        let cleanup = current.borrow().clone();
+        let started = Instant::now();
         let done = async {
             let Some(cleanup) = cleanup else { return Ok(false) };
             let mut has_more = cleanup.mark_sent().await?;

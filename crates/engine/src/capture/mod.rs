@@ -18,7 +18,10 @@ use tokio::{
 };
 
 use self::cleanup::clean_up;
-use crate::{Context, DATABASE_PAUSE, throttle::Throttle};
+use crate::{
+    context::{Context, DATABASE_PAUSE},
+    throttle::Throttle,
+};
 
 pub use self::setup::set_up;
 pub(crate) use self::setup::start;
@@ -48,7 +51,8 @@ pub(crate) async fn run(context: Context, config: Arc<Config>) {
             return tidy(&context.store, &*capturer, &throttle).await;
         }
         loop {
-            let (hold, cleanup) = (context.leases.hold(LEASE).await, watch::Sender::new(None));
+            let hold = context.leases.hold(LEASE).await;
+            let cleanup = watch::Sender::new(None);
             tokio::select! {
                 never = own(&mut *capturer, &config.capture, &cleanup, &throttle) => match never {},
                 never = clean_up(cleanup.subscribe(), &throttle, &context.troubles) => match never {},
@@ -123,7 +127,8 @@ async fn own(
 
 /// Polls the sources' tables for a while.
 async fn poll(capturer: &mut dyn Capturer) -> Result<()> {
-    let (end, mut gap) = (Instant::now() + RETRY_GAP, IDLE_POLL);
+    let end = Instant::now() + RETRY_GAP;
+    let mut gap = IDLE_POLL;
     let mut unreported = capturer.time_to_report().await?.filter(|_| capturer.scans_all());
     while Instant::now() < end {
         let started = Instant::now();

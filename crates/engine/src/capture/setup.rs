@@ -6,7 +6,7 @@ use estorno_core::{config::Capture, environment::Environment, error::Kind, lease
 use estorno_store::{Error, Result, Store};
 
 use super::LEASE;
-use crate::Context;
+use crate::context::Context;
 
 /// How long `migrate` may keep a node from capturing, if it is killed.
 const SETUP_LEASE: Duration = Duration::from_secs(20);

@@ -18,14 +18,20 @@ use estorno_store::{CrashPoint, FlowClock, FlowFilter, Listed, PageToken, Result
 use tokio::time::{Instant, sleep};
 
 use super::BATCH;
-use crate::{Context, DATABASE_PAUSE, services::Services, throttle::Throttle, troubles::Subject};
+use crate::{
+    context::{Context, DATABASE_PAUSE},
+    services::Services,
+    throttle::Throttle,
+    troubles::Subject,
+};
 
 const POLL_GAP: Duration = Duration::from_millis(250);
 const SWEEP_GAP: Duration = Duration::from_secs(2);
 const PAGE: Room = Room { events: BATCH, bytes: 4 << 20 };
 
 pub(crate) async fn run(context: Context, services: Arc<Services>, flow: Arc<Flow>, retention: Duration) {
-    let (lease, throttle) = (flow_lease(&flow.name), Throttle::default());
+    let lease = flow_lease(&flow.name);
+    let throttle = Throttle::default();
     // Every write is safe to repeat, so there is nothing to finish before a handover.
     while let Some(hold) = context.stop.run_until_cancelled(context.leases.hold(&lease)).await {
         if let Some(Err(error)) = hold
@@ -97,7 +103,8 @@ impl Sweep {
         if Instant::now() < self.next {
             return Ok(Vec::new());
         }
-        let (flow, state) = (Some(flow.name.clone()), Some(FlowState::Overdue));
+        let flow = Some(flow.name.clone());
+        let state = Some(FlowState::Overdue);
         let filter = FlowFilter { flow, state, after: self.after.take(), ..FlowFilter::default() };
         let batch = store.instances(&filter, BATCH).await?;
         self.after = batch.get(BATCH - 1).map(Listed::page_token);

@@ -1,4 +1,4 @@
-//! What starts and transitions decide by, kept fresh so that they need no query of their own.
+//! The routes' topics and the size of the backlog. They are refreshed each second, so that no start or transition queries them.
 
 use std::{
     sync::atomic::Ordering,
@@ -44,7 +44,8 @@ impl Orchestrator {
     }
 
     async fn count_backlog(&self) -> Result<()> {
-        let (store, most) = (&self.context.store, self.config.capacity.backlog);
+        let store = &self.context.store;
+        let most = self.config.capacity.backlog;
         self.is_overloaded
             .store(store.count_backlog(Timestamp::now(), most).await? >= most, Ordering::Relaxed);
         Ok(())

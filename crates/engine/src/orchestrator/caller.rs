@@ -16,7 +16,7 @@ use tokio::time::{sleep, timeout};
 
 use super::{Function, Orchestrator, participants::Participant};
 use crate::{
-    GRACE,
+    context::GRACE,
     telemetry::{Span, note_call},
 };
 
@@ -42,8 +42,9 @@ impl Orchestrator {
         shard: i64,
         token: Token,
     ) -> impl Future<Output = Option<Outcome>> + use<> {
-        let (name, step, phase) =
-            (saga.run.name.clone(), saga.definition.steps[call.place.step].name.clone(), call.phase);
+        let name = saga.run.name.clone();
+        let step = saga.definition.steps[call.place.step].name.clone();
+        let phase = call.phase;
         let span = Span::begin(SpanKind::Client, saga.progress.traceparent.as_deref(), || {
             let attributes = [
                 ("estorno.saga.name", name.clone()),

@@ -114,7 +114,8 @@ impl Catalog {
 
     /// Never returns.
     pub(super) async fn follow_files(&self, config: &Config, environment: &Environment) {
-        let (mut seen, mut applied) = (None, None);
+        let mut seen = None;
+        let mut applied = None;
         loop {
             tokio::time::sleep(LOOK_GAP).await;
             let folder = config.sagas.clone();

@@ -12,7 +12,8 @@ use estorno_core::limits;
 use estorno_store::{SagaKey, StoredSaga};
 use tokio::sync::{Notify, watch};
 
-/// Besides those permits_in_use at a participant, so that a slow one cannot take every place. The rest wait in the database.
+/// How many sagas may be in memory. Those that hold or wait for a permit do not count, so that a slow participant
+/// cannot take every place. The rest wait in the database.
 const LIMIT: usize = 512;
 
 /// A saga of up to this size counts only against [`LIMIT`].
@@ -29,7 +30,7 @@ struct Signals {
 #[derive(Default)]
 pub(super) struct Live {
     sagas: Mutex<HashMap<SagaKey, Arc<Signals>>>,
-    permits_in_use: Arc<AtomicUsize>,
+    at_participants: Arc<AtomicUsize>,
     /// Of those that are not small.
     bytes: AtomicUsize,
     has_backlog: AtomicBool,
@@ -46,8 +47,8 @@ pub(super) struct Slot {
 }
 
 impl Live {
-    pub fn new(permits_in_use: Arc<AtomicUsize>) -> Arc<Self> {
-        Arc::new(Self { permits_in_use, ..Self::default() })
+    pub fn new(at_participants: Arc<AtomicUsize>) -> Arc<Self> {
+        Arc::new(Self { at_participants, ..Self::default() })
     }
 
     fn sagas(&self) -> MutexGuard<'_, HashMap<SagaKey, Arc<Signals>>> {
@@ -55,7 +56,7 @@ impl Live {
     }
 
     pub fn capacity(&self) -> usize {
-        LIMIT + self.permits_in_use.load(Ordering::Relaxed)
+        LIMIT + self.at_participants.load(Ordering::Relaxed)
     }
 
     pub fn is_half_empty(&self) -> bool {

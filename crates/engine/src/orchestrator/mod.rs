@@ -20,20 +20,21 @@ use std::{
     time::Duration,
 };
 
-pub use catalog::Function;
 use estorno_core::{config::Config, saga::Definition};
 use estorno_store::{Letter, Result, SagaKey, SagaWrite, Share, Store, StoredSaga};
-pub use post::{PostError, Replied};
-pub use repair::{Receipt, Repair, RepairResult};
-pub use start::{NewSaga, StartError, enqueue};
 use tokio::{sync::Semaphore, time::sleep};
 use tokio_util::task::TaskTracker;
-pub use view::{SagaView, StepView};
 
 use self::{
     catalog::Catalog, live::Live, participants::Participants, picker::Activity, signal_routes::SignalRoutes,
 };
-use crate::{Context, committer::Committer, files::Definitions, throttle::Throttle};
+use crate::{committer::Committer, context::Context, files::Definitions, throttle::Throttle};
+
+pub use catalog::Function;
+pub use post::{PostError, Replied};
+pub use repair::{Receipt, Repair, RepairResult};
+pub use start::{NewSaga, StartError, enqueue};
+pub use view::{SagaView, StepView};
 
 const LOADING: usize = 6;
 
@@ -72,7 +73,7 @@ impl Orchestrator {
             catalog: Catalog::new(context.store.clone(), files),
             committer: Committer::spawn(context.store.clone()),
             mailer: Committer::spawn(context.store.clone()),
-            live: Live::new(participants.permits_in_use()),
+            live: Live::new(participants.at_participants()),
             signal_routes: SignalRoutes::default(),
             topics: RwLock::default(),
             is_overloaded: AtomicBool::new(false),

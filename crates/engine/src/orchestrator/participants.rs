@@ -28,7 +28,7 @@ type Gate = (Arc<Semaphore>, Duration);
 pub(super) struct Participants {
     capacity: Capacity,
     known: Mutex<HashMap<i64, Arc<Participant>>>,
-    permits_in_use: Arc<AtomicUsize>,
+    at_participants: Arc<AtomicUsize>,
 }
 
 pub(super) struct Participant {
@@ -38,7 +38,7 @@ pub(super) struct Participant {
     gate: Option<Gate>,
     waiting: Arc<AtomicUsize>,
     has_queue: AtomicBool,
-    permits_in_use: Arc<AtomicUsize>,
+    at_participants: Arc<AtomicUsize>,
 }
 
 /// The right to one call.
@@ -76,7 +76,7 @@ impl Drop for Counted {
 
 impl Participants {
     pub fn new(capacity: Capacity) -> Self {
-        Self { capacity, known: Mutex::default(), permits_in_use: Arc::default() }
+        Self { capacity, known: Mutex::default(), at_participants: Arc::default() }
     }
 
     fn known(&self) -> MutexGuard<'_, HashMap<i64, Arc<Participant>>> {
@@ -84,8 +84,8 @@ impl Participants {
     }
 
     /// Counts the calls in flight and the sagas in waiting rooms.
-    pub fn permits_in_use(&self) -> Arc<AtomicUsize> {
-        self.permits_in_use.clone()
+    pub fn at_participants(&self) -> Arc<AtomicUsize> {
+        self.at_participants.clone()
     }
 
     pub fn named(&self, name: &str) -> Arc<Participant> {
@@ -95,7 +95,8 @@ impl Participants {
 
     /// The same participant, for the retries of one step.
     pub fn for_retries(&self, name: &str, step: &str) -> Arc<Participant> {
-        let (calls, places) = (self.named(name).calls.clone(), self.capacity.concurrency(name).div_ceil(2));
+        let calls = self.named(name).calls.clone();
+        let places = self.capacity.concurrency(name).div_ceil(2);
         let gate = || (Semaphore::new(places).into(), FAILED_RETRY_GAP * places as u32);
         self.find(!id_of(&format!("{name} {step}")), || (calls, Some(gate())))
     }
@@ -104,7 +105,8 @@ impl Participants {
         let new = || {
             let (calls, gate) = limits();
             let (waiting, has_queue) = Default::default();
-            Participant { id, calls, gate, waiting, has_queue, permits_in_use: self.permits_in_use() }.into()
+            Participant { id, calls, gate, waiting, has_queue, at_participants: self.at_participants() }
+                .into()
         };
         self.known().entry(id).or_insert_with(new).clone()
     }
@@ -136,7 +138,7 @@ impl Participant {
             None => None,
         };
         let permit = self.calls.clone().try_acquire_owned().ok()?;
-        Some(Permit { participant: self.id, at_gate, _held: (permit, Counted::new(&self.permits_in_use)) })
+        Some(Permit { participant: self.id, at_gate, _held: (permit, Counted::new(&self.at_participants)) })
     }
 
     /// Only a saga that has had its turn in the database's queue may wait ahead of that queue.
@@ -146,8 +148,11 @@ impl Participant {
 
     /// The saga counts as waiting from this call on.
     pub fn permit(&self) -> impl Future<Output = Permit> + use<> {
-        let (participant, calls, gate) = (self.id, self.calls.clone(), self.gate.clone());
-        let (waiting, permits_in_use) = (Counted::new(&self.waiting), Counted::new(&self.permits_in_use));
+        let participant = self.id;
+        let calls = self.calls.clone();
+        let gate = self.gate.clone();
+        let waiting = Counted::new(&self.waiting);
+        let at_participants = Counted::new(&self.at_participants);
         let enter = async |room: Arc<Semaphore>| room.acquire_owned().await.expect("it is never closed");
         async move {
             let at_gate = match gate {
@@ -156,7 +161,7 @@ impl Participant {
             };
             let permit = enter(calls).await;
             drop(waiting);
-            Permit { participant, at_gate, _held: (permit, permits_in_use) }
+            Permit { participant, at_gate, _held: (permit, at_participants) }
         }
     }
 }

@@ -75,10 +75,12 @@ impl Orchestrator {
     }
 
     async fn pick_up(self: &Arc<Self>, looks: &mut Looks) -> Result<()> {
-        let (store, mut shards) = (&self.context.store, self.catalog.shards());
+        let store = &self.context.store;
+        let mut shards = self.catalog.shards();
         shards.retain(|&shard| self.context.leases.try_hold(&shard_lease(shard)).is_some());
-        let (limit, lower_bound, started) =
-            (self.live.capacity() + 1, looks.lower_bound(&shards, &self.activity), Instant::now());
+        let limit = self.live.capacity() + 1;
+        let lower_bound = looks.lower_bound(&shards, &self.activity);
+        let started = Instant::now();
         let found = store.due_sagas(&shards, Timestamp::now(), lower_bound, limit).await?;
         let has_backlog = found.due.len() == limit || found.with_mail.len() == limit;
         let is_busy = found.has_queues || !found.due.is_empty() || !found.with_mail.is_empty();

@@ -75,7 +75,8 @@ impl Orchestrator {
         };
         let stored = self.context.store.saga(&key).await?.ok_or(PostError::NoSaga)?;
         let definition = self.catalog.pinned(&stored.definition).await?;
-        let (saga, checked) = (Saga::new(stored.run, definition, stored.progress), mail.clone());
+        let saga = Saga::new(stored.run, definition, stored.progress);
+        let checked = mail.clone();
         match effort::evaluate(move || saga.clone().check(&checked)).await {
             Err(Unfit::Invalid(cause)) => Err(PostError::Invalid(Kind::Invalid.error(cause))),
             _ => self.post(SagaAddress { key, shard: stored.shard }, mail).await,

@@ -74,13 +74,15 @@ impl Repair {
         sagas: &[SagaKey],
         node: Option<&Arc<Orchestrator>>,
     ) -> Result<Vec<Receipt>> {
-        let (mut receipts, mut definitions) = (Vec::new(), HashMap::new());
+        let mut receipts = Vec::new();
+        let mut definitions = HashMap::new();
         if let Content::Upgrade { definition: Some(definition), .. } = &self.0.content {
             store.pin_definition(definition).await?;
         }
         let mut is_worth_waiting = store.live_nodes().await? > 0;
         for batch in sagas.chunks(BATCH) {
-            let (mut addresses, mut effects) = (Vec::new(), Vec::new());
+            let mut addresses = Vec::new();
+            let mut effects = Vec::new();
             for key in batch {
                 let Some(stored) = store.saga(key).await? else {
                     receipts.push(Receipt::new(
@@ -96,7 +98,8 @@ impl Repair {
                         new.insert(Arc::new(store.definition(&stored.definition).await?)).clone()
                     }
                 };
-                let (saga, mail) = (Saga::new(stored.run, definition, stored.progress), self.0.clone());
+                let saga = Saga::new(stored.run, definition, stored.progress);
+                let mail = self.0.clone();
                 match crate::effort::evaluate(move || saga.clone().check(&mail)).await {
                     Err(Unfit::Invalid(why)) => receipts.push(Receipt::new(key, RepairResult::Invalid, why)),
                     // A late signal is posted all the same, so that the history shows it.

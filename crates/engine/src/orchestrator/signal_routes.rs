@@ -62,7 +62,9 @@ impl SignalRoutes {
 
 impl Look {
     async fn take(store: &Store, mut earlier: Vec<RouteLook>) -> Result<Self> {
-        let (began_at, started, mut routes) = (Timestamp::now(), Instant::now(), Vec::new());
+        let began_at = Timestamp::now();
+        let started = Instant::now();
+        let mut routes = Vec::new();
         for route in store.signal_routes().await? {
             let is_same =
                 |look: &RouteLook| look.route.name == route.name && look.route.target == route.target;
@@ -100,7 +102,8 @@ impl RouteLook {
         if listed.len() > limits::HELD_SIGNALS {
             return Ok(Self { progress: progress(far_behind, HashSet::new()), route, held: known });
         }
-        let (saga_id, mut held) = (Expression::parse(&route.target.saga_id).ok(), HashMap::new());
+        let saga_id = Expression::parse(&route.target.saga_id).ok();
+        let mut held = HashMap::new();
         let mut unread = listed;
         unread.retain(|event| known.remove(event).map(|id| held.insert(*event, id)).is_none());
         let mut rest = &unread[..];

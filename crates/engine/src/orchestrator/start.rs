@@ -14,7 +14,7 @@ use jiff::Timestamp;
 use tokio::sync::oneshot;
 
 use super::{Orchestrator, catalog::home_shard, task::Task};
-use crate::telemetry::sound_traceparent;
+use crate::{context::Context, telemetry::sound_traceparent};
 
 pub struct NewSaga<'a> {
     pub name: &'a str,
@@ -49,7 +49,7 @@ impl StartError {
 impl Orchestrator {
     /// Makes a saga durable, or finds it there already.
     pub async fn start(self: &Arc<Self>, new: NewSaga<'_>) -> Result<Arc<StoredSaga>, StartError> {
-        let crate::Context { store, leases, .. } = &self.context;
+        let Context { store, leases, .. } = &self.context;
         if !leases.has_started() {
             return Err(unavailable("this node has not reached it yet").into());
         }

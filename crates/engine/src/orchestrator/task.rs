@@ -14,7 +14,7 @@ use opentelemetry::trace::SpanKind;
 use tokio::{sync::oneshot, task::JoinSet, time::sleep};
 
 use super::{Orchestrator, caller::has_failed, live::Slot, participants::Permit, start::now_in_millis};
-use crate::{DATABASE_PAUSE, leases::Hold, telemetry::Span, troubles::Subject};
+use crate::{context::DATABASE_PAUSE, leases::Hold, telemetry::Span, troubles::Subject};
 
 pub(super) struct Task<'a> {
     pub orchestrator: &'a Arc<Orchestrator>,
@@ -107,7 +107,8 @@ impl<'a> Task<'a> {
         reason: Wakeup,
     ) {
         let resumed = async {
-            let (context, catalog) = (&orchestrator.context, &orchestrator.catalog);
+            let context = &orchestrator.context;
+            let catalog = &orchestrator.catalog;
             let loading = orchestrator.loading.acquire().await;
             let Some((mut stored, has_mail)) = context.store.saga_with_mail(&slot.key).await? else {
                 return Ok(());
@@ -126,7 +127,8 @@ impl<'a> Task<'a> {
             }
             let definition = catalog.pinned(&stored.definition).await?;
             if let Some(shard) = orchestrator.better_shard(&stored, &definition) {
-                let (version, wake_at) = (stored.version + 1, Some(now_in_millis()));
+                let version = stored.version + 1;
+                let wake_at = Some(now_in_millis());
                 let moved = StoredSaga { shard, version, wake_at, waits_for: None, ..stored };
                 return orchestrator.committer.write(SagaWrite::new(moved, Some(hold.token))).await.map(drop);
             }
@@ -149,7 +151,8 @@ impl<'a> Task<'a> {
     }
 
     async fn drive(mut self, mut then: Then) -> Result<()> {
-        let (stop, slot) = (&self.hold.closing, self.slot);
+        let stop = &self.hold.closing;
+        let slot = self.slot;
         while let Then::Stay(wake_at) = then {
             let timer = async { sleep(until(wake_at.unwrap_or(NEVER), Timestamp::now())).await };
             tokio::select! {
@@ -209,7 +212,8 @@ impl<'a> Task<'a> {
 
     /// Call it after each commit, with the shard that the saga had before.
     pub(super) fn report_health(&mut self, shard: i64) {
-        let (troubles, progress) = (&self.orchestrator.context.troubles, &self.saga.progress);
+        let troubles = &self.orchestrator.context.troubles;
+        let progress = &self.saga.progress;
         if self.failure.is_none() && troubles.is_empty() {
             return;
         }
@@ -248,7 +252,9 @@ impl<'a> Task<'a> {
 
     /// Lets each wait whose time is over end, unless a signal that was sent in time may still come.
     pub(super) async fn check_expired_waits(&mut self) -> Result<()> {
-        let (orchestrator, saga, now) = (self.orchestrator, &self.slot.key, Timestamp::now());
+        let orchestrator = self.orchestrator;
+        let saga = &self.slot.key;
+        let now = Timestamp::now();
         let mut checked = Vec::new();
         for expired in self.saga.expired_waits(now) {
             let obstacle = orchestrator.signal_routes.obstacle(&orchestrator.outbox, saga, &expired).await?;

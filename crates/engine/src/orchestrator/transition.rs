@@ -52,7 +52,9 @@ impl Plan {
         may_call: bool,
         fits: bool,
     ) -> Self {
-        let (definition, name, mut plan) = (saga.definition.clone(), saga.run.name.clone(), Self::default());
+        let definition = saga.definition.clone();
+        let name = saga.run.name.clone();
+        let mut plan = Self::default();
         let next = saga.next(Timestamp::now(), |call| {
             let is_unset = |variable| orchestrator.context.environment.get(variable).err();
             if let Some(cause) = definition.variables_of(call.place.step, call.phase).find_map(is_unset) {
@@ -92,7 +94,8 @@ impl Task<'_> {
         if let Some(done) = briefly(|| change(self.orchestrator, &mut self.saga)) {
             return done;
         }
-        let (orchestrator, mut saga) = (self.orchestrator.clone(), before);
+        let orchestrator = self.orchestrator.clone();
+        let mut saga = before;
         let done;
         (done, self.saga) = Box::pin(effort::apart(move || (change(&orchestrator, &mut saga), saga))).await;
         done
@@ -100,17 +103,19 @@ impl Task<'_> {
 
     /// Decides what comes next, makes that durable, and starts its calls.
     pub(super) async fn advance(&mut self) -> Result<Then> {
-        // Before its insert, mail under this name and id would be another saga's.
+        // A saga that is not inserted yet has no mail. Any under its name and id belongs to another saga.
         if self.next_version > 0 {
             self.check_expired_waits().await?;
         }
-        let (is_stopping, fits) = (self.hold.closing.is_cancelled(), self.slot.weigh(self.saga.size()));
+        let is_stopping = self.hold.closing.is_cancelled();
+        let fits = self.slot.weigh(self.saga.size());
         let mut spare = take(&mut self.permits);
         let plan = move |orchestrator: &Orchestrator, saga: &mut Saga| {
             Plan::make(orchestrator, saga, take(&mut spare), !is_stopping, fits)
         };
         let Plan { next, permits, full, lacking, lacks_memory } = self.change(plan).await;
-        let (orchestrator, now) = (self.orchestrator, now_in_millis());
+        let orchestrator = self.orchestrator;
+        let now = now_in_millis();
 
         let has_ended = self.saga.progress.state.has_ended();
         let is_calling = self.calls_in_flight + next.calls.len() > 0;
@@ -165,7 +170,8 @@ impl Task<'_> {
         variables: &[String],
         commands: Vec<Outgoing>,
     ) -> Result<Then> {
-        let (here, now) = (self.stored.shard, now_in_millis());
+        let here = self.stored.shard;
+        let now = now_in_millis();
         let (shard, wake_at) = match self.orchestrator.find_node(variables) {
             Elsewhere::Shard(shard) if here < SHARDS => (shard, now),
             Elsewhere::Shard(_) | Elsewhere::Soon => (here, after(now, LONGEST_LIVE_WAIT)),
@@ -184,7 +190,9 @@ impl Task<'_> {
         waits_for: Option<i64>,
         mut events: Vec<Outgoing>,
     ) -> Result<()> {
-        let (orchestrator, last, version) = (self.orchestrator, &self.stored, self.next_version);
+        let orchestrator = self.orchestrator;
+        let last = &self.stored;
+        let version = self.next_version;
         let Saga { run, progress, definition, .. } = &mut self.saga;
         let strays = take(&mut progress.unused_signals);
         let first_stray =
@@ -205,10 +213,8 @@ impl Task<'_> {
             waits_for,
             version,
         };
-        let (taken_mail, committer) = (
-            take(&mut self.taken_mail),
-            if events.is_empty() { &orchestrator.committer } else { &orchestrator.emitter },
-        );
+        let taken_mail = take(&mut self.taken_mail);
+        let committer = if events.is_empty() { &orchestrator.committer } else { &orchestrator.emitter };
         let last_mail = taken_mail.iter().copied().max();
         let write = SagaWrite {
             events,

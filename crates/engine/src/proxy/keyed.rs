@@ -18,7 +18,7 @@ use http::{Request, Response};
 use tokio::{sync::oneshot, time::timeout};
 
 use super::{Proxy, unavailable};
-use crate::DATABASE_PAUSE;
+use crate::context::DATABASE_PAUSE;
 
 /// How long a caller waits for the database, before the upstream's answer and after it.
 const DATABASE_PATIENCE: Duration = Duration::from_secs(10);
@@ -37,8 +37,8 @@ impl Proxy {
         let Some(node) = self.context.leases.node() else {
             return drop(reply.send(Err(unavailable("this node is waiting for its database"))));
         };
-        let (namespace, head) =
-            (format!("proxy:{}:", self.config.name), (request.method(), request.uri(), request.headers()));
+        let namespace = format!("proxy:{}:", self.config.name);
+        let head = (request.method(), request.uri(), request.headers());
         let identity = Arc::new(self.config.rules.identify(&namespace, key, head, request.body()));
         let claim = Arc::new(Claim {
             scope: identity.scope.clone(),

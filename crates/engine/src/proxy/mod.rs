@@ -13,7 +13,12 @@ use hyper::{body::Incoming, service::service_fn};
 use tokio::{net::TcpListener, sync::Semaphore, task::JoinSet, time::sleep};
 use tokio_util::task::TaskTracker;
 
-use crate::{Context, GRACE, LAST_COMMIT, committer::Committer, telemetry::note_request, throttle::Throttle};
+use crate::{
+    committer::Committer,
+    context::{Context, GRACE, LAST_COMMIT},
+    telemetry::note_request,
+    throttle::Throttle,
+};
 
 struct Proxy {
     config: config::Proxy,
@@ -53,9 +58,11 @@ pub(crate) async fn listen(context: &Context, proxies: &[config::Proxy]) -> Resu
 
 impl Proxy {
     async fn run(self: Arc<Self>, listener: TcpListener) {
-        let (proxy, stop) = (self.clone(), &self.context.stop);
+        let proxy = self.clone();
+        let stop = &self.context.stop;
         let service = service_fn(move |request| {
-            let (proxy, started) = (proxy.clone(), Instant::now());
+            let proxy = proxy.clone();
+            let started = Instant::now();
             async move {
                 let answer = proxy
                     .clone()

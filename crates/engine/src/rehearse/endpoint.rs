@@ -67,7 +67,8 @@ impl Endpoint<'_> {
     }
 
     async fn reuse_key(&self, trial: &Keyed) -> Checked {
-        let (rehearsal, mut other) = (self.0, self.0.fresh_input());
+        let rehearsal = self.0;
+        let mut other = self.0.fresh_input();
         if other == trial.body {
             let Ok(Json::Object(mut fields)) = Json::parse(other.as_bytes()) else {
                 return Err(unjudged("the input is not a JSON object, and never varies"));
@@ -77,7 +78,8 @@ impl Endpoint<'_> {
         }
         expect_done(self.send(trial).await, "the first call")?;
         let before = rehearsal.state().await?;
-        let (outcome, after) = (self.request(&trial.key, &other).await, rehearsal.state().await?);
+        let outcome = self.request(&trial.key, &other).await;
+        let after = rehearsal.state().await?;
         Rule::KeyReused.unless_changed("Another body under the same key took effect.", &before, &after)?;
         match outcome {
             Outcome::Answered(answer) if answer.status.is_client_error() => Ok(()),
@@ -113,7 +115,8 @@ impl Subject for Endpoint<'_> {
             }
         };
         let said = self.0.environment.scrub(&answer.describe(), self.1.variables.iter().map(String::as_str));
-        let (said, got) = (one_line(&said), (answer.status, answer.body));
+        let said = one_line(&said);
+        let got = (answer.status, answer.body);
         match got.0.as_u16() {
             200..=299 if *trial.first_answer.borrow_mut().get_or_insert(got.clone()) == got => Reading::Done,
             200..=299 => Reading::Refused(format!("another answer than the first: {said}")),

@@ -80,14 +80,16 @@ impl Rehearsal<'_> {
     }
 
     async fn single<S: Subject>(&self, subject: &S, trial: &S::Trial) -> Result<Single, Finding> {
-        let (before, started) = (self.state().await?, Instant::now());
+        let before = self.state().await?;
+        let started = Instant::now();
         expect_done(subject.send(trial).await, "the first call")?;
         Ok(Single { took: started.elapsed(), after: self.state().await?, before })
     }
 
     async fn repeat<S: Subject>(&self, subject: &S, trial: &S::Trial) -> Result<Single, Finding> {
         let single = self.single(subject, trial).await?;
-        let (reading, again) = (subject.send(trial).await, self.state().await?);
+        let reading = subject.send(trial).await;
+        let again = self.state().await?;
         S::TWICE.unless_changed(
             "The same call was sent again, and changed the state again.",
             &single.after,
@@ -139,7 +141,8 @@ impl Rehearsal<'_> {
         };
         let (readings, early): (Vec<_>, Vec<_>) = join_all((0..COPIES).map(copy)).await.into_iter().unzip();
         // Some copies may rightly be told to come back. A retry must then succeed.
-        let (retry, after) = (subject.send(trial).await, self.state().await?);
+        let retry = subject.send(trial).await;
+        let after = self.state().await?;
         let alone = Vec::from_iter(
             single
                 .before

@@ -33,7 +33,8 @@ struct Trial {
 
 impl<'a> Rehearsal<'a> {
     pub async fn saga(&'a self, name: &'a str, definition: &'a Arc<Definition>) -> Vec<Check> {
-        let (mut checks, mut restores) = (Vec::new(), true);
+        let mut checks = Vec::new();
+        let mut restores = true;
         for (index, declared) in definition.steps.iter().enumerate() {
             let step = Step::<false> { rehearsal: self, name, definition, index };
             let host = definition.host(index, Phase::Action, self.environment);
@@ -127,7 +128,8 @@ impl<'a> Step<'a, false> {
         }
         let check = async |phase, rule: Rule, happened| {
             let before = rehearsal.state().await?;
-            let (reading, after) = (self.call(trial, phase).await, rehearsal.state().await?);
+            let reading = self.call(trial, phase).await;
+            let after = rehearsal.state().await?;
             rule.unless_changed(happened, &before, &after)?;
             match reading {
                 Reading::Refused(why) | Reading::Unknown(why) if phase == Phase::Compensate => {
@@ -154,10 +156,12 @@ impl<'a> Step<'a, false> {
     }
 
     async fn fail(&self) -> Checked {
-        let (rehearsal, definition) = (self.rehearsal, self.definition);
+        let rehearsal = self.rehearsal;
+        let definition = self.definition;
         let before = rehearsal.state().await?;
         let trial = self.begin().await?;
-        let (done, sent) = (rehearsal.state().await, trial.sent.borrow().clone());
+        let done = rehearsal.state().await;
+        let sent = trial.sent.borrow().clone();
         self.undo_all(&trial).await?;
         if sent.iter().any(|place| {
             definition.has_effect(place.step) && !definition.answers_at_once(place.step, Phase::Compensate)
@@ -200,7 +204,8 @@ impl<const UNDOES: bool> Step<'_, UNDOES> {
 
     /// As a saga would, it undoes nothing once the pivot may have taken effect.
     async fn undo_all(&self, trial: &Trial) -> Result<()> {
-        let (sent, mut undone) = (trial.sent.take(), Ok(()));
+        let sent = trial.sent.take();
+        let mut undone = Ok(());
         let can_undo = sent.iter().all(|place| self.definition.can_undo_after(place.step));
         for place in sent
             .into_iter()
@@ -241,8 +246,8 @@ impl<const UNDOES: bool> Subject for Step<'_, UNDOES> {
 
     async fn begin(&self) -> Result<Trial> {
         let nonce = uuid::Uuid::new_v4().simple().to_string();
-        let (id, input) =
-            (format!("rehearsal-{nonce}"), Run::parse_input(self.rehearsal.fresh_input().as_bytes())?);
+        let id = format!("rehearsal-{nonce}");
+        let input = Run::parse_input(self.rehearsal.fresh_input().as_bytes())?;
         let run = Run {
             name: self.name.to_owned(),
             correlation_id: id.clone(),

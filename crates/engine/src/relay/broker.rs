@@ -16,7 +16,7 @@ use jiff::Timestamp;
 use tokio::{sync::Notify, time::Instant};
 
 use super::{fit_to_show, pace::REFRESH_GAP};
-use crate::{Context, effort, leases::Leases, throttle::Throttle};
+use crate::{context::Context, effort, leases::Leases, throttle::Throttle};
 
 /// How many of a broker's messages failing keys may have set aside, in search of another key.
 const SEARCH_DEPTH: usize = 50_000;
@@ -220,7 +220,8 @@ impl Feed for BrokerFeed<'_> {
         if !leases.confirm(name, *token).await {
             return Err(stale());
         }
-        let (now, upgraded_at) = (Timestamp::now(), self.session.upgraded_at);
+        let now = Timestamp::now();
+        let upgraded_at = self.session.upgraded_at;
         let mut events = Vec::with_capacity(messages.len());
         for (message, number) in messages {
             let event = self.identify(message.into_event(self.next_seq, now, upgraded_at)).await;

@@ -5,34 +5,31 @@ mod outbox;
 mod pace;
 mod route_loop;
 mod sagas;
+mod scrub;
 mod sender;
 
 use std::sync::Arc;
 
 use estorno_core::{
     config::{Config, Route},
-    environment::Environment,
     error::Kind,
     leases::route_lease,
     limits,
     relay::{Dispatcher, Feed, Planner},
-    text::one_line,
 };
 use estorno_store::Result;
 use tokio::sync::Notify;
 
 use self::{broker::BrokerFeed, outbox::OutboxFeed, pace::REFRESH_GAP, route_loop::RouteLoop};
 use crate::{
-    Context, DATABASE_PAUSE, Handler, leases::Hold, orchestrator::Orchestrator, throttle::Throttle,
+    context::{Context, DATABASE_PAUSE, Handler},
+    leases::Hold,
+    orchestrator::Orchestrator,
+    throttle::Throttle,
     troubles::Subject,
 };
 
-pub(crate) use self::sender::EventSender;
-
-/// Makes a cause fit to store and to log.
-pub(crate) fn fit_to_show(cause: &str, route: &Route, environment: &Environment) -> String {
-    one_line(&environment.scrub(cause, route.variables.iter().map(String::as_str)))
-}
+pub(crate) use self::{scrub::fit_to_show, sender::EventSender};
 
 /// Runs the route whenever this node holds its lease. After any error it starts again from the database.
 pub(crate) async fn run(
@@ -44,7 +41,8 @@ pub(crate) async fn run(
 ) {
     let route = &config.routes[index];
     let sender = EventSender::new(&context, route, &config.service, orchestrator, handler);
-    let (lease, throttle) = (route_lease(&route.name), Throttle::default());
+    let lease = route_lease(&route.name);
+    let throttle = Throttle::default();
     while let Some(hold) = context.stop.run_until_cancelled(context.leases.hold(&lease)).await {
         let ended = tokio::select! {
             ended = own(&context, &config, route, &hold, &sender, &throttle) => ended,
@@ -71,7 +69,8 @@ async fn own(
     sender: &EventSender<'_>,
     throttle: &Throttle,
 ) -> Result<()> {
-    let (token, stop) = (hold.token, &hold.closing);
+    let token = hold.token;
+    let stop = &hold.closing;
     let mut session = context.store.open_route(route, token).await?;
     if !session.paused {
         let arrived = Arc::new(Notify::new());

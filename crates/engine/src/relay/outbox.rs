@@ -12,7 +12,7 @@ use estorno_store::{CrashPoint, Cursor, Page, Result, RouteSession, stale};
 use tokio::time::Instant;
 
 use super::pace::REFRESH_GAP;
-use crate::Context;
+use crate::context::Context;
 
 pub(super) struct OutboxFeed<'a> {
     context: &'a Context,

@@ -23,7 +23,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{pace::REFRESH_GAP, sender::EventSender};
 use crate::{
-    Context, GRACE,
+    context::{Context, GRACE},
     throttle::Throttle,
     troubles::{Subject, Troubles},
 };
@@ -165,7 +165,8 @@ impl<'a, M> RouteLoop<'a, M> {
         let cause = result.as_ref().err().map(|failure| failure.message.clone());
         let parked = self.planner.dispatcher.finish(attempt.lane, result, Timestamp::now());
         let id = if attempt.event.id.is_empty() { "(no id)" } else { &attempt.event.id };
-        let (route, id) = (&self.route.name, id.escape_debug());
+        let route = &self.route.name;
+        let id = id.escape_debug();
         match (cause, self.planner.dispatcher.trouble()) {
             (None, _) => {}
             (Some(cause), _) if parked => {

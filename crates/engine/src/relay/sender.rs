@@ -24,7 +24,8 @@ use super::{
     sagas::{ToReplies, ToSaga},
 };
 use crate::{
-    Context, Handler, effort,
+    context::{Context, Handler},
+    effort,
     orchestrator::Orchestrator,
     telemetry::{RouteMeters, Span},
 };
@@ -119,7 +120,9 @@ impl<'a> EventSender<'a> {
         if let Some(shaped) = briefly(|| self.route.shape.apply(event, self.environment)) {
             return shaped;
         }
-        let (shape, event, environment) = (self.route.shape.clone(), event.clone(), self.environment.clone());
+        let shape = self.route.shape.clone();
+        let event = event.clone();
+        let environment = self.environment.clone();
         Box::pin(effort::apart(move || shape.apply(&event, &environment).map(Shaped::into_owned))).await
     }
 

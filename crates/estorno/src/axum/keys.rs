@@ -59,7 +59,9 @@ impl Key {
             in_the_way!("estorno.idempotency")
         };
         let found = tx.ask(select, &params.map(|text| Param::Text(text.map(String::as_str)))).await?;
-        let (status, scope, fingerprint) = (found.status(), found.verdict, found.body.unwrap_or_default());
+        let status = found.status();
+        let scope = found.verdict;
+        let fingerprint = found.body.unwrap_or_default();
         let outcome = match found.status {
             Some(_) => Earlier::Finished(Stored {
                 status,

@@ -223,9 +223,8 @@ impl<DB: Database<Connection: Driver>> IdempotencyLayer<DB> {
         S: Service<Request, Response = Response, Error = Infallible>,
     {
         let repeat = |earlier: Earlier| Ok(earlier.response().map(Body::from));
-        let (name, running) = ((key.0.scope.clone(), key.0.key.clone()), || {
-            self.running.lock().expect("no panic holds this lock")
-        });
+        let name = (key.0.scope.clone(), key.0.key.clone());
+        let running = || self.running.lock().expect("no panic holds this lock");
         if let Some(first) = running().get(&name) {
             return repeat(key.0.judge(&key.0.scope, first, Earlier::Running));
         }

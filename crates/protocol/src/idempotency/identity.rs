@@ -130,7 +130,8 @@ fn multipart_parts<'a>(headers: &HeaderMap, body: &'a [u8]) -> Option<Vec<&'a [u
     let mut parameters = kind.split(';').filter_map(|parameter| parameter.trim().split_once('='));
     let (_, boundary) = parameters.find(|(name, _)| name.eq_ignore_ascii_case("boundary"))?;
     let delimiter = format!("--{}", boundary.trim_matches('"'));
-    let (mut parts, mut start) = (Vec::new(), 0);
+    let mut parts = Vec::new();
+    let mut start = 0;
     for at in memchr::memmem::find_iter(body, &delimiter).filter(|&at| at == 0 || body[at - 1] == b'\n') {
         parts.push(&body[start..at]);
         start = at + delimiter.len();

@@ -80,7 +80,8 @@ fn parse_key(value: &[u8]) -> Result<String, BadKey> {
 }
 
 fn unescape(quoted: &[u8]) -> Option<String> {
-    let (mut bytes, mut text) = (quoted.iter(), String::new());
+    let mut bytes = quoted.iter();
+    let mut text = String::new();
     while let Some(&byte) = bytes.next() {
         text.push(char::from(match byte {
             b'\\' => *bytes.next().filter(|escaped| b"\\\"".contains(escaped))?,
@@ -110,7 +111,8 @@ pub struct Stored {
 impl Stored {
     /// A body over [`STORED_BYTES`] gives way to a note. The status stays, so a success never reads as a failure.
     pub fn new(head: &response::Parts, body: &Bytes) -> Self {
-        let (mut headers, mut body) = (head.headers.clone(), body.clone());
+        let mut headers = head.headers.clone();
+        let mut body = body.clone();
         headers.remove(header::CONTENT_LENGTH);
         if body.len() > STORED_BYTES {
             let detail = format!(
@@ -138,7 +140,8 @@ impl Stored {
     }
 
     fn replay(self) -> Response<Bytes> {
-        let (pairs, mut response) = (self.header_pairs(), Response::new(self.body));
+        let pairs = self.header_pairs();
+        let mut response = Response::new(self.body);
         *response.status_mut() =
             StatusCode::from_u16(self.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
         for (name, value) in pairs {

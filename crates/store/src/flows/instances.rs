@@ -200,7 +200,8 @@ pub trait FlowStore: OutboxStore + ClusterStore {
 
     /// The newest first.
     async fn instances(&self, filter: &FlowFilter, limit: usize) -> Result<Vec<Instance>> {
-        let (mut select, mut conditions) = (sql!("", limit), vec!["1 = 1".to_owned()]);
+        let mut select = sql!("", limit);
+        let mut conditions = vec!["1 = 1".to_owned()];
         conditions.extend(filter.flow.as_deref().map(|flow| format!("flow = {}", select.bind(flow))));
         conditions.extend(
             filter
@@ -224,8 +225,8 @@ pub trait FlowStore: OutboxStore + ClusterStore {
             }
             _ => vec!["1 = 1".to_owned()],
         };
-        let (conditions, order) =
-            (conditions.join(" AND "), "ORDER BY started_at DESC, correlation_id DESC, flow DESC LIMIT $1");
+        let conditions = conditions.join(" AND ");
+        let order = "ORDER BY started_at DESC, correlation_id DESC, flow DESC LIMIT $1";
         let ranges = ranges.iter().map(|range| {
             format!("SELECT * FROM (SELECT {COLUMNS} FROM estorno.flows WHERE {range} AND {conditions} {order}) part")
         });

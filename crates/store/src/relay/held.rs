@@ -99,7 +99,8 @@ pub trait HeldStore: OutboxStore {
                 "(SELECT lane FROM estorno.held WHERE route = $1 AND lane > {after} ORDER BY lane LIMIT 1)"
             )
         };
-        let (first, next) = (hop("$2"), hop("last.lane"));
+        let first = hop("$2");
+        let next = hop("last.lane");
         let select = sql!(
             "WITH RECURSIVE lanes (lane) AS (
                  SELECT {first} UNION ALL SELECT {next} FROM lanes last WHERE last.lane IS NOT NULL

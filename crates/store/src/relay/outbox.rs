@@ -180,7 +180,8 @@ pub trait OutboxStore: Connection {
 
     async fn whole_outbox_in_chunks(&self) -> Result<Vec<Chunk>> {
         let newest = self.newest_seq().await?;
-        let (mut chunks, mut first) = (Vec::new(), 0);
+        let mut chunks = Vec::new();
+        let mut first = 0;
         while first <= newest {
             let next = sql!(
                 "SELECT seq FROM estorno.outbox WHERE seq >= $1 ORDER BY seq LIMIT 1 OFFSET $2",

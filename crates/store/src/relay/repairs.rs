@@ -171,8 +171,8 @@ pub trait RepairStore: RouteStore + OutboxStore {
     ) -> Result<usize> {
         let states = &Vec::from_iter(states.iter().map(|state| state.as_str().to_owned()))[..];
         let limit = filter.ids.len().max(8 * Chunk::EVENTS);
-        let (chosen, assignments) =
-            ("route = $1 AND position = ANY ($2) AND state = ANY ($3)", change.assignments());
+        let chosen = "route = $1 AND position = ANY ($2) AND state = ANY ($3)";
+        let assignments = change.assignments();
         let mut count = 0;
         for &medium in media {
             let mut next = Some(RouteRow { route: i64::MAX, number: 0 });

@@ -78,7 +78,8 @@ pub trait RouteStore: ClusterStore {
             _ => None,
         };
         let is_other = "name = $1 AND signal IS DISTINCT FROM $2";
-        let (name, target) = (route.name.as_str(), target.as_deref());
+        let name = route.name.as_str();
+        let target = target.as_deref();
         if !self.read(sql!("SELECT 1 FROM estorno.routes WHERE {is_other}", name, target)).await?.is_empty() {
             self.write(sql!("UPDATE estorno.routes SET signal = $2 WHERE {is_other}", name, target)).await?;
         }

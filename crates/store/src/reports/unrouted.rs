@@ -27,7 +27,8 @@ pub struct UnroutedScan {
 impl UnroutedScan {
     /// The scan that follows this one, from rows that each have its `mark` or the `seq` of an unrouted event.
     pub(crate) fn next(&self, rows: Rows) -> Result<Option<Self>> {
-        let (mut mark, mut unrouted) = (None, Vec::new());
+        let mut mark = None;
+        let mut unrouted = Vec::new();
         for mut row in rows.into_rows() {
             mark = mark.or(row.get("mark")?);
             unrouted.extend(row.get::<Option<i64>>("seq")?);

@@ -12,7 +12,8 @@ use crate::{
 pub trait DefinitionStore: Connection {
     /// Stores the text under its hash. It must come before any saga on it, which resumes on this text and not on a file.
     async fn pin_definition(&self, definition: &Definition) -> Result<()> {
-        let (hash, text) = (definition.hash.as_str(), definition.text.as_str());
+        let hash = definition.hash.as_str();
+        let text = definition.text.as_str();
         let insert = sql!(
             "INSERT INTO estorno.definitions (hash, toml) VALUES ($1, $2) ON CONFLICT DO NOTHING",
             hash,

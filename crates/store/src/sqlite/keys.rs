@@ -20,7 +20,9 @@ impl KeyStore for Sqlite {
 
 fn statement(KeyWrite { claim, change }: &KeyWrite) -> Statement {
     let claimed = "WHERE key = $1 AND scope = $2 AND claim = $3 AND status IS NULL";
-    let (key, scope, token) = (claim.key.as_str(), claim.scope.as_str(), claim.token);
+    let key = claim.key.as_str();
+    let scope = claim.scope.as_str();
+    let token = claim.token;
     let rivals = rivals("1", ["$1", "$8", "$9"]);
     match change {
         KeyChange::Take { identity, request, node, at_most } => sql!(

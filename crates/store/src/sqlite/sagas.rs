@@ -124,7 +124,8 @@ impl Transition {
 }
 
 fn effects(write: &SagaWrite) -> Vec<Statement> {
-    let (saga, mut statements) = (&write.saga, Vec::new());
+    let saga = &write.saga;
+    let mut statements = Vec::new();
     for event in &write.events {
         if event.is_repeat {
             let is_delivered = is_passed_by_all(MATCHES);
@@ -145,7 +146,8 @@ fn effects(write: &SagaWrite) -> Vec<Statement> {
         ));
     }
     statements.extend(write.part_rows().map(|(step, item, body)| {
-        let (name, id) = (saga.run.name.as_str(), saga.run.id.as_str());
+        let name = saga.run.name.as_str();
+        let id = saga.run.id.as_str();
         match body {
             Some(body) => sql!(
                 "INSERT INTO estorno.parts (name, id, step, item, body) VALUES ($1, $2, $3, $4, $5)

@@ -131,7 +131,8 @@ pub(super) fn prepare<S: Subscriber>(broker: &Broker, timeout: Duration) -> Resu
     Ok(Box::new(move |interest, arrived| {
         let ((sender, queue), (report, condition)) =
             (mpsc::unbounded_channel(), watch::channel(Condition::default()));
-        let (settled, closing) = (watch::Sender::new(0), CancellationToken::new());
+        let settled = watch::Sender::new(0);
+        let closing = CancellationToken::new();
         let sink = Sink {
             queue: sender,
             arrived,
@@ -150,7 +151,8 @@ impl Subscription {
     /// The messages that have arrived, each with its number.
     pub fn take(&mut self, room: Room) -> Vec<(Received, u64)> {
         assert!(!self.task.is_finished(), "the reader of a broker has panicked");
-        let (mut taken, mut bytes) = (Vec::new(), 0);
+        let mut taken = Vec::new();
+        let mut bytes = 0;
         while taken.len() < room.events && bytes < room.bytes {
             let Ok((message, number, _)) = self.queue.try_recv() else { break };
             bytes += message.size();
@@ -204,7 +206,8 @@ impl<S: Subscriber> Reader<S> {
             self.report.send_modify(|condition| condition.trouble = Some(cause));
             self.closing.run_until_cancelled(sleep(RECONNECT_GAP)).await;
             // While the route cannot settle what it has, taking it again would only lead to giving it back again.
-            let (last, mut settled) = (self.sink.receipts().last, self.settled.clone());
+            let last = self.sink.receipts().last;
+            let mut settled = self.settled.clone();
             if S::COUNTS_RETURNS && *settled.borrow() < last {
                 self.report.send_modify(|condition| condition.trouble = None);
                 self.closing

@@ -138,8 +138,8 @@ pub async fn upgrade(
     if let Some(id) = id {
         return report(options, &repair.send(store, &[SagaKey { name, id }], None).await?);
     }
-    let (mut filter, mut receipts) =
-        (SagaFilter { name: Some(name), open: true, ..SagaFilter::default() }, Vec::new());
+    let mut filter = SagaFilter { name: Some(name), open: true, ..SagaFilter::default() };
+    let mut receipts = Vec::new();
     loop {
         let page = store.sagas(&filter, Repair::USUAL_SAGAS).await?;
         let Some(last) = page.last() else { return report(options, &receipts) };

@@ -78,8 +78,8 @@ pub async fn list(State(operator): State<Arc<Operator>>, listing: Listing<EventQ
     let EventQuery { state, route, topic, key, since, until } = &listing.filter;
     let filters = [("route", route), ("topic", topic), ("key", key), ("since", since), ("until", until)];
     let given = || filters.iter().filter_map(|(name, value)| Some((*name, value.as_deref()?)));
-    let (chosen, in_state) =
-        (state.as_deref().unwrap_or_default(), |state| link("events", given().chain([("state", state)])));
+    let chosen = state.as_deref().unwrap_or_default();
+    let in_state = |state| link("events", given().chain([("state", state)]));
     let names = [
         ("Needs attention", ""),
         ("Parked", "parked"),

@@ -23,11 +23,10 @@ const OBSERVED: usize = 200;
 const DRAWN_ARROWS: usize = 100;
 
 pub async fn list(State(operator): State<Arc<Operator>>, listing: Listing<FlowQuery>) -> Shown {
-    let (declared, page) = (flows::load(&operator.basics)?, listing.find(operator.store()).await?);
-    let (name, chosen) = (
-        listing.filter.name.as_deref().unwrap_or_default(),
-        listing.filter.state.map_or("", FlowState::as_str),
-    );
+    let declared = flows::load(&operator.basics)?;
+    let page = listing.find(operator.store()).await?;
+    let name = listing.filter.name.as_deref().unwrap_or_default();
+    let chosen = listing.filter.state.map_or("", FlowState::as_str);
     let in_state = |state| link("flows", [("name", name), ("state", state)]);
     let drawing = match declared.get(name).or(declared.values().next().filter(|_| declared.len() == 1)) {
         Some(flow) => Some(observe(&operator, flow).await),
@@ -109,7 +108,8 @@ async fn observe(operator: &Operator, flow: &Flow) -> Markup {
 const NO_CAUSE: &str = "no known cause";
 
 fn diagram<'a>(flow: &'a Flow, Comparison { instances, arrows }: &'a Comparison) -> Markup {
-    let (mut events, declared) = (vec![flow.start.as_str()], flow.events());
+    let mut events = vec![flow.start.as_str()];
+    let declared = flow.events();
     let mut place = |event: &'a str| {
         events.iter().position(|known| *known == event).unwrap_or_else(|| {
             events.push(event);

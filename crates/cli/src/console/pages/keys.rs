@@ -19,7 +19,8 @@ use crate::{
 };
 
 pub async fn list(State(operator): State<Arc<Operator>>, listing: Listing<KeyQuery>) -> Shown {
-    let (page, wanted) = (listing.find(operator.store()).await?, &listing.filter.key);
+    let page = listing.find(operator.store()).await?;
+    let wanted = &listing.filter.key;
     Ok(View::of(
         "Keys",
         html! {

@@ -21,7 +21,8 @@ use crate::{
 };
 
 pub async fn list(State(operator): State<Arc<Operator>>) -> Shown {
-    let (nodes, capture) = (nodes(&operator.store().live_roster().await?), operator.capture().await?);
+    let nodes = nodes(&operator.store().live_roster().await?);
+    let capture = operator.capture().await?;
     Ok(View::of(
         "Nodes",
         html! {
@@ -44,7 +45,8 @@ pub async fn list(State(operator): State<Arc<Operator>>) -> Shown {
 }
 
 fn slot(capture: &CaptureReport) -> Markup {
-    let (status, limit) = (&capture.status, capture.max_retained_wal);
+    let status = &capture.status;
+    let limit = capture.max_retained_wal;
     let slot = status.slot.as_ref();
     html! {
         h2 { "Replication slot" }

@@ -40,8 +40,10 @@ pub struct Which {
 pub async fn show(State(operator): State<Arc<Operator>>, Asked(Which { name, id }): Asked<Which>) -> Shown {
     let store = operator.store();
     let stored = store.saga(&SagaKey { name, id }).await?.ok_or(PostError::NoSaga)?;
-    let (definition, history) = (store.definition(&stored.definition).await?, store.history(&stored).await?);
-    let (saga, outlook) = (SagaView::from(&stored), Outlook::of(&stored, store, &operator.basics).await?);
+    let definition = store.definition(&stored.definition).await?;
+    let history = store.history(&stored).await?;
+    let saga = SagaView::from(&stored);
+    let outlook = Outlook::of(&stored, store, &operator.basics).await?;
     let stuck = stored.progress.all().filter(|(_, step)| step.is_stuck()).map(|(_, step)| step.name.as_str());
     let stuck: HashSet<_> = stuck.collect();
     let body = html! {

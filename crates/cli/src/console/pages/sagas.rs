@@ -32,7 +32,8 @@ pub const RETRY_RISK: &str =
     "A participant that has forgotten a call's idempotency key may run it a second time.";
 
 pub async fn list(State(operator): State<Arc<Operator>>, listing: Listing<SagaQuery>) -> Shown {
-    let (page, names) = (listing.find(operator.store()).await?, operator.store().saga_names().await?);
+    let page = listing.find(operator.store()).await?;
+    let names = operator.store().saga_names().await?;
     let SagaQuery { name, id, state, stuck } = &listing.filter;
     let chosen = (state.map_or("", SagaState::as_str), if *stuck == Some(true) { "true" } else { "" });
     let in_state = |(state, stuck)| {

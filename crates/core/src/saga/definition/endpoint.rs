@@ -201,7 +201,8 @@ impl EndpointTable {
             done_when: source.read_optional(&self.done_when, |text| Expression::parse(text))?,
             refused_when: source.read_optional(&self.refused_when, |text| Expression::parse(text))?,
         };
-        let (is_http, is_message) = (self.url.is_some(), self.topic.is_some());
+        let is_http = self.url.is_some();
+        let is_message = self.topic.is_some();
         source.check([
             (span(&self.form), self.body.is_none(), "set `body` or `form`, not both"),
             (span(&self.method).or(span(&self.form)).or(span(&self.callback)), is_http, "this key needs a `url`"),

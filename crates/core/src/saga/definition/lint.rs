@@ -50,7 +50,8 @@ fn check_expressions(definition: &Definition, step: &Step, source: Source) -> Re
     let earlier = definition.steps.iter().enumerate().filter(|(index, _)| step.follows(*index));
     let earlier: Vec<_> = earlier.map(|(_, step)| step.name.as_str()).collect();
     let with_itself = [&earlier[..], &[step.name.as_str()]].concat();
-    let (start, before) = (step.span.start, known_after(&earlier));
+    let start = step.span.start;
+    let before = known_after(&earlier);
     check_names(source, start, step.when.iter().chain(&step.for_each), &before)?;
     match &step.work {
         Work::Sleep(sleep) => check_names(source, start, sleep.expressions(), &before)?,
@@ -102,8 +103,10 @@ pub fn missing_variables(
 }
 
 fn check_step(definition: &Definition, index: usize) -> Result<()> {
-    let (steps, step) = (&definition.steps, &definition.steps[index]);
-    let (name, pivot) = (&step.name, definition.pivot());
+    let steps = &definition.steps;
+    let step = &definition.steps[index];
+    let name = &step.name;
+    let pivot = definition.pivot();
     let is_past_pivot = pivot.is_some_and(|pivot| step.follows(pivot));
     let has_effect = matches!(step.work, Work::Call(_)) && !step.read_only;
     let signal = step.signal().map(|signal| &signal.name);

@@ -81,7 +81,7 @@ pub(crate) struct Signal {
 }
 
 impl Step {
-    /// Those of its calls and of their answers.
+    /// The expressions that make its calls, and those that read their answers.
     pub(crate) fn call_expressions(&self) -> impl Iterator<Item = &Expression> {
         let endpoints =
             [Phase::Action, Phase::Compensate].into_iter().filter_map(|phase| self.endpoint(phase));
@@ -103,7 +103,7 @@ impl Step {
 }
 
 impl Definition {
-    /// Without one, an expression takes no longer than its data is large.
+    /// Whether any expression has a loop. Without one, an expression's time is bounded by the size of its data.
     pub fn has_loop(&self) -> bool {
         self.steps.iter().flat_map(Step::expressions).chain(&self.output).any(Expression::has_loop)
     }
@@ -147,7 +147,7 @@ impl Definition {
         self.endpoints().flat_map(Endpoint::variables).chain(secrets)
     }
 
-    /// Those that one call cannot be made without.
+    /// The variables that one call needs.
     pub fn variables_of(&self, step: usize, phase: Phase) -> impl Iterator<Item = &str> {
         let step = &self.steps[step];
         step.endpoint(phase).into_iter().flat_map(Endpoint::variables).chain(step.secret.as_deref())

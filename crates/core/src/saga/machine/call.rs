@@ -161,8 +161,8 @@ impl Saga {
     }
 
     pub fn request(&self, call: &Call, environment: &Environment, now: Timestamp) -> Result<Request> {
-        let (step, endpoint) =
-            (&self.definition.steps[call.place.step], self.endpoint(call.place, call.phase));
+        let step = &self.definition.steps[call.place.step];
+        let endpoint = self.endpoint(call.place, call.phase);
         let Target::Http { method, .. } = &endpoint.target else {
             unreachable!("only a URL takes a request")
         };

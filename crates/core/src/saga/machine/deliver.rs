@@ -26,7 +26,8 @@ impl Saga {
             Content::Reply(reply) => self.progress.get(reply.place).map(|step| step.name.clone()),
             _ => None,
         };
-        let (note, request) = (mail.note.clone(), Some(mail.id.clone()));
+        let note = mail.note.clone();
+        let request = Some(mail.id.clone());
         let applied = match self.must_defer(&mail) {
             true if self.progress.deferred.len() >= limits::DEFERRED => {
                 Err(Unfit::Late("too much is waiting for this saga already".to_owned()))
@@ -109,7 +110,9 @@ impl Saga {
         environment: &Environment,
         now: Timestamp,
     ) -> Result<Happening, Unfit> {
-        let (place, phase, late) = (reply.place, reply.phase, |why: &str| Err(Unfit::Late(why.to_owned())));
+        let place = reply.place;
+        let phase = reply.phase;
+        let late = |why: &str| Err(Unfit::Late(why.to_owned()));
         let takes_one =
             |_: &_| self.definition.steps[place.step].endpoint(phase).is_some_and(Endpoint::answers_later);
         let Some(step) = self.progress.get(place).filter(takes_one).filter(|step| step.made(phase).count > 0)

@@ -69,7 +69,7 @@ impl Saga {
         {
             self.give_up_on_reply(place, "no reply came in time", now);
         }
-        // Even when halted, so that an operator sees which way a repair will take it.
+        // The deadline applies to a halted saga too, so that an operator sees which way a repair will take it.
         let is_overdue = self.deadline().is_some_and(|deadline| now >= deadline);
         let may_be_saved = is_overdue && self.unsure_steps(now).next().is_some();
         if is_overdue && !may_be_saved {
@@ -153,7 +153,8 @@ impl Saga {
             return Err(for_each.failed_in(&scope, "its value is not a list"));
         };
         let items: Vec<_> = items.iter().map(Json::to_raw).collect();
-        let (most, bytes) = (limits::ITEMS, limits::SAGA_INPUT_BYTES);
+        let most = limits::ITEMS;
+        let bytes = limits::SAGA_INPUT_BYTES;
         if items.len() > most || items.iter().map(|item| item.get().len()).sum::<usize>() > bytes {
             return Err(
                 for_each.failed(&format!("the list is over the limit of {most} items or {bytes} bytes"))
@@ -243,7 +244,8 @@ impl Saga {
         }
         self.prepare(place, Phase::Compensate, scope).or_else(|failed| {
             // Only the action's answer can supply what the compensation needs.
-            let (step, name) = (&self.progress[place], &self.definition.steps[place.step].name);
+            let step = &self.progress[place];
+            let name = &self.definition.steps[place.step].name;
             if step.doubt && failed.missing_key.as_ref() == Some(name) && step.compensation.count == 0 {
                 self.prepare(place, Phase::Action, scope)
             } else {
@@ -271,7 +273,8 @@ impl Saga {
         if !is_command && !(turn.may_call)(&call) {
             return false;
         }
-        let (definition, step) = (&self.definition.steps[call.place.step], &mut self.progress[call.place]);
+        let definition = &self.definition.steps[call.place.step];
+        let step = &mut self.progress[call.place];
         if definition.refusal_is_final && call.phase == Phase::Action {
             let has_computed_url = matches!(
                 definition.endpoint(call.phase).map(|endpoint| &endpoint.target),

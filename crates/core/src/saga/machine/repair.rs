@@ -15,7 +15,7 @@ use crate::{
 impl Saga {
     pub(super) fn retry(&mut self, now: Timestamp) {
         for place in self.progress.places(|step| step.calling.is_some() && !step.is_in_flight()) {
-            // Or on the last attempt, asking for another would undo the saga.
+            // A retry gets a fresh allowance. Without one, a retry of the last attempt would undo the saga.
             if self.progress.state == SagaState::Running {
                 let action = &mut self.progress[place].action;
                 action.allowed_from = action.count;
@@ -106,7 +106,8 @@ impl Saga {
             self.progress.output_error = None;
             return Ok(());
         };
-        let (places, is_running) = (self.named(name)?, self.progress.state == SagaState::Running);
+        let places = self.named(name)?;
+        let is_running = self.progress.state == SagaState::Running;
         for &place in &places {
             let objection = self.objection(place, resolution, output.is_some(), untried);
             objection

@@ -73,7 +73,8 @@ impl Saga {
 
     pub(super) fn keep_scope(&self, step: usize, scope: Option<Scope>) {
         if let Some(scope) = scope.filter(|_| self.definition.steps[step].for_each.is_some()) {
-            let (mut kept, states) = (self.scopes.all(), self.states());
+            let mut kept = self.scopes.all();
+            let states = self.states();
             kept.retain(|_, (made_in, _)| *made_in == states);
             kept.insert(step, (states, scope));
         }

@@ -134,7 +134,8 @@ impl Saga {
         mail: &Mail,
         now: Timestamp,
     ) -> Result<Happening, Unfit> {
-        let (steps, name) = (&self.definition.steps, normalized(name));
+        let steps = &self.definition.steps;
+        let name = normalized(name);
         let mut signals = steps.iter().enumerate().filter_map(|(index, step)| Some((index, step.signal()?)));
         let Some((index, signal)) = signals.find(|(_, signal)| signal.name == name) else {
             let known = Vec::from_iter(steps.iter().filter_map(Step::awaited_signal));
@@ -152,14 +153,16 @@ impl Saga {
         let scope = || Scope::new([("input", Json::from_raw(&self.run.input)), ("signal", value.clone())]);
         let is_refusal = signal.refused_when.as_ref().map_or(Ok(false), |refused| refused.boolean(&scope()));
         let is_refusal = is_refusal.map_err(|failed| Unfit::Invalid(failed.message))?;
-        let (step, sent_at) = (&self.progress.steps[index], Some(mail.sent_at).filter(|_| !mail.is_undated));
+        let step = &self.progress.steps[index];
+        let sent_at = Some(mail.sent_at).filter(|_| !mail.is_undated);
         let earlier = step.signal.as_ref().map(|signal| &*signal.body).or(step.output.as_deref());
         if earlier.is_some_and(|earlier| Json::from_raw(earlier) == value) {
             Ok(Happening::Repeated)
         } else if step.signal.is_some() || step.state == StepState::Done {
             Err(Unfit::Late(format!("the step `{}` has had another answer", step.name)))
         } else if self.is_late(index, sent_at) {
-            let (name, sent_at) = (&step.name, mail.sent_at);
+            let name = &step.name;
+            let sent_at = mail.sent_at;
             Err(Unfit::Late(format!(
                 "the step `{name}` is no longer waiting: it was sent late, at {sent_at:.3}"
             )))

@@ -56,7 +56,8 @@ impl Saga {
     }
 
     fn open_next_steps(&mut self, now: Timestamp) -> Vec<Result<usize, (usize, Failed)>> {
-        let (definition, mut ready) = (self.definition.clone(), Vec::new());
+        let definition = self.definition.clone();
+        let mut ready = Vec::new();
         let mut unvisited = Vec::from_iter(0..self.progress.steps.len());
         while let Some(at) = unvisited.iter().position(|&index| self.is_ready(index)) {
             let index = unvisited.remove(at);
@@ -72,7 +73,8 @@ impl Saga {
 
     fn describe_call(&self, place: Place, failed: Option<Failed>) -> UpcomingCall {
         let phase = if self.progress.state == SagaState::Running { Phase::Action } else { Phase::Compensate };
-        let (step, headers) = (self.progress[place].name.clone(), BTreeMap::new());
+        let step = self.progress[place].name.clone();
+        let headers = BTreeMap::new();
         let blank = UpcomingCall { step, phase, target: None, headers, body: None, error: None };
         match failed.map_or_else(|| self.prepare_next(place, &mut None), Err) {
             Err(failed) => UpcomingCall { error: Some(failed.message), ..blank },

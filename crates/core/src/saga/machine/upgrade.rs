@@ -76,7 +76,8 @@ impl Saga {
 
     /// For a step that has begun.
     fn check_fit(&self, index: usize, new: &Definition) -> Result<()> {
-        let (old, progress) = (&self.definition.steps[index], &self.progress.steps[index]);
+        let old = &self.definition.steps[index];
+        let progress = &self.progress.steps[index];
         // A call's `Saga-Step-Id` holds the step's position, and the step guard knows the step by that.
         let step = match new.steps.iter().position(|step| step.name == old.name) {
             Some(at) if at == index => &new.steps[at],

@@ -42,7 +42,8 @@ impl Saga {
 
     /// Says whether the wait has ended.
     pub(super) fn end_wait(&mut self, index: usize, now: Timestamp) -> bool {
-        let (definition, place) = (self.definition.clone(), Place::from(index));
+        let definition = self.definition.clone();
+        let place = Place::from(index);
         let is_over =
             self.progress[place].until.is_some_and(|until| until <= now) && !self.is_unsure(index, now);
         let step = &mut self.progress[place];

@@ -55,7 +55,8 @@ impl Part {
 impl Parts {
     /// What to write so that `stored` becomes these. `None` is a part to delete.
     pub fn changes_from(&self, stored: &Self) -> Vec<(Place, Option<Part>)> {
-        let (mut stored, mut changes) = (stored.0.iter().peekable(), Vec::new());
+        let mut stored = stored.0.iter().peekable();
+        let mut changes = Vec::new();
         for (place, part) in self.0.iter() {
             while let Some((gone, _)) = stored.next_if(|(earlier, _)| earlier < place) {
                 changes.push((*gone, None));

@@ -121,7 +121,7 @@ pub struct StepProgress {
     /// When the wait for a reply, a signal or the end of a sleep is over.
     #[serde(skip_serializing_if = "is_default")]
     pub until: Option<Timestamp>,
-    /// One that the step has yet to act on.
+    /// A signal that the step has yet to act on.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub signal: Option<KeptSignal>,
     /// Every signal that was sent before this has been delivered.
@@ -280,7 +280,7 @@ impl StepProgress {
         size_of::<Self>() + self.kept_bytes() + given.map(|json| json.get().len()).sum::<usize>()
     }
 
-    /// It, or one of its items.
+    /// Whether the step or any of its items is stuck.
     pub fn is_stuck(&self) -> bool {
         self.with_items().any(|each| each.stuck.is_some())
     }

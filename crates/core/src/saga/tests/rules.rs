@@ -50,8 +50,8 @@ fn play(text: &str, answers: &[&str]) -> Played {
     let mut answers = answers.iter().copied();
     loop {
         let saga = &mut played.saga;
-        let mut seats = 0..1;
-        let mut next = saga.next(now, |_| seats.next().is_some());
+        let mut permits = 0..1;
+        let mut next = saga.next(now, |_| permits.next().is_some());
         let stored = serde_json::to_string(&saga.progress).unwrap();
         assert!(!stored.contains("live"), "a secret was stored: {stored}");
         played.was_stuck |= saga.progress.stuck.is_some();

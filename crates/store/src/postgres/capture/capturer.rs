@@ -46,7 +46,8 @@ impl<'a> PostgresCapturer<'a> {
     /// Reads the sources afresh, and registers the new ones. If some fail, it keeps the others.
     pub async fn load(&mut self) -> Result<()> {
         self.sources.clear();
-        let (left, mut outcome) = (self.left_sources().await?, Ok(()));
+        let left = self.left_sources().await?;
+        let mut outcome = Ok(());
         for mapping in &self.config.sources {
             let loaded = async {
                 let table = Table::find(&self.store, mapping, self.config.reads_wal).await?;

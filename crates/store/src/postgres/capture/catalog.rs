@@ -232,7 +232,8 @@ impl Table {
     /// DDL that gives each new row its transaction and its place. Setting a default apart from adding its column
     /// leaves the old rows alone.
     fn stamps(&self, schema: &str, is_partitioned: bool) -> String {
-        let (name, mut before) = (&self.name, String::new());
+        let name = &self.name;
+        let mut before = String::new();
         let mut changes =
             "ADD estorno_txid xid8, ALTER estorno_txid SET DEFAULT pg_current_xact_id()".to_owned();
         if self.counter().is_none() && !self.has_seq {

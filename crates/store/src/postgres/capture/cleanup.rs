@@ -40,7 +40,9 @@ impl SourceCleanup for Cleanup {
             if self.store.read(sql!("{sent} LIMIT 1", source.id)).await?.is_empty() {
                 continue;
             }
-            let (name, id, is_unsent) = (&table.name, &table.columns["id"], table.is_unsent());
+            let name = &table.name;
+            let id = &table.columns["id"];
+            let is_unsent = table.is_unsent();
             let change = match table.columns.get("published") {
                 Some(flag) if flag.kind == ColumnType::Boolean => {
                     format!("UPDATE {name} t SET {} = true", flag.quoted)
@@ -52,7 +54,8 @@ impl SourceCleanup for Cleanup {
             };
             let (id, cast) = (&id.quoted, &id.cast);
             let is_same = table.is_unchanged(&format!("((TABLE digests) ->> t.{id}::text)"));
-            let (is_as_loaded, is_link) = (table.is_as_loaded(), "source = $1 AND (TABLE events) ? event_id");
+            let is_as_loaded = table.is_as_loaded();
+            let is_link = "source = $1 AND (TABLE events) ? event_id";
             // A row that has changed is not the one that was sent, so a scan must find it. One that a trigger has kept
             // stays listed, or it would be sent for ever.
             let mark = |value: &str, cast: &str| {
@@ -100,7 +103,8 @@ impl SourceCleanup for Cleanup {
         let mut found = false;
         for source @ Source { table, .. } in &self.sources {
             let Some(retention) = table.mapping.retention else { continue };
-            let (name, is_old) = (&table.name, table.is_before("estorno.clock($2)"));
+            let name = &table.name;
+            let is_old = table.is_before("estorno.clock($2)");
             let owed = source.owed("(SELECT done FROM estorno.sources WHERE id = $1)");
             let prune = sql!(
                 "WITH old AS MATERIALIZED (

@@ -23,7 +23,8 @@ impl Table {
         let own_id = |parts: &str| {
             format!("e.id || '-' || left({}, 12)", sha256(&format!("concat_ws(' ', $3, {parts})")))
         };
-        let (second_id, last_id) = (own_id("e.digest"), own_id("e.digest, e.xid, e.number, e.place"));
+        let second_id = own_id("e.digest");
+        let last_id = own_id("e.digest, e.xid, e.number, e.place");
         // Format 1 read a time with no zone in the server's.
         let has_another_time = format!(
             "o.created_at NOT IN (e.own_time, (e.own_time AT TIME ZONE {})::timestamptz)",

@@ -34,10 +34,14 @@ pub(super) async fn follow(
     let max_retained_wal = stream.capturer().config.max_retained_wal;
     let mut gatherer = Gatherer::default();
     let mut barrier: Option<Barrier> = None;
-    let (mut next_check, mut next_cut, mut flush_at) = (Instant::now(), Instant::now(), None);
-    let (mut cut_gap, mut must_store) = (Duration::ZERO, false);
+    let mut next_check = Instant::now();
+    let mut next_cut = Instant::now();
+    let mut flush_at = None;
+    let mut cut_gap = Duration::ZERO;
+    let mut must_store = false;
     // A time up to which the sources should be reported as read, and one that the present barrier is past.
-    let (mut unreported, mut covered) = (None, None);
+    let mut unreported = None;
+    let mut covered = None;
     loop {
         let wants_a_cut = barrier.is_none() && (gatherer.needs_a_cut() || must_store);
         let wake_at =

@@ -1,6 +1,6 @@
 //! Where a source's columns are in a row of the WAL, which has the names and types of the time when it was written.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use estorno_core::error::{Kind, Result};
 use tokio_postgres::types::Type;
@@ -8,7 +8,6 @@ use tokio_postgres::types::Type;
 use super::{
     catalog::{Column, ColumnType, Table},
     pgoutput,
-    source::Source,
 };
 
 pub(super) struct Layout {
@@ -21,14 +20,16 @@ pub(super) struct Layout {
 impl Layout {
     /// `base_types` has the name of each type that is not built in, or of the one that it is a domain over.
     pub fn of(
-        source: &Source,
+        present: &Table,
+        earlier_names: &BTreeMap<String, Vec<String>>,
         written: &[pgoutput::Column],
         base_types: &HashMap<u32, String>,
     ) -> Result<Self> {
-        let (mut table, mut positions) = (source.table.clone(), Vec::new());
+        let mut table = present.clone();
+        let mut positions = Vec::new();
         table.columns.clear();
-        for (&role, column) in &source.table.columns {
-            let names = source.column_names.get(role).map_or(&[][..], Vec::as_slice);
+        for (&role, column) in &present.columns {
+            let names = earlier_names.get(role).map_or(&[][..], Vec::as_slice);
             let Some(position) = position(column, names, written) else {
                 let is_younger = written.len() <= *column.positions.start();
                 if is_younger && !["id", "topic", "payload"].contains(&role) {
@@ -76,7 +77,8 @@ fn as_written(
         .map(Type::name)
         .or(base_types.get(&type_id).map(String::as_str))
         .unwrap_or_default();
-    let (kind, cast) = (ColumnType::of(name, name == "bpchar"), format!("pg_catalog.{name}"));
+    let kind = ColumnType::of(name, name == "bpchar");
+    let cast = format!("pg_catalog.{name}");
     match kind {
         _ if ColumnType::for_role(role, &table.mapping).0.contains(&kind) => {
             Some(Column { kind, cast, ..column.clone() })

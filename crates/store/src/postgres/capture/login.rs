@@ -95,10 +95,9 @@ type Logged = Wire<Box<dyn Socket>>;
 
 /// Returns once a server that is not a standby is ready for a command. Values come in the `encoding`.
 pub(super) async fn log_in(address: &Address, encoding: &str) -> io::Result<Logged> {
-    let (tls, mut failure) = (
-        Arc::new(address.tls.config().map_err(|cause| io::Error::new(io::ErrorKind::InvalidInput, cause))?),
-        None::<io::Error>,
-    );
+    let tls =
+        Arc::new(address.tls.config().map_err(|cause| io::Error::new(io::ErrorKind::InvalidInput, cause))?);
+    let mut failure = None::<io::Error>;
     for ways in address.ways() {
         for config in &ways.configs {
             let attempt = tokio::time::timeout(address.timeout, log_in_to(config, &tls, encoding)).await;
@@ -147,7 +146,8 @@ async fn log_in_to(config: &Config, tls: &Arc<ClientConfig>, encoding: &str) -> 
 
 /// The codes are those of "Message Formats" in Postgres's manual.
 async fn authenticate(wire: &mut Logged, config: &Config, end_point: Option<Vec<u8>>) -> io::Result<()> {
-    let (user, password) = (config.get_user().unwrap_or_default(), config.get_password().unwrap_or_default());
+    let user = config.get_user().unwrap_or_default();
+    let password = config.get_password().unwrap_or_default();
     let (code, mut request) = next_request(wire).await?;
     let is_offered =
         code == 10 && request.split(|&byte| byte == 0).any(|name| name == SCRAM_SHA_256_PLUS.as_bytes());

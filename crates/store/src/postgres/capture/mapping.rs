@@ -22,10 +22,8 @@ impl Table {
     /// A row's `xmin` may be a savepoint's, which snapshots do not list. So it errs towards "new" for all that
     /// began after the oldest transaction then running, and the event's id catches the repeats.
     pub fn is_new(&self, done: &str, is_stamped: bool) -> String {
-        let (oldest, end) = (
-            format!("(SELECT pg_snapshot_xmin({done})::text::bigint)"),
-            "(SELECT pg_snapshot_xmax(pg_current_snapshot())::text::bigint)",
-        );
+        let oldest = format!("(SELECT pg_snapshot_xmin({done})::text::bigint)");
+        let end = "(SELECT pg_snapshot_xmax(pg_current_snapshot())::text::bigint)";
         let by_xmin = format!("((t.xmin::text::bigint - {oldest}) & 4294967295) < {end} - {oldest}");
         let by_stamp = format!(
             "(t.estorno_txid >= pg_snapshot_xmax({done}) OR t.estorno_txid = ANY (ARRAY(SELECT pg_snapshot_xip({done}))))"
@@ -107,11 +105,11 @@ impl Table {
 
     /// Lists each unsent row that is skipped, with its digest. Format 1 listed only some, and by their ids alone.
     pub fn list_skipped(&self) -> String {
-        let (name, id, is_unsent) = (&self.name, &self.columns["id"].quoted, self.is_unsent());
-        let (digest, owed) = (
-            self.digest(|_, column| format!("t.{}", column.quoted)),
-            self.events(&self.rows(&is_unsent, false)),
-        );
+        let name = &self.name;
+        let id = &self.columns["id"].quoted;
+        let is_unsent = self.is_unsent();
+        let digest = self.digest(|_, column| format!("t.{}", column.quoted));
+        let owed = self.events(&self.rows(&is_unsent, false));
         format!(
             "INSERT INTO estorno.imports AS i (source, row_id, digest)
              SELECT $1, row_id, max(digest) FROM (

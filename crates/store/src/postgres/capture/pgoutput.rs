@@ -50,17 +50,21 @@ impl From<TryGetError> for Malformed {
 pub fn decode(mut bytes: Bytes) -> Result<Message, Malformed> {
     let message = match bytes.try_get_u8()? {
         b'B' => {
-            let (commit, _time) = (bytes.try_get_u64()?, bytes.try_get_u64()?);
+            let commit = bytes.try_get_u64()?;
+            let _time = bytes.try_get_u64()?;
             Message::Begin { id: bytes.try_get_u32()?, commit }
         }
         b'C' => {
-            let (_flags, _start) = (bytes.try_get_u8()?, bytes.try_get_u64()?);
-            let (end, _time) = (bytes.try_get_u64()?, bytes.try_get_u64()?);
+            let _flags = bytes.try_get_u8()?;
+            let _start = bytes.try_get_u64()?;
+            let end = bytes.try_get_u64()?;
+            let _time = bytes.try_get_u64()?;
             Message::Commit(end)
         }
         b'R' => relation(&mut bytes)?,
         b'Y' => {
-            let (id, _schema) = (bytes.try_get_u32()?, string(&mut bytes)?);
+            let id = bytes.try_get_u32()?;
+            let _schema = string(&mut bytes)?;
             Message::Type { id, name: string(&mut bytes)? }
         }
         b'I' => insert(&mut bytes)?,
@@ -71,10 +75,14 @@ pub fn decode(mut bytes: Bytes) -> Result<Message, Malformed> {
 
 fn relation(bytes: &mut Bytes) -> Result<Message, Malformed> {
     let id = bytes.try_get_u32()?;
-    let (_schema, _table, _replica_identity) = (string(bytes)?, string(bytes)?, bytes.try_get_u8()?);
+    let _schema = string(bytes)?;
+    let _table = string(bytes)?;
+    let _replica_identity = bytes.try_get_u8()?;
     let columns = (0..bytes.try_get_u16()?).map(|_| {
-        let (_flags, name) = (bytes.try_get_u8()?, string(bytes)?);
-        let (type_id, _modifier) = (bytes.try_get_u32()?, bytes.try_get_i32()?);
+        let _flags = bytes.try_get_u8()?;
+        let name = string(bytes)?;
+        let type_id = bytes.try_get_u32()?;
+        let _modifier = bytes.try_get_i32()?;
         Ok(Column { name, type_id })
     });
     Ok(Message::Relation { id, columns: columns.collect::<Result<_, Malformed>>()? })
@@ -114,8 +122,11 @@ mod tests {
 
     /// A message, and its bytes as Postgres's manual lays them out.
     fn sample(random: &mut StdRng) -> (Message, Vec<u8>) {
-        let (id, count, mut bytes) = (random.random::<u32>(), random.random_range(0..20), Vec::new());
-        let (word, position) = (random.random::<[u8; 8]>(), random.random::<u64>());
+        let id = random.random::<u32>();
+        let count = random.random_range(0..20);
+        let mut bytes = Vec::new();
+        let word = random.random::<[u8; 8]>();
+        let position = random.random::<u64>();
         match random.random_range(0..6) {
             0 => {
                 return (

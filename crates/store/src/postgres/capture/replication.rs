@@ -112,7 +112,8 @@ async fn give_feedback(mut socket: WriteHalf<Box<dyn Socket>>, progress: Arc<Pro
     let mut reports = 0;
     loop {
         reports = (reports + 1) % REPORTS_PER_REPLY;
-        let (written, mut message) = (progress.received.load(Relaxed).to_be_bytes(), BytesMut::new());
+        let written = progress.received.load(Relaxed).to_be_bytes();
+        let mut message = BytesMut::new();
         let confirmed = Some(progress.confirmed.swap(0, Relaxed)).filter(|position| *position > 0);
         for flushed in confirmed.into_iter().chain([0]) {
             // Written, flushed and applied; then no time, and whether to reply.

@@ -27,7 +27,8 @@ const RECHECK_GAP: Duration = Duration::from_millis(20);
 impl PostgresCapturer<'_> {
     /// Why the slot must be given up, if it must.
     pub(super) fn fault(&self, status: &CaptureStatus, publication: Option<&Publication>) -> Option<String> {
-        let (made_for, limit) = (status.publication?, self.config.max_retained_wal);
+        let made_for = status.publication?;
+        let limit = self.config.max_retained_wal;
         Some(match &status.slot {
             None => {
                 "the replication slot was dropped, or did not survive a failover, an upgrade or a restore"
@@ -293,7 +294,8 @@ async fn free_slot(store: &Postgres) -> Result<()> {
 /// A transaction that wrote to the table before it was published, or whose commit came before the slot and is not
 /// yet visible, would be in neither the WAL nor a scan. Either still holds its lock.
 async fn wait_for_writers(store: &Postgres, table: u32, name: &str) -> Result<()> {
-    let (started, mut writers) = (Instant::now(), None::<Vec<String>>);
+    let started = Instant::now();
+    let mut writers = None::<Vec<String>>;
     loop {
         let left = sql!(
             "SELECT virtualtransaction FROM pg_locks

@@ -167,9 +167,10 @@ impl Source {
             ),
             Start::Earliest => ("$7::pg_snapshot", "false".into()),
         };
-        let (mut statement, skipped) = (source.statement(), table.events(&table.rows(&skipped, false)));
-        let (name, deletes) =
-            (statement.bind(table.name.as_str()), statement.bind(table.mapping.deleted_by_application));
+        let mut statement = source.statement();
+        let skipped = table.events(&table.rows(&skipped, false));
+        let name = statement.bind(table.name.as_str());
+        let deletes = statement.bind(table.mapping.deleted_by_application);
         let table_oid = statement.bind(i64::from(table.id));
         statement.sql = format!(
             "WITH new AS (
@@ -209,9 +210,11 @@ impl Source {
     /// Copies all that the table has and the outbox lacks, in one statement, and says whether there was any. It
     /// writes nothing otherwise, unless there is an `attachment` to store.
     pub async fn scan(&mut self, store: &Postgres, attachment: Option<(u64, i64)>) -> Result<bool> {
-        let (mapping, mut statement) = (&self.table.mapping, self.statement());
-        let (copy, marks_rows, is_as_loaded) =
-            (self.table.copy(), mapping.marks_rows(), self.table.is_as_loaded());
+        let mapping = &self.table.mapping;
+        let mut statement = self.statement();
+        let copy = self.table.copy();
+        let marks_rows = mapping.marks_rows();
+        let is_as_loaded = self.table.is_as_loaded();
         let only_keeps_rows = !marks_rows && !mapping.deleted_by_application;
         // A row that has been read is listed in `imports` until it is deleted, and a stamp tells exactly what is new.
         // A first scan may meet the rows of a source that was forgotten.
@@ -266,8 +269,8 @@ impl Source {
         let transactions = statement.bind(Param::ints(batch.transactions.iter().copied()));
         arrays.extend([transactions.clone(), statement.bind(Param::ints(batch.numbers.iter().copied()))]);
         let (table, (commit, number)) = (&batch.layout.table, batch.last_row);
-        let (events, copy) =
-            (table.identified(&table.events(&table.unnested(&arrays.join(", "))), false), table.copy());
+        let events = table.identified(&table.events(&table.unnested(&arrays.join(", "))), false);
+        let copy = table.copy();
         let [commit, number] = [commit as i64, number].map(|value| statement.bind(value));
         statement.sql = format!(
             "WITH found AS MATERIALIZED ({events}), commits AS (

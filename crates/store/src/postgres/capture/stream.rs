@@ -199,7 +199,9 @@ impl Stream<'_, '_> {
         }
         let layout = match self.layouts.entry(relation) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => new.insert(Layout::of(source, written, &self.base_types)?.into()),
+            Entry::Vacant(new) => {
+                new.insert(Layout::of(&source.table, &source.column_names, written, &self.base_types)?.into())
+            }
         };
         if !batches.last().is_some_and(|batch| Arc::ptr_eq(&batch.layout, layout)) {
             let columns = vec![Vec::new(); layout.positions.len()];
@@ -307,7 +309,8 @@ impl Stream<'_, '_> {
             self.replication.confirm(needless);
             return Ok(true);
         }
-        let (held, age) = (needless.saturating_sub(self.start.0), self.start.1.elapsed());
+        let held = needless.saturating_sub(self.start.0);
+        let age = self.start.1.elapsed();
         let is_much = held >= WORTH_RECONNECTING.min(self.capturer.config.max_retained_wal / 4);
         Ok(!(is_much || (held >= WORTH_STORING && age >= LONGEST_UNFREED)))
     }
@@ -335,13 +338,13 @@ impl Stream<'_, '_> {
 
     /// Fails if the slot or the publication is no longer what this stream began with, or must be given up.
     pub async fn check(&self) -> Result<CaptureStatus> {
-        let (status, publication) =
-            (status::read(&self.capturer.store).await?, self.capturer.publication().await?);
+        let status = status::read(&self.capturer.store).await?;
+        let publication = self.capturer.publication().await?;
         let is_read = status.slot.as_ref().is_some_and(|slot| slot.active);
         let is_sound =
             publication == self.publication && self.capturer.fault(&status, publication.as_ref()).is_none();
-        let (store, tables) =
-            (&self.capturer.store, Vec::from_iter(self.capturer.sources.iter().map(|source| &source.table)));
+        let store = &self.capturer.store;
+        let tables = Vec::from_iter(self.capturer.sources.iter().map(|source| &source.table));
         let names = Vec::from_iter(tables.iter().map(|table| (table.id, &*table.name)));
         if is_read
             && is_sound
@@ -383,7 +386,8 @@ impl Change {
             Some(binary) => Some(hex::decode(binary.strip_prefix(b"\\x")?).ok()?),
             None => None,
         };
-        let (has_both_payloads, payload) = (text.is_some() && binary.is_some(), text.or(binary));
+        let has_both_payloads = text.is_some() && binary.is_some();
+        let payload = text.or(binary);
         let row = OutboxRow {
             seq: str::from_utf8(&seq?).ok()?.parse().ok()?,
             time: str::from_utf8(&time?).ok()?.parse().ok(),

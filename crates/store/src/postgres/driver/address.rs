@@ -131,7 +131,8 @@ impl Address {
     }
 
     fn ways_to(&self, host: &str, address: Option<IpAddr>, port: u16) -> Ways {
-        let (mut config, mut warning) = (self.shared.clone(), None);
+        let mut config = self.shared.clone();
+        let mut warning = None;
         config.host(host).port(port);
         address.map(|address| config.hostaddr(address));
         let is_socket = host.starts_with('/') && address.is_none();

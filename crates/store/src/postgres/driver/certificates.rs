@@ -56,7 +56,8 @@ impl Trust {
         checks_name: bool,
         provider: &Arc<CryptoProvider>,
     ) -> Result<Self> {
-        let (mut store, has_revocations) = (RootCertStore::empty(), !revocations.is_empty());
+        let mut store = RootCertStore::empty();
+        let has_revocations = !revocations.is_empty();
         store.add_parsable_certificates(roots.iter().cloned());
         let web = WebPkiServerVerifier::builder_with_provider(store.into(), provider.clone())
             .with_crls(revocations)
@@ -85,7 +86,9 @@ impl Trust {
         };
         let parse_all =
             |list: &[CertificateDer]| Vec::from_iter(list.iter().filter_map(|der| parse(der).ok()));
-        let (own, roots, intermediates) = (parse(own)?, parse_all(&self.roots), parse_all(intermediates));
+        let own = parse(own)?;
+        let roots = parse_all(&self.roots);
+        let intermediates = parse_all(intermediates);
         if !is_signed {
             let is_own_authority = roots.contains(&own);
             if !is_own_authority && own.tbs_certificate.version != Version::V1 {
@@ -187,7 +190,8 @@ fn is_same(algorithm: &AlgorithmIdentifierOwned, contents: &[u8]) -> bool {
 
 /// The Common Name counts only if there is no alternative name of the host's kind.
 fn is_named(certificate: &Certificate, host: &ServerName) -> bool {
-    let (fields, text) = (&certificate.tbs_certificate, host.to_str());
+    let fields = &certificate.tbs_certificate;
+    let text = host.to_str();
     let fits = |name: &[u8]| {
         let after_first_label =
             text.find('.').filter(|_| matches!(host, ServerName::DnsName(_))).map(|dot| &text[dot..]);
@@ -248,8 +252,8 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer,
         signed: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        let (signer, mut known) =
-            (parse(certificate)?, self.provider.signature_verification_algorithms.mapping.iter());
+        let signer = parse(certificate)?;
+        let mut known = self.provider.signature_verification_algorithms.mapping.iter();
         known
             .any(|(scheme, algorithms)| {
                 *scheme == signed.scheme && verifies(&signer, algorithms, message, signed.signature())

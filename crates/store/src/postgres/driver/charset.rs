@@ -38,7 +38,8 @@ impl Charset {
         params: &[Param],
     ) -> Result<Option<Vec<Param>>, tokio_postgres::Error> {
         let Self::Narrow(known) = self else { return Ok(None) };
-        let (mut params, known) = (params.to_vec(), || known.lock().expect("no panic holds this lock"));
+        let mut params = params.to_vec();
+        let known = || known.lock().expect("no panic holds this lock");
         let mut new = BTreeSet::from_iter(
             texts(&mut params).flat_map(|text| text.chars()).filter(|character| !character.is_ascii()),
         );

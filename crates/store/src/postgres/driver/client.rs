@@ -51,8 +51,10 @@ impl Client {
         sql: &str,
         job: impl AsyncFnOnce(&Session) -> Result<T>,
     ) -> Result<T> {
-        let (connection, usual) = (self.pool.take(self.access.share).await?, self.access.deadline);
-        let (deadline, started) = (self.deadlines.of(sql, usual), Instant::now());
+        let connection = self.pool.take(self.access.share).await?;
+        let usual = self.access.deadline;
+        let deadline = self.deadlines.of(sql, usual);
+        let started = Instant::now();
         let Ok(result) = timeout(deadline, job(&connection)).await else {
             self.deadlines.extend(sql, deadline);
             self.pool.close_idle();
@@ -69,7 +71,8 @@ impl Client {
     pub async fn run(&self, statements: &[Statement]) -> Result<Vec<Rows>> {
         let sql = statements.last().map_or("", |last| &last.sql);
         let run = async |session: &Session| {
-            let (mut tries, mut cuts) = (0, 0);
+            let mut tries = 0;
+            let mut cuts = 0;
             loop {
                 let begin = match cuts {
                     CUTS.. => {

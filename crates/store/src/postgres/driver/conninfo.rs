@@ -33,7 +33,8 @@ fn parse_url(text: &str) -> Result<Parameters> {
         found.insert(key.to_owned(), decode(value)?);
     }
     add_hosts(&mut found, authority)?;
-    let (mut hosts, mut others) = (Vec::new(), Vec::new());
+    let mut hosts = Vec::new();
+    let mut others = Vec::new();
     for pair in query.split('&').filter(|pair| !pair.is_empty()) {
         match pair.split_once('=').ok_or_else(|| invalid!("each parameter after the `?` needs a `=`"))? {
             // SQLAlchemy lists several hosts as `host=one:5432&host=two:5433`.
@@ -69,11 +70,13 @@ fn add_hosts(found: &mut Parameters, list: &str) -> Result<()> {
 
 /// `host=db user='the app'`.
 fn parse_pairs(text: &str) -> Result<Parameters> {
-    let (mut found, mut rest) = (Parameters::new(), text.trim());
+    let mut found = Parameters::new();
+    let mut rest = text.trim();
     while !rest.is_empty() {
         let (key, after) = rest.split_once('=').ok_or_else(|| invalid!("each parameter needs a `=`"))?;
         let after = after.trim_start();
-        let (is_quoted, mut value) = (after.starts_with('\''), String::new());
+        let is_quoted = after.starts_with('\'');
+        let mut value = String::new();
         let mut characters = after[usize::from(is_quoted)..].chars();
         loop {
             match characters.next() {

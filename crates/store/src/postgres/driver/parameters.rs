@@ -151,7 +151,8 @@ pub(super) fn password_in(file: &PathBuf, wanted: [&str; 4]) -> Result<Option<St
         ));
     }
     let fields = |line: &str| {
-        let (mut fields, mut characters) = (vec![String::new()], line.chars());
+        let mut fields = vec![String::new()];
+        let mut characters = line.chars();
         while let Some(character) = characters.next() {
             match character {
                 ':' => fields.push(String::new()),

@@ -115,7 +115,8 @@ impl Pool {
     }
 
     pub async fn take(self: &Arc<Self>, share: Share) -> Result<Connection> {
-        let (started, mut cause) = (Instant::now(), format!("no connection came free within {DEADLINE:?}"));
+        let started = Instant::now();
+        let mut cause = format!("no connection came free within {DEADLINE:?}");
         while let Some(left) = DEADLINE.checked_sub(started.elapsed())
             && let Ok(mut connection) = timeout(left, self.wait_for_turn(share as usize)).await
         {
@@ -178,7 +179,8 @@ pub(super) struct Connection {
 
 impl Connection {
     pub fn put_back(mut self) {
-        let (session, mut state) = (self.session.take(), self.pool.state());
+        let session = self.session.take();
+        let mut state = self.pool.state();
         if state.open > state.size() {
             state.open -= 1
         } else {

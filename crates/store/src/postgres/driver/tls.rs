@@ -47,7 +47,8 @@ impl Tls {
             let usual = || in_home(environment, &format!(".postgresql/{usual}")).filter(|path| path.exists());
             text(key).map(PathBuf::from).or_else(usual)
         };
-        let (certificate, key) = (file("sslcert", "postgresql.crt"), file("sslkey", "postgresql.key"));
+        let certificate = file("sslcert", "postgresql.crt");
+        let key = file("sslkey", "postgresql.key");
         // Prisma's `sslcert` is the server's authority. For libpq, one with no key is an error.
         let prismas_root = text("sslcert").filter(|_| key.is_none() && text("sslrootcert").is_none());
         let root = prismas_root.map(PathBuf::from).or(file("sslrootcert", "root.crt"));

@@ -20,7 +20,8 @@ pub(crate) async fn query(
     let params = escaped.as_ref().unwrap_or(&statement.params);
     let mut stream = pin!(client.query_typed_raw(&statement.sql, params.iter().map(typed)).await?);
     let has_escapes = matches!(charset, Charset::Narrow(_));
-    let (mut columns, mut rows) = (Vec::new(), Vec::new());
+    let mut columns = Vec::new();
+    let mut rows = Vec::new();
     // Each row is decoded as it comes, so that a page is not in memory twice.
     while let Some(row) = stream.try_next().await? {
         if rows.is_empty() {

@@ -95,7 +95,8 @@ impl OutboxStore for Postgres {
             owner.token.0,
             done.as_str()
         );
-        let (mut blocks, mut found) = (Blocks::default(), None);
+        let mut blocks = Blocks::default();
+        let mut found = None;
         for mut row in self.write(poll).await?.into_rows() {
             match row.get("snapshot")? {
                 Some(open) => found = Some((open, row.get::<Option<i64>>("version")?, row.get("revision")?)),

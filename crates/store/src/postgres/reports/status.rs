@@ -35,7 +35,9 @@ impl RouteReports for Postgres {
     async fn route_status(&self, name: &str) -> Result<Option<RouteStatus>> {
         let is_pending =
             format!("r.broker_group IS NULL AND {} AND {} AND {HAS_NO_HELD_ROW}", ahead(), owed());
-        let (aside, columns, cap) = (RouteStatus::ASIDE, RouteStatus::COLUMNS, RouteStatus::PENDING_CAP);
+        let aside = RouteStatus::ASIDE;
+        let columns = RouteStatus::COLUMNS;
+        let cap = RouteStatus::PENDING_CAP;
         let select = sql!(
             "WITH {aside}, pending AS (
                  SELECT count(*) AS events, min(created_at) AS oldest FROM (

@@ -16,7 +16,8 @@ const LANES_AT_ONCE: usize = 64;
 impl RouteSession {
     /// The lanes that have held rows, and the first free position.
     pub async fn held_lanes(&self) -> Result<(Vec<HeldLane>, i64)> {
-        let (route, mut lanes) = (self.owner.id, Vec::new());
+        let route = self.owner.id;
+        let mut lanes = Vec::new();
         let mut ids = self.store.lanes_after(route, LaneId::MIN, LANES_AT_ONCE).await?;
         while let Some(&last) = ids.last() {
             let loads = Vec::from_iter(ids.into_iter().map(|lane| Load { lane, after: 0, rows: 1 }));

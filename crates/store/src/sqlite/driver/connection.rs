@@ -97,7 +97,8 @@ impl Connections {
         &self,
         job: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (mut writer, own) = (self.in_time(self.writer.clone().lock_owned()).await?, self.clone());
+        let mut writer = self.in_time(self.writer.clone().lock_owned()).await?;
+        let own = self.clone();
         blocking(move || {
             std::thread::sleep(writer.rest_until.saturating_duration_since(Instant::now()));
             let mut open = own.connection(writer.connection.take())?;

@@ -52,7 +52,8 @@ impl DatabaseFile {
 
     /// The file that is there now. It fails if that file is not safe to open.
     pub fn present(&self) -> Result<Option<FileId>> {
-        let (present, path) = (id_of(&self.path), self.path.display());
+        let present = id_of(&self.path);
+        let path = self.path.display();
         let Some((opened, wal)) = &*self.opened() else { return Ok(present) };
         let has_old_wal =
             || wal.as_ref().and_then(|wal| wal.metadata().ok()).is_some_and(|wal| wal.nlink() > 0);

@@ -28,7 +28,9 @@ impl SagaReports for Sqlite {}
 impl RouteReports for Sqlite {
     async fn route_status(&self, name: &str) -> Result<Option<RouteStatus>> {
         let is_pending = format!("r.broker_group IS NULL AND {AHEAD} AND {} AND {HAS_NO_HELD_ROW}", owed());
-        let (aside, columns, cap) = (RouteStatus::ASIDE, RouteStatus::COLUMNS, RouteStatus::PENDING_CAP);
+        let aside = RouteStatus::ASIDE;
+        let columns = RouteStatus::COLUMNS;
+        let cap = RouteStatus::PENDING_CAP;
         let select = sql!(
             "WITH {aside}, pending AS (
                  SELECT count(*) AS events, min(created_at) AS oldest FROM (

@@ -29,7 +29,8 @@ fn difference(refusal: &str) -> Option<(&str, &str)> {
 async fn settings(connection: &Connection, queue: &str) -> Result<Option<BTreeMap<String, String>>> {
     let name = short("a queue's name", queue).map_err(|failure| Kind::Invalid.error(failure.message))?;
     let declare = async |passive, known: &BTreeMap<String, String>| {
-        let (durable, auto_delete) = (!known.contains_key("durable"), known.contains_key("auto_delete"));
+        let durable = !known.contains_key("durable");
+        let auto_delete = known.contains_key("auto_delete");
         let mut arguments = FieldTable::default();
         for (name, value) in known.iter().filter(|(name, _)| name.starts_with("x-")) {
             let typed = value.parse().map(AMQPValue::LongLongInt).or(value.parse().map(AMQPValue::Boolean));

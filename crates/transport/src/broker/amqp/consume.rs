@@ -158,7 +158,8 @@ impl Consumer {
         sink: &Sink<<Self as Subscriber>::Receipt>,
     ) -> Result<Infallible> {
         let Queue { name, channel, consumer, tags, is_stream, next_offset } = &self.queues[index];
-        let (mut deliveries, mut next_offset) = (consumer.clone(), *next_offset);
+        let mut deliveries = consumer.clone();
+        let mut next_offset = *next_offset;
         while let Some(delivery) = deliveries.next().await.transpose().map_err(describe)? {
             let mark = is_stream.then(|| Mark::of(&delivery)).flatten();
             // Other readers' bookmarks take offsets too.
@@ -192,8 +193,9 @@ impl Queue {
         if found.as_ref().is_err_and(|cause| cause.is(Kind::NotFound)) {
             report_deletion(places, &name).await;
         }
-        let (consumers, tags, window) =
-            (found?.consumer_count(), LastTags::default(), limits::UNACKNOWLEDGED as u16);
+        let consumers = found?.consumer_count();
+        let tags = LastTags::default();
+        let window = limits::UNACKNOWLEDGED as u16;
         if places.get::<String>(name.as_str()).is_none() {
             places.set(name.as_str(), "");
         }

@@ -87,8 +87,8 @@ impl Connection for Publisher {
             short("the routing key", envelope.routing_key.as_ref().unwrap_or(&envelope.event.topic))?;
         let properties = properties(envelope)?;
         let channel = self.channel().await.map_err(failure)?;
-        let (options, body) =
-            (BasicPublishOptions { mandatory: true, ..Default::default() }, envelope.event.body());
+        let options = BasicPublishOptions { mandatory: true, ..Default::default() };
+        let body = envelope.event.body();
         let sent =
             channel.basic_publish(exchange.clone(), routing_key.clone(), options, &body, properties).await;
         let confirmation = sent.map_err(failure)?.await.map_err(failure)?;

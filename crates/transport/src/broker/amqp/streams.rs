@@ -58,7 +58,8 @@ pub(super) async fn consume_from(
     offset: i64,
     prefetch: u16,
 ) -> lapin::Result<(Channel, lapin::Consumer)> {
-    let (channel, mut arguments) = (connection.create_channel().await?, FieldTable::default());
+    let channel = connection.create_channel().await?;
+    let mut arguments = FieldTable::default();
     arguments.insert(OFFSET.into(), AMQPValue::LongLongInt(offset));
     channel.basic_qos(prefetch, Default::default()).await?;
     let consumer = channel

@@ -62,11 +62,14 @@ impl Subscriber for Consumer {
     }
 
     async fn subscribe((config, timeout): &Self::Address, interest: &Interest) -> Result<Self> {
-        let (mut config, timeout, topics, start) =
-            (config.clone(), *timeout, interest.topics.clone(), interest.start);
+        let mut config = config.clone();
+        let timeout = *timeout;
+        let topics = interest.topics.clone();
+        let start = interest.start;
         config.set("group.id", &interest.group);
         let client = Apart::new(config.create_with_context(LastError::default()).map_err(describe)?);
-        let (observer, places) = (Arc::new(Observer { client, topics, timeout }), interest.places.clone());
+        let observer = Arc::new(Observer { client, topics, timeout });
+        let places = interest.places.clone();
         let mut extents =
             observe(&observer, |observer| observer.reach().and_then(|()| observer.extents())).await?;
         let passed = extents.iter().find_map(|(partition, Extent { first, committed, .. })| {
@@ -185,7 +188,8 @@ impl Consumer {
         extents: &BTreeMap<Partition, Extent>,
         assigned: &BTreeSet<Partition>,
     ) -> Result<()> {
-        let (positions, mut trail) = (offsets(self.member.position().map_err(describe)?), self.trail());
+        let positions = offsets(self.member.position().map_err(describe)?);
+        let mut trail = self.trail();
         if trail.open > 0 {
             return Ok(());
         }
@@ -213,7 +217,9 @@ async fn observe<T: Send + 'static>(
 }
 
 fn received(message: &BorrowedMessage) -> (Received, <Consumer as Subscriber>::Receipt) {
-    let (topic, partition, offset) = (message.topic().to_owned(), message.partition(), message.offset());
+    let topic = message.topic().to_owned();
+    let partition = message.partition();
+    let offset = message.offset();
     let headers = message.headers().into_iter().flat_map(|headers| {
         // rdkafka panics on a name that is not UTF-8.
         let get = move |index| std::panic::catch_unwind(AssertUnwindSafe(|| headers.get(index))).ok();

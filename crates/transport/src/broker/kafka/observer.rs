@@ -55,8 +55,8 @@ impl Observer {
         let firsts = self.offsets_at(&partitions, Offset::Beginning)?;
         let ends = self.offsets_at(&partitions, Offset::End)?;
         let extent = |(partition, end): (Partition, i64)| {
-            let (first, committed) =
-                (firsts.get(&partition).copied().unwrap_or(0), committed.get(&partition).copied());
+            let first = firsts.get(&partition).copied().unwrap_or(0);
+            let committed = committed.get(&partition).copied();
             (partition, Extent { first, end, committed })
         };
         Ok(ends.into_iter().map(extent).collect())

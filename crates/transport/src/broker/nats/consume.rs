@@ -116,7 +116,8 @@ impl Subscriber for Consumer {
     async fn backlog(&self, _: u64) -> Result<u64> {
         let mut total = 0;
         for Durable { stream, consumer, trail, .. } in &self.subjects {
-            let (jump, extent) = (trail.take_jump(), stream.get_info().await.map_err(unavailable)?);
+            let jump = trail.take_jump();
+            let extent = stream.get_info().await.map_err(unavailable)?;
             let info = consumer.get_info().await.map_err(unavailable)?;
             trail.look(jump, &extent, &info).await;
             total += info.num_pending + info.num_ack_pending as u64;
@@ -191,10 +192,12 @@ impl Consumer {
     /// then waits for their acknowledgement, since a pull would bring them again.
     async fn pass_unreadable(&self, subject: usize, sink: &Sink<Receipt>) -> Result<()> {
         let Durable { consumer, trail, .. } = &self.subjects[subject];
-        let (info, jetstream) = (consumer.cached_info(), &self.connection.jetstream);
-        let (source, first) =
-            ((&*info.stream_name, &*info.config.filter_subject), info.ack_floor.stream_sequence + 1);
-        let (mut next, mut last_unreadable) = (first, None);
+        let info = consumer.cached_info();
+        let jetstream = &self.connection.jetstream;
+        let source = (&*info.stream_name, &*info.config.filter_subject);
+        let first = info.ack_floor.stream_sequence + 1;
+        let mut next = first;
+        let mut last_unreadable = None;
         // A user who may not use that API can still read all other messages.
         while let Ok(Some(stored)) = Stored::next(jetstream, source, next).await
             && stored.sequence <= info.delivered.stream_sequence
@@ -244,7 +247,8 @@ impl Consumer {
             }
         };
         let mut newest = gathered.keys().last().copied().unwrap_or(0);
-        let (known, known_up_to) = (Vec::from_iter(gathered.keys().copied()), newest);
+        let known = Vec::from_iter(gathered.keys().copied());
+        let known_up_to = newest;
         for Delivery { message, receipt, .. } in gathered.into_values() {
             trail.give(receipt.sequence);
             sink.put(message, receipt).await;
@@ -319,7 +323,8 @@ impl Pulls<'_> {
     fn delivery(&self, message: async_nats::Message) -> Result<Delivery> {
         let message = jetstream::Message { message, context: self.connection.jetstream.clone() };
         let info = message.info().map_err(|error| Kind::Unavailable.error(error.to_string()))?;
-        let (sequence, count) = (info.stream_sequence, info.consumer_sequence);
+        let sequence = info.stream_sequence;
+        let count = info.consumer_sequence;
         let time = Timestamp::try_from(SystemTime::from(info.published)).unwrap_or_default();
         let all = message.headers.iter().flat_map(|headers| headers.iter());
         let headers = all.map(|(name, values)| {

@@ -42,7 +42,8 @@ fn birth(stream: &stream::Info) -> i128 {
 
 /// Where acknowledgements remove messages, a stream's start says nothing about one subject among several.
 fn removed(stream: &stream::Info, subject: &str, from: u64) -> Option<String> {
-    let (config, first) = (&stream.config, stream.state.first_sequence);
+    let config = &stream.config;
+    let first = stream.state.first_sequence;
     let can_tell =
         config.retention == RetentionPolicy::Limits || subject == ">" || config.subjects == [subject];
     (can_tell && from < first).then(|| {
@@ -63,7 +64,8 @@ impl Trail {
         consumer: Option<&consumer::Info>,
     ) -> Self {
         let trail = Self { subject: subject.to_owned(), places: places.clone(), state: Mutex::default() };
-        let (stored, of_server) = (places.get::<u64>(subject), consumer.map(settled));
+        let stored = places.get::<u64>(subject);
+        let of_server = consumer.map(settled);
         // After a crash the stored place is behind, and here the route's own acknowledgements have removed messages since.
         let is_behind = stream.config.retention != RetentionPolicy::Limits
             && places.get::<bool>(&trail.key("open")).is_some();

@@ -57,7 +57,8 @@ impl Connection for Publisher {
 
     fn parse(broker: &Broker, _: Duration) -> Result<Address> {
         let (list, query) = broker.url.split_once('?').unwrap_or((&broker.url, ""));
-        let (mut servers, mut login) = (Vec::new(), "");
+        let mut servers = Vec::new();
+        let mut login = "";
         // `nats://one,two` and `nats://one,nats://two` are both in use.
         for part in list.trim_start_matches("nats://").split(",nats://") {
             let (own_login, hosts) = part.rsplit_once('@').unwrap_or((login, part));
@@ -113,7 +114,8 @@ impl Connection for Publisher {
     }
 
     async fn examine(&self, _: &Address, subjects: &[String]) -> Result<Vec<Finding>> {
-        let (mut findings, mut streams) = (Vec::new(), std::collections::BTreeSet::new());
+        let mut findings = Vec::new();
+        let mut streams = std::collections::BTreeSet::new();
         for subject in subjects {
             match self.jetstream.stream_by_subject(subject).await {
                 Ok(name) => _ = streams.insert(name),

@@ -88,7 +88,8 @@ impl Subscriber for Consumer {
             tokio::time::sleep(ABANDONED).await;
             self.reclaim(&cursors, sink).await?;
         }
-        let (mut reclaimed, mut taken) = (Instant::now(), Vec::new());
+        let mut reclaimed = Instant::now();
+        let mut taken = Vec::new();
         for index in 0..self.streams.len() {
             taken.push(self.take_from(index, None).await?.0);
         }
@@ -198,7 +199,8 @@ impl Consumer {
 
     /// Redis runs the commands of one write in a row, so the extent is what the command met.
     async fn extent_before(&self, index: usize, command: Option<Cmd>) -> Result<(Extent, Value)> {
-        let (stream, mut commands) = (&self.streams[index], redis::pipe());
+        let stream = &self.streams[index];
+        let mut commands = redis::pipe();
         commands.cmd("XINFO").arg("STREAM").arg(stream).cmd("XINFO").arg("GROUPS").arg(stream);
         commands.add_command(command.unwrap_or_else(|| cmd("XLEN").arg(stream).clone()));
         let answers = async { commands.query_async(&mut self.reading.clone()).await.map_err(unavailable) };
@@ -214,7 +216,8 @@ impl Consumer {
 
     /// Makes the group if it is missing. A stream's place is the last entry whose deletion needs no more reports.
     async fn join(&self, index: usize, after: EntryId) -> Result<()> {
-        let (stream, extent) = (&self.streams[index], self.extent(index).await?);
+        let stream = &self.streams[index];
+        let extent = self.extent(index).await?;
         let is_known = self.places.get::<String>(stream).is_some();
         if extent.last_given().is_none() {
             if is_known {
@@ -315,7 +318,8 @@ impl Consumer {
 
     /// Takes what other consumers have abandoned, and says whether they held anything.
     async fn reclaim(&self, cursors: &[EntryId], sink: &Sink<(usize, EntryId)>) -> Result<bool> {
-        let (idle, mut found) = (ABANDONED.as_millis() as u64, false);
+        let idle = ABANDONED.as_millis() as u64;
+        let mut found = false;
         for (index, cursor) in cursors.iter().enumerate() {
             let summary = ask(&self.other, &self.on_group("XPENDING", index)).await?;
             let holders =

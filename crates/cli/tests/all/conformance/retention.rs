@@ -1,0 +1,62 @@
+//! What a purge may delete.
+
+use super::*;
+
+on_both_databases!(
+    a_purge_keeps_what_any_route_owes_and_what_none_matches,
+    an_event_written_after_a_full_purge_is_read,
+    a_purge_keeps_young_inbox_rows_and_open_sagas
+);
+
+async fn a_purge_keeps_what_any_route_owes_and_what_none_matches(database: Database) {
+    let (store, app) = (database.store().await, database.session().await);
+    let routes = [route("main", "topics = ['orders']"), route("absent", "topics = ['orders']")];
+    store.register_routes(&routes).await.unwrap();
+    let (mut session, _) = own(&store, &routes[0]).await;
+    let emit_old = async |id: &str, topic: &str| {
+        app.run(&format!(
+            "INSERT INTO estorno.outbox (id, topic, created_at) VALUES ('{id}', '{topic}', {LONG_AGO})"
+        ))
+        .await
+    };
+    emit_old("delivered", "orders").await;
+    emit_old("unrouted", "typo").await;
+    app.emit("young", "k").await;
+    assert_eq!(deliver_page(&mut session, AMPLE).await, ["delivered", "young"]);
+    emit_old("owed", "orders").await;
+
+    let retention = Retention { outbox: HOUR, ..KEEP_NO_EVENTS };
+    assert_eq!(store.purge(retention).await.unwrap(), 0);
+    store.forget_route("absent").await.unwrap();
+    assert_eq!(store.purge(retention).await.unwrap(), 1);
+    assert_eq!(app.column("SELECT id FROM estorno.outbox ORDER BY seq").await, ["unrouted", "young", "owed"]);
+    assert_eq!(store.count_unrouted().await.unwrap(), 1);
+}
+
+async fn an_event_written_after_a_full_purge_is_read(database: Database) {
+    let (store, app) = (database.store().await, database.session().await);
+    let (mut session, _) = own(&store, &route("main", "")).await;
+    app.emit_many("e", 2000, 1).await;
+    app.emit_many("f", 2001, 1).await;
+    while !deliver_page(&mut session, AMPLE).await.is_empty() {}
+    app.run(&format!("UPDATE estorno.outbox SET created_at = {LONG_AGO}")).await;
+    assert_eq!(store.purge(KEEP_NO_EVENTS).await.unwrap(), 4001);
+    app.emit("after", "k").await;
+    assert_eq!(deliver_page(&mut session, AMPLE).await, ["after"]);
+}
+
+async fn a_purge_keeps_young_inbox_rows_and_open_sagas(database: Database) {
+    let (store, app) = (database.store().await, database.session().await);
+    store.write_sagas(&[saga("open", 0, None), saga("ended", 0, None)]).await.unwrap();
+    app.run(&format!(
+        "UPDATE estorno.sagas SET state = 'completed', ended_at = {LONG_AGO}, wake_at = NULL WHERE id = 'ended';
+         INSERT INTO estorno.inbox (consumer, message_id) VALUES ('c', 'young');
+         INSERT INTO estorno.inbox (consumer, message_id, processed_at) VALUES ('c', 'old', {LONG_AGO});
+         INSERT INTO estorno.steps (step_id, created_at) VALUES ('old', {LONG_AGO})"
+    ))
+    .await;
+    assert_eq!(store.purge(KEEP_NO_EVENTS).await.unwrap(), 2);
+    let left = "SELECT id FROM estorno.sagas; SELECT message_id FROM estorno.inbox; SELECT step_id FROM estorno.steps";
+    assert_eq!(app.column(left).await, ["open", "young", "old"]);
+    assert_eq!(store.purge(Retention { steps: Some(HOUR), ..KEEP_NO_EVENTS }).await.unwrap(), 1);
+}
