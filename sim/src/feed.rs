@@ -11,8 +11,8 @@ use estorno_core::{
     error::{Kind, Result},
     event::Event,
     relay::{
-        Ahead, Changes, Checkpoint, Feed, FeedState, HeldLane, Load, Loaded, Origin, Page, Repairs, Replays,
-        Room, Unread,
+        Ahead, Changes, Checkpoint, Feed, FeedState, HeldLane, Load, Loaded, Origin, Page, Replays, Room,
+        Unread,
     },
 };
 
@@ -40,7 +40,9 @@ impl OutboxFeed {
     pub async fn open(world: &Rc<World>, route: usize, fence: &Fence) -> Result<(Self, Vec<HeldLane>, i64)> {
         let claim = fence.clone();
         let row = world.ask(move |store, world| store.open_route(route, &claim, world).cloned()).await;
-        let row = row.ok_or_else(|| Kind::Stale.error("the route was not opened"))?;
+        let row = row
+            .filter(|row| !row.is_paused)
+            .ok_or_else(|| Kind::Stale.error("the route is paused, or was not opened"))?;
         let feed = Self {
             world: world.clone(),
             route,
@@ -126,10 +128,11 @@ impl Feed for OutboxFeed {
     async fn take_changes(&mut self) -> Result<Changes> {
         let row = (self.route, self.version);
         let taken = self.world.ask(move |store, _| store.take_repairs(row)).await;
-        let (lanes, revision) = taken.ok_or_else(|| Kind::Stale.error("the repairs may have been taken"))?;
+        let (changes, revision) =
+            taken.ok_or_else(|| Kind::Stale.error("the repairs may have been taken"))?;
         self.note_revision(revision);
         self.is_outdated = false;
-        Ok(Changes { repairs: Repairs { lanes, discarded: Vec::new() }, must_halt: false })
+        Ok(changes)
     }
 
     async fn load(&mut self, loads: Vec<Load>, _bytes: usize) -> Result<Vec<Loaded>> {

@@ -72,6 +72,7 @@ mod tests {
             "released",
             "late",
             "held",
+            "paused",
             "parked",
             "retried",
             "replay",

@@ -55,7 +55,7 @@ impl Node {
         let mut in_flight = 0;
         while self.is_held(fence) {
             let mut pause = PACE.refresh;
-            if self.is_open(fence) {
+            if self.is_open(fence) && !planner.is_halting() {
                 planner.dispatcher.tick(self.clock());
                 while let Some(attempt) = planner.dispatcher.next_attempt(self.clock()) {
                     in_flight += 1;

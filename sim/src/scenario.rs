@@ -122,13 +122,16 @@ impl Scenario {
         seq
     }
 
-    /// An operator who retries whatever is parked, and during the faults now and then asks for a replay.
+    /// An operator who retries whatever is parked, and during the faults now and then pauses a route or asks for a replay.
     async fn operate(self) {
         let world = &self.world;
         loop {
             world.pause(200..2000).await;
             let mut store = world.store.borrow_mut();
-            (0..ROUTES).for_each(|route| store.retry_parked(route, world));
+            for route in 0..ROUTES {
+                store.retry_parked(route, world);
+                store.set_paused(route, world.now() < STORM && world.chance(0.1), world);
+            }
             if world.now() < STORM && world.chance(0.3) {
                 let first = world.roll(0..store.outbox.len() as u64 + 1) as usize;
                 store.replay(world.roll(0..SIGNAL_ROUTE as u64) as usize, first..first + 10, world);

@@ -9,7 +9,7 @@ use std::{
 use estorno_core::{
     event::Event,
     leases::{Holder, Offer, Roster, Token},
-    relay::{Checkpoint, HeldLane, HeldRow, HeldState, LaneId},
+    relay::{Changes, Checkpoint, HeldLane, HeldRow, HeldState, LaneId, Repairs},
     saga::{Horizon, Mail, Progress},
 };
 use jiff::Timestamp;
@@ -36,6 +36,7 @@ pub struct RouteRow {
     pub replays: BTreeSet<i64>,
     /// Counts the operators' changes.
     pub revision: u64,
+    pub is_paused: bool,
     repaired_lanes: BTreeSet<LaneId>,
 }
 
@@ -143,10 +144,22 @@ impl Store {
         Some(row.revision)
     }
 
-    /// The lanes that an operator has changed, and the route's revision.
-    pub fn take_repairs(&mut self, (route, version): (usize, u64)) -> Option<(Vec<LaneId>, u64)> {
+    /// What operators have changed, and the route's revision.
+    pub fn take_repairs(&mut self, (route, version): (usize, u64)) -> Option<(Changes, u64)> {
         let row = Some(&mut self.routes[route]).filter(|row| row.version == version)?;
-        Some((std::mem::take(&mut row.repaired_lanes).into_iter().collect(), row.revision))
+        let repairs = Repairs {
+            lanes: std::mem::take(&mut row.repaired_lanes).into_iter().collect(),
+            discarded: Vec::new(),
+        };
+        Some((Changes { repairs, must_halt: row.is_paused }, row.revision))
+    }
+
+    pub fn set_paused(&mut self, route: usize, is_paused: bool, world: &World) {
+        let row = &mut self.routes[route];
+        if std::mem::replace(&mut row.is_paused, is_paused) != is_paused {
+            row.revision += 1;
+            world.note(if is_paused { "paused" } else { "resumed" }, format_args!("route {route}"));
+        }
     }
 
     pub fn retry_parked(&mut self, route: usize, world: &World) {

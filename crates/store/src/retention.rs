@@ -42,7 +42,8 @@ pub trait RetentionStore: SagaReports {
     /// One pass over every table. Returns how many rows it deleted.
     async fn purge(&self, retention: Retention) -> Result<usize> {
         let mut deleted = self.purge_outbox(retention.outbox).await?;
-        let messages = "state = 'discarded' AND EXISTS (SELECT 1 FROM estorno.copies c
+        // A held message's `seq` is stored negated, so the index on `seq` leaves the outbox's events out.
+        let messages = "seq < 0 AND state = 'discarded' AND EXISTS (SELECT 1 FROM estorno.copies c
             WHERE c.route = t.route AND c.position = t.position AND c.created_at < estorno.clock($1))";
         deleted += self.purge_table("held", "route, position", messages, retention.outbox).await?;
         deleted +=

@@ -20,6 +20,21 @@ fn metrics_in(text: &str) -> BTreeSet<&str> {
     words.map(|word| ["_bucket", "_count", "_sum"].into_iter().fold(word, str::trim_end_matches)).collect()
 }
 
+async fn metrics_of_a_stalled_node() -> String {
+    let down = Endpoint::down();
+    let config = format!("stalled_after = '1s'\n[[route]]\nname = 'main'\nto = '{}'", down.url);
+    let (project, app) = Project::new(Database::new(Kind::Sqlite).await, &config).await;
+    let node = project.start().await;
+    app.emit("owed", "k").await;
+    let mut text = String::new();
+    eventually("the stall has a metric", async || {
+        text = String::from_utf8(node.get("/metrics").await.body.into()).unwrap();
+        text.contains("estorno_stalled_seconds")
+    })
+    .await;
+    text
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn the_metrics_tell_of_trouble_and_agree_with_promtool_the_rules_the_dashboard_and_the_manual() {
     let endpoint = Endpoint::new(|call| match (&*call.path, call.header("saga-id")) {
@@ -65,10 +80,11 @@ async fn the_metrics_tell_of_trouble_and_agree_with_promtool_the_rules_the_dashb
     let read = |file| fs::read_to_string(repository().join(file)).unwrap();
     let (rules, dashboard, manual) =
         (read("deploy/alerts.yml"), read("deploy/dashboard.json"), read("docs/metrics.md"));
-    assert_eq!(metrics_in(&manual), metrics_in(&text));
+    let with_stall = text.clone() + &metrics_of_a_stalled_node().await;
+    assert_eq!(metrics_in(&manual), metrics_in(&with_stall));
     assert!(
-        metrics_in(&rules).is_subset(&metrics_in(&text))
-            && metrics_in(&dashboard).is_subset(&metrics_in(&text))
+        metrics_in(&rules).is_subset(&metrics_in(&with_stall))
+            && metrics_in(&dashboard).is_subset(&metrics_in(&with_stall))
     );
     let panels: Value = serde_json::from_str(&dashboard).unwrap();
     let queries =

@@ -212,7 +212,7 @@ impl<M> Dispatcher<M> {
         } else if lane.record.is_blamed {
             queues.blamed.push_back(id);
         } else if lane.record.tries() > 0 {
-            queues.doubted.push((Reverse(lane.record.tries()), self.now, id));
+            queues.push_doubted(id, lane.record.tries(), self.now);
         } else if lane.head().is_none() {
             queues.to_load.push_back(id);
         } else if lane.head_is_replay() {

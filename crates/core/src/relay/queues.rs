@@ -2,7 +2,7 @@
 
 use std::{
     cmp::Reverse,
-    collections::{BinaryHeap, HashSet, VecDeque},
+    collections::{BTreeSet, BinaryHeap, HashSet, VecDeque},
 };
 
 use jiff::Timestamp;
@@ -15,14 +15,17 @@ pub(super) enum Queue {
     OldestUntried,
     NewestUntried,
     Replays,
-    /// The first event has failed, and that may have been the destination's fault.
+    /// The first event has failed, and that may have been the destination's fault. The lane with the fewest tries
+    /// goes first, and then the newest. So a healthy key that failed once is soon tried again.
     Doubted,
+    /// The same lanes, by how long they have waited. Without it, new failing keys could keep an older key waiting for ever.
+    OldestDoubted,
     Blamed,
 }
 
 impl Queue {
     pub fn is_retry(self) -> bool {
-        matches!(self, Self::Doubted | Self::Blamed)
+        matches!(self, Self::Doubted | Self::OldestDoubted | Self::Blamed)
     }
 }
 
@@ -32,8 +35,9 @@ pub(super) struct Queues {
     /// Each with the time at which it joined.
     pub untried: VecDeque<(LaneId, Timestamp)>,
     pub replays: VecDeque<LaneId>,
-    /// The lane with the fewest tries goes first, and then the newest. So a healthy key that failed once is soon tried again.
-    pub doubted: BinaryHeap<(Reverse<u32>, Timestamp, LaneId)>,
+    /// Each has every doubted lane, with its tries and the time at which it joined.
+    doubted: BTreeSet<(Reverse<u32>, Timestamp, LaneId)>,
+    doubted_by_age: BTreeSet<(Timestamp, Reverse<u32>, LaneId)>,
     pub blamed: VecDeque<LaneId>,
     pub sleeping: BinaryHeap<Reverse<(Timestamp, LaneId)>>,
     pub to_load: VecDeque<LaneId>,
@@ -48,7 +52,7 @@ impl Queues {
         match queue {
             Queue::OldestUntried | Queue::NewestUntried => !self.untried.is_empty(),
             Queue::Replays => !self.replays.is_empty(),
-            Queue::Doubted => !self.doubted.is_empty(),
+            Queue::Doubted | Queue::OldestDoubted => !self.doubted.is_empty(),
             Queue::Blamed => !self.blamed.is_empty(),
         }
     }
@@ -58,9 +62,21 @@ impl Queues {
             Queue::OldestUntried => self.untried.pop_front().map(|(lane, _)| lane),
             Queue::NewestUntried => self.untried.pop_back().map(|(lane, _)| lane),
             Queue::Replays => self.replays.pop_front(),
-            Queue::Doubted => self.doubted.pop().map(|(.., lane)| lane),
+            Queue::Doubted => self.doubted.pop_last().map(|(tries, since, lane)| {
+                self.doubted_by_age.remove(&(since, tries, lane));
+                lane
+            }),
+            Queue::OldestDoubted => self.doubted_by_age.pop_first().map(|(since, tries, lane)| {
+                self.doubted.remove(&(tries, since, lane));
+                lane
+            }),
             Queue::Blamed => self.blamed.pop_front(),
         }
+    }
+
+    pub fn push_doubted(&mut self, lane: LaneId, tries: u32, now: Timestamp) {
+        self.doubted.insert((Reverse(tries), now, lane));
+        self.doubted_by_age.insert((now, Reverse(tries), lane));
     }
 
     pub fn count_untried(&self) -> usize {
@@ -71,6 +87,7 @@ impl Queues {
         let stays = |lane: &LaneId| !lanes.contains(lane);
         self.untried.retain(|(lane, _)| stays(lane));
         self.doubted.retain(|(.., lane)| stays(lane));
+        self.doubted_by_age.retain(|(.., lane)| stays(lane));
         self.sleeping.retain(|Reverse((_, lane))| stays(lane));
         self.to_load_at_once.retain(stays);
         for queue in [&mut self.replays, &mut self.blamed, &mut self.to_load, &mut self.ready] {

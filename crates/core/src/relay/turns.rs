@@ -12,9 +12,9 @@ use super::{
 };
 use crate::retry::after;
 
-const USUAL_TURNS: [Queue; 4] = [OldestUntried, Doubted, Replays, Blamed];
+const USUAL_TURNS: [Queue; 5] = [OldestUntried, Doubted, Replays, OldestDoubted, Blamed];
 /// Bad events come in runs, so probes come from both ends.
-const PROBE_TURNS: [Queue; 5] = [OldestUntried, Doubted, NewestUntried, Replays, Blamed];
+const PROBE_TURNS: [Queue; 6] = [OldestUntried, Doubted, NewestUntried, OldestDoubted, Replays, Blamed];
 /// For this long, a key that has not been tried counts as a new arrival.
 const NEW: Duration = Duration::from_secs(2);
 
@@ -70,7 +70,7 @@ impl<M> Dispatcher<M> {
         let half = self.concurrency.div_ceil(2);
         let slots = if self.health.outage.is_some() { half } else { self.concurrency };
         let retry_slots = match queue {
-            Doubted => half.min(self.doubted_window),
+            Doubted | OldestDoubted => half.min(self.doubted_window),
             Blamed => half,
             _ => usize::MAX,
         };

@@ -5,6 +5,9 @@
 //! - `estorno.NAME` is one of Estorno's tables;
 //! - `$1` is a parameter, and `= ANY ($1)` looks a value up in a list;
 //! - `estorno.clock($1)` is the database's time, plus that many milliseconds.
+//!
+//! The operations that a trait provides also use `ON CONFLICT`, `RETURNING`, `FILTER`, `IS DISTINCT FROM` and `||`. A
+//! database that lacks one of these must override those operations.
 
 mod row;
 mod statement;

@@ -140,7 +140,7 @@ fn failure_to_start(cause: io::Error) -> Error {
     let error = Kind::Setup.error(format!("cannot connect for the WAL ({cause})"));
     let error = match sql_state(&cause) {
         Some(&SqlState::TOO_MANY_CONNECTIONS) => {
-            error.with_fix("if `max_wal_senders` is the limit, raise it and restart Postgres")
+            error.with_fix("if that is the limit, raise `max_wal_senders` and restart Postgres")
         }
         // A pooler refuses the parameter `replication`, or passes the command on as SQL.
         Some(&SqlState::PROTOCOL_VIOLATION | &SqlState::SYNTAX_ERROR) => {

@@ -69,7 +69,7 @@ async fn connect_to_host(ways: &Ways, tls: &MakeRustlsConnect) -> Result<Session
             (error, _) if !error.is(Kind::Setup) => error,
             (error, Some(warning)) => error.reword(|cause| format!("{cause}; {warning}")),
             (error, None) if may_lack_a_password => error.reword(|cause| {
-                format!("{cause}. If Postgres asks for a password, put it in the URL, in `PGPASSWORD` or in ~/.pgpass")
+                format!("{cause}. No password was given: if Postgres needs one, put it in the URL, in `PGPASSWORD` or in ~/.pgpass")
             }),
             (error, None) => error,
         }
