@@ -173,12 +173,12 @@ impl Expression {
         let value = budget::within(|| Value::resolve_val(&self.program, &scope.context));
         value.map_err(|cause| self.failed(&cause))?.map_err(|error| match error {
             ExecutionError::NoSuchKey(ref key) => {
-                Failed { missing_key: Some(key.to_string()), ..self.failed_in(scope, &error.to_string()) }
+                Failed { missing_key: Some(key.to_string()), ..self.failed_in(scope, &error) }
             }
             ExecutionError::FunctionError { function, message } if function == arithmetic::PREFIX => {
                 self.failed_in(scope, &message)
             }
-            other => self.failed_in(scope, &other.to_string()),
+            other => self.failed_in(scope, other),
         })
     }
 

@@ -137,7 +137,7 @@ impl Saga {
         if self.progress.kept_bytes() + encoded.len() > limits::SAGA_BYTES {
             let limit = limits::SAGA_BYTES;
             return Err(
-                expression.failed(&format!("with this body the saga is over the limit of {limit} bytes"))
+                expression.failed(format!("with this body the saga is over the limit of {limit} bytes"))
             );
         }
         Ok(expression.unresolved(&encoded))

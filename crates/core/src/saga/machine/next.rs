@@ -157,7 +157,7 @@ impl Saga {
         let bytes = limits::SAGA_INPUT_BYTES;
         if items.len() > most || items.iter().map(|item| item.get().len()).sum::<usize>() > bytes {
             return Err(
-                for_each.failed(&format!("the list is over the limit of {most} items or {bytes} bytes"))
+                for_each.failed(format!("the list is over the limit of {most} items or {bytes} bytes"))
             );
         }
         let whole = &mut self.progress.steps[index];

@@ -27,7 +27,7 @@ fn translate(sql: &str) -> String {
 pub(crate) fn query(connection: &Connection, statement: &Statement) -> Result<Rows> {
     let run = || {
         let mut prepared = connection.prepare_cached(&translate(&statement.sql))?;
-        let columns = Vec::from_iter(prepared.column_names().into_iter().map(str::to_owned));
+        let columns = Vec::from_iter(prepared.column_names().map(str::to_owned));
         let cells =
             |row: &rusqlite::Row| (0..columns.len()).map(|index| row.get_ref(index).map(cell)).collect();
         let rows = prepared
