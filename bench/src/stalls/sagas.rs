@@ -46,7 +46,7 @@ async fn seconds_of_postgres(site: &Site) -> f64 {
 }
 
 pub async fn dead_participant(_: &Service, size: usize) -> String {
-    let site = Site::new(Store::Postgres, "");
+    let site = Site::new(Store::Postgres, "orchestrator.backlog = 1000000");
     start_many(&site, "dead", 20_000 * size, "{}").await;
     let _node = site.start(0).await;
     until_none(
