@@ -21,7 +21,7 @@ SETTLING_SECONDS = 120
 
 def run(folder: Path, options: argparse.Namespace) -> int:
     with ExitStack() as cleanup:
-        system = System(folder, Path(os.environ["ESTORNO"]).resolve(), options.capture, cleanup)
+        system = System(folder, Path(os.environ["ESTORNO"]).resolve(), options.database, options.capture, cleanup)
         with Load(system, folder / "journal.jsonl", options.rate):
             counts = Faults(system, random.Random(options.seed)).run(options.seconds, options.gap)
         print(f"{counts.total()} faults: {dict(sorted(counts.items()))}", flush=True)
@@ -44,9 +44,12 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=1260, help="how long new rounds of faults begin (1260)")
     parser.add_argument("--gap", type=float, default=4, help="the seconds between two faults (4)")
     parser.add_argument("--rate", type=float, default=60, help="the most transfers in a second (60)")
+    parser.add_argument("--database", choices=["postgres", "mysql", "mariadb"], default="postgres")
     parser.add_argument("--capture", choices=["poll", "wal"], default="poll")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="chooses the faults")
     options = parser.parse_args()
+    if options.capture == "wal" and options.database != "postgres":
+        parser.error("only Postgres has a WAL to read")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     # Under /tmp, where the user that runs Postgres can reach it.
     folder = Path(tempfile.mkdtemp(prefix="estorno-chaos-", dir="/tmp"))

@@ -1,4 +1,4 @@
-"""A bank that uses the inbox and the step guard, and loses some of its answers. Usage: bank.py URL PORT"""
+"""A bank that uses the inbox and the step guard, and loses some of its answers. Its arguments are a URL and a port."""
 
 import json
 import random
@@ -11,57 +11,57 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
-import psycopg
+from .sql import ERRORS, Session
 
-Database = psycopg.Connection[Any]
 Transfer = dict[str, Any]
-IDLE: SimpleQueue[Database] = SimpleQueue()
+IDLE: SimpleQueue[Session] = SimpleQueue()
 TURNS = threading.Semaphore(16)
 # For each step: the field that names its account, and the sign of its action.
 STEPS = {"debit": ("payer", -1), "credit": ("payee", 1), "confirm": ("payer", 0)}
 
 
-def book(database: Database, transfer: str, effect: str, account: int, cents: int) -> None:
-    database.execute("UPDATE accounts SET cents = cents + %s WHERE id = %s", [cents, account])
-    database.execute("INSERT INTO ledger VALUES (%s, %s, %s, %s)", [transfer, effect, account, cents])
+def book(database: Session, transfer: str, effect: str, account: int, cents: int) -> None:
+    database.run("UPDATE accounts SET cents = cents + %s WHERE id = %s", [cents, account])
+    database.run("INSERT INTO ledger (transfer, effect, account, cents) VALUES (%s, %s, %s, %s)", [transfer, effect, account, cents])
 
 
 class Bank(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
-    def step(self, database: Database, transfer: Transfer) -> int:
+    def step(self, database: Session, transfer: Transfer) -> int:
         step, phase = self.headers["Saga-Step"], self.headers["Saga-Phase"]
         call = [self.headers["Saga-Step-Id"], phase]
-        [(verdict, status)] = database.execute("SELECT verdict, status FROM estorno.step_begin(%s, %s)", call)
+        invoke = "CALL" if database.is_mysql else "SELECT * FROM"
+        [(verdict, status, _)] = database.run(f"{invoke} estorno.step_begin(%s, %s)", call)
         if verdict == "run":
             field, sign = STEPS[step]
             status = 422 if phase == "action" and transfer["refused_at"] == step else 200
             if status == 200:
                 effect, sign = (step, sign) if phase == "action" else (f"undo {step}", -sign)
                 book(database, self.headers["Saga-Id"], effect, transfer[field], sign * transfer["cents"])
-            database.execute("SELECT estorno.step_finish(%s, %s, %s, '{}')", [*call, status])
+            database.run(f"{invoke} estorno.step_finish(%s, %s, %s, '{{}}')", [*call, status])
         return int(status)
 
-    def receive(self, database: Database, transfer: Transfer) -> int:
+    def receive(self, database: Session, transfer: Transfer) -> int:
         event, key = self.headers["ce-id"], self.headers["ce-partitionkey"]
-        database.execute(
-            "INSERT INTO arrivals VALUES (DEFAULT, %s, %s, %s)", [event, key, transfer["number"]]
+        database.run(
+            "INSERT INTO arrivals (event, key, number) VALUES (%s, %s, %s)", [event, key, transfer["number"]]
         )
-        claim = "INSERT INTO estorno.inbox (consumer, message_id) VALUES ('bank', %s) ON CONFLICT DO NOTHING"
-        if database.execute(claim, [event]).rowcount == 1:
+        claim = "INSERT INTO estorno.inbox (consumer, message_id) VALUES ('bank', %s) ON CONFLICT DO NOTHING RETURNING 'run'"
+        if database.run("CALL estorno_inbox_begin('bank', %s)" if database.is_mysql else claim, [event]) == [("run",)]:
             book(database, event, "receive", transfer["payee"], transfer["cents"])
         return 200
 
-    def parcel(self, database: Database, parcel: Transfer) -> int:
+    def parcel(self, database: Session, parcel: Transfer) -> int:
         """It moves no money. One of a bad key says what it gets."""
         if "gets" in parcel and not Path("cured").exists():
             return int(parcel["gets"])
         arrival = [self.headers["ce-id"], self.headers["ce-partitionkey"], parcel["number"]]
-        database.execute("INSERT INTO arrivals VALUES (DEFAULT, %s, %s, %s)", arrival)
+        database.run("INSERT INTO arrivals (event, key, number) VALUES (%s, %s, %s)", arrival)
         return 200
 
-    def pay(self, database: Database, transfer: Transfer) -> int:
+    def pay(self, database: Session, transfer: Transfer) -> int:
         """It knows nothing of repeats: the proxy is its only guard."""
         legs = [(transfer["payer"], "pay", -1), (transfer["payee"], "be paid", 1)]
         for account, effect, sign in sorted(legs):
@@ -73,7 +73,7 @@ class Bank(BaseHTTPRequestHandler):
         try:
             database = IDLE.get_nowait()
         except Empty:
-            database = psycopg.connect(sys.argv[1], autocommit=True)
+            database = Session(sys.argv[1])
         with database.transaction():
             status = work(database, transfer)
         IDLE.put(database)
@@ -83,7 +83,7 @@ class Bank(BaseHTTPRequestHandler):
         transfer = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         status = 500
         if random.random() > 0.02:
-            with TURNS, suppress(psycopg.Error):
+            with TURNS, suppress(*ERRORS):
                 status = self.commit(transfer)
         is_mute = self.headers["Saga-Phase"] == "action" and self.headers["Saga-Step"] == transfer["mute_at"]
         if is_mute or random.random() < 0.02:

@@ -8,10 +8,13 @@ import math
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from datetime import UTC
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import psycopg
+import pymysql
 
 OPENING_CENTS = 2 * 60 * 1_000_000
 # From the end of a round of faults, until all earlier work is done. New work is then watched until the calm ends.
@@ -21,42 +24,46 @@ PROMPT_SECONDS = 5
 STEPS = ["debit", "credit", "confirm"]
 
 
+def rows(url: str, query: str) -> list[Any]:
+    if not url.startswith("mysql:"):
+        with psycopg.connect(url) as postgres:
+            return postgres.execute(query.encode()).fetchall()
+    parts = urlsplit(url)
+    with pymysql.connect(host=parts.hostname, port=parts.port or 0, user=parts.username, database=parts.path[1:]) as mysql:
+        cursor = mysql.cursor()
+        cursor.execute(query.replace("estorno.", "estorno_"))
+        return [tuple(cell.decode() if isinstance(cell, bytes) else cell for cell in row) for row in cursor.fetchall()]
+
+
+def times(url: str, query: str) -> dict[str, float]:
+    """MySQL's times have no zone, and are in UTC."""
+    return {name: at.replace(tzinfo=at.tzinfo or UTC).timestamp() if at else math.inf for name, at in rows(url, query)}
+
+
 class Evidence:
     def __init__(self, folder: Path, url_a: str, url_b: str) -> None:
-        def rows(url: str, query: bytes) -> list[Any]:
-            with psycopg.connect(url) as database:
-                return database.execute(query).fetchall()
-
-        def of_both(query: bytes) -> list[Any]:
+        def of_both(query: str) -> list[Any]:
             return rows(url_a, query) + rows(url_b, query)
 
-        self.cents = sum(cents for (cents,) in of_both(b"SELECT cents FROM accounts"))
+        self.cents = sum(cents for (cents,) in of_both("SELECT cents FROM accounts"))
         # For each transfer, in the order of their time. Both servers have the same clock.
         self.effects: defaultdict[str, list[str]] = defaultdict(list)
-        for _, transfer, effect in sorted(of_both(b"SELECT at, transfer, effect FROM ledger")):
+        for _, transfer, effect in sorted(of_both("SELECT at, transfer, effect FROM ledger")):
             self.effects[transfer].append(effect)
-        self.events = dict(rows(url_a, b"SELECT id, topic FROM estorno.outbox"))
-        self.unsent = rows(url_a, b"SELECT id FROM marked WHERE NOT sent UNION ALL SELECT id FROM deleted")
-        self.tables = [
-            name for (name,) in rows(url_a, b"SELECT split_part(name, '.', 2) FROM estorno.sources")
-        ]
-        self.gaps = rows(
-            url_a, b"SELECT name, gap FROM estorno.routes UNION SELECT name, gap FROM estorno.sources"
-        )
-        self.sagas = dict(rows(url_a, b"SELECT id, state FROM estorno.sagas"))
-        self.trespasses = rows(url_a, b"SELECT * FROM trespasses")
-        self.arrivals = rows(url_b, b"SELECT event, key, number FROM arrivals ORDER BY seq")
+        self.events = dict(rows(url_a, "SELECT id, topic FROM estorno.outbox"))
+        self.unsent = rows(url_a, "SELECT id FROM marked WHERE NOT sent UNION ALL SELECT id FROM deleted")
+        sources = [] if url_a.startswith("mysql:") else rows(url_a, "SELECT name, gap FROM estorno.sources")
+        self.tables = [name.split(".")[1] for name, _ in sources]
+        self.gaps = rows(url_a, "SELECT name, gap FROM estorno.routes") + sources
+        self.sagas = dict(rows(url_a, "SELECT id, state FROM estorno.sagas"))
+        self.trespasses = rows(url_a, "SELECT * FROM trespasses")
+        self.arrivals = rows(url_b, "SELECT event, a.key, number FROM arrivals a ORDER BY seq")
         self.calms = [float(line) for line in (folder / "calms.log").read_text().split()]
-        seconds = b"extract(epoch FROM min(%s))::float"
         # For each healthy event and each saga: when it was written, and when it arrived or ended.
-        written = rows(
-            url_a,
-            b"SELECT id, %s FROM estorno.outbox WHERE key NOT LIKE 'bad %%' GROUP BY id" % (seconds % b"created_at"),
-        )
-        started = rows(url_a, b"SELECT id, %s FROM estorno.sagas GROUP BY id" % (seconds % b"started_at"))
-        self.begun = dict(started + written)
-        self.reached = dict(rows(url_b, b"SELECT event, %s FROM arrivals GROUP BY event" % (seconds % b"at")))
-        self.reached |= dict(rows(url_a, b"SELECT id, %s FROM estorno.sagas GROUP BY id" % (seconds % b"ended_at")))
+        self.begun = times(url_a, "SELECT id, started_at FROM estorno.sagas")
+        self.begun |= times(url_a, "SELECT id, created_at FROM estorno.outbox o WHERE o.key NOT LIKE 'bad %'")
+        self.reached = times(url_b, "SELECT event, min(at) FROM arrivals GROUP BY event")
+        self.reached |= times(url_a, "SELECT id, ended_at FROM estorno.sagas")
         self.journal = [json.loads(line) for line in (folder / "journal.jsonl").read_text().splitlines()]
         self.logs = {log.name: log.read_text() for log in folder.glob("node-*.log")}
 
@@ -123,7 +130,7 @@ def a_saga_is_all_done_or_all_undone_in_reverse(seen: Evidence) -> Iterator[str]
 def healthy_work_is_done_soon_after_the_faults_end(seen: Evidence) -> Iterator[str]:
     for calm in seen.calms:
         for name, begun in seen.begun.items():
-            if begun < calm and (seen.reached.get(name) or math.inf) > calm + RECOVERY_SECONDS:
+            if begun < calm and seen.reached.get(name, math.inf) > calm + RECOVERY_SECONDS:
                 yield f"{name} was not done {RECOVERY_SECONDS} s after the faults that ended at {calm:.0f}"
 
 

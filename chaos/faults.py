@@ -69,16 +69,17 @@ class Faults:
             "kill -9 of a bank": (kill, system.banks),
             "SIGSTOP of a bank": (freeze, system.banks),
             "kill -9 of a broker": (kill, system.brokers),
-            "crash of Postgres": (kill, system.databases),
+            "crash of a database": (kill, system.databases),
             "full disk": (self.fill_disk, [system.disk]),
             "cut connections": (cut, to_database * 4 + to_others),
             "late statements": (delay_requests, to_database),
-            "lost answers of Postgres": (lose_answers, to_database),
+            "lost answers of a database": (lose_answers, to_database),
             "late requests": (delay_requests, to_others),
             "lost answers": (lose_answers, to_others),
-            "silent connections to Postgres": (go_silent, to_database),
+            "silent connections to a database": (go_silent, to_database),
             "silent connections": (go_silent, to_others),
-            "frozen backend": (stalls.freeze_backend, ["a backend"]),
+            # MySQL is one process, so it freezes whole.
+            "frozen backend": (freeze, system.databases) if system.is_mysql else (stalls.freeze_backend, ["a backend"]),
             "locked table": (stalls.lock_table, ["a table"]),
             "limit on connections": (stalls.limit_connections, ["the role"]),
             "bad keys": (stalls.add_bad_keys, ["bad keys"]),
@@ -89,6 +90,9 @@ class Faults:
         with self.system.disk.full(self.system.databases):
             time.sleep(seconds)
         for database in self.system.databases:
+            # MySQL looks for room only once a minute, so an operator restarts it.
+            if self.system.is_mysql:
+                database.crash()
             # One that is giving up on its recovery may not have ended yet.
             if database.ends_within(1):
                 database.start()

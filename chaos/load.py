@@ -9,9 +9,7 @@ from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import Any
 
-import psycopg
-from psycopg.sql import SQL, Identifier
-
+from .sql import ERRORS, Session
 from .system import System
 
 CUSTOMERS = 12
@@ -78,45 +76,45 @@ class Load:
                 self.note("paid", name, body)
 
     def connect(self) -> None:
-        if not hasattr(self.local, "database") or self.local.database.closed:
-            self.local.database = psycopg.connect(self.system.urls[0], autocommit=True, connect_timeout=5)
+        if not hasattr(self.local, "database") or self.local.database.is_closed:
+            self.local.database = Session(self.system.urls[0])
 
     def by_parcel(self, name: str, _: Transfer) -> None:
         """A healthy event with a key of its own, on the route that has the bad keys."""
-        with suppress(psycopg.Error):
+        with suppress(*ERRORS):
             self.connect()
             insert = "INSERT INTO estorno.outbox (id, key, topic, payload) VALUES (%s, %s, 'parcels', %s)"
-            self.local.database.execute(insert, [name, name, json.dumps({"number": 1})])
+            self.local.database.run(insert, [name, name, json.dumps({"number": 1})])
             self.note("committed", name)
 
     def by_event(self, name: str, transfer: Transfer) -> None:
-        with suppress(psycopg.Error):
+        with suppress(*ERRORS):
             self.connect()
             rolls_back = random.random() < 0.1
-            with self.local.database.transaction(force_rollback=rolls_back):
+            with self.local.database.transaction("ROLLBACK" if rolls_back else "COMMIT"):
                 emit(self.local.database, name, transfer, self.system.tables)
                 # So that later events commit first.
                 self.stop.wait(random.choices([0, 0.05, 1.5], [80, 19, 1])[0])
             self.note("rolled back" if rolls_back else "committed", name)
 
 
-def emit(database: psycopg.Connection[Any], name: str, transfer: Transfer, tables: list[str]) -> None:
+def emit(database: Session, name: str, transfer: Transfer, tables: list[str]) -> None:
     """Starts a saga, or takes money for the other bank. One payer's events all go the same way."""
     payer, cents, topic = transfer["payer"], transfer["cents"], "sagas"
     if random.random() < 0.75:
         ways = ["by-http", "by-nats", "by-redis", *tables]
         topic = ways[payer % len(ways)]
-        take = "UPDATE accounts SET cents = cents - %s, events = events + 1 WHERE id = %s RETURNING events"
-        [(transfer["number"],)] = database.execute(take, [cents, payer])
-        database.execute("INSERT INTO ledger VALUES (%s, 'send', %s, %s)", [name, payer, -cents])
+        database.run("UPDATE accounts SET cents = cents - %s, events = events + 1 WHERE id = %s", [cents, payer])
+        [(transfer["number"],)] = database.run("SELECT events FROM accounts WHERE id = %s", [payer])
+        database.run("INSERT INTO ledger (transfer, effect, account, cents) VALUES (%s, 'send', %s, %s)", [name, payer, -cents])
     row = [name, str(payer), json.dumps(transfer)]
     if topic in tables:
-        database.execute(
-            SQL("INSERT INTO {} (id, payer, body) VALUES (%s, %s, %s)").format(Identifier(topic)), row
+        database.run(
+            f"INSERT INTO {topic} (id, payer, body) VALUES (%s, %s, %s)", row
         )
     else:
-        database.execute(
+        database.run(
             "INSERT INTO estorno.outbox (id, key, payload, topic) VALUES (%s, %s, %s, %s)", [*row, topic]
         )
     if topic == "fleeting":
-        database.execute("DELETE FROM fleeting WHERE id = %s", [name])
+        database.run("DELETE FROM fleeting WHERE id = %s", [name])

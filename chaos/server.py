@@ -25,7 +25,7 @@ def reserve_port() -> int:
     return int(holder.getsockname()[1])
 
 
-def retry(attempt: Callable[[], T], error: type[Exception]) -> T:
+def retry(attempt: Callable[[], T], error: type[Exception] | tuple[type[Exception], ...]) -> T:
     deadline = time.monotonic() + 60
     while True:
         try:

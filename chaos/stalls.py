@@ -1,5 +1,6 @@
 """Faults that break nothing outright, and could make Estorno wait."""
 
+import json
 import os
 import random
 import signal
@@ -8,10 +9,9 @@ import time
 import uuid
 from contextlib import suppress
 
-import psycopg
-from psycopg.sql import SQL, Identifier
-
 from .link import Link
+from .server import retry
+from .sql import ERRORS, Session
 from .system import NODE_ROLE, System
 
 # Longer than Estorno's deadline for a statement, so that only a new connection gets a node going again.
@@ -25,13 +25,13 @@ def go_silent(link: Link, _: float) -> None:
 
 
 class Stalls:
-    """Each gives up if Postgres is down, since another fault is then at work."""
+    """Each gives up if the database is down, since another fault is then at work."""
 
     def __init__(self, system: System, dice: random.Random) -> None:
         self.system, self.dice = system, dice
 
-    def connect(self) -> psycopg.Connection[tuple[int]]:
-        return psycopg.connect(self.system.urls[0], autocommit=True, connect_timeout=5)
+    def connect(self) -> Session:
+        return Session(self.system.urls[0])
 
     def estorno(self, *arguments: str) -> None:
         """It fails if there is nothing to do, or no database."""
@@ -40,40 +40,56 @@ class Stalls:
 
     def freeze_backend(self, _: object, __: float) -> None:
         """One that is idle, since a frozen holder of a lock stops any program."""
-        with suppress(psycopg.Error, IndexError, ProcessLookupError), self.connect() as database:
+        with suppress(*ERRORS, IndexError, ProcessLookupError), self.connect() as database:
             idle = "SELECT pid FROM pg_stat_activity WHERE usename = %s AND state = 'idle' AND backend_type = 'client backend'"
-            (backend,) = self.dice.choice(database.execute(idle, [NODE_ROLE]).fetchall())
+            (backend,) = self.dice.choice(database.run(idle, [NODE_ROLE]))
             os.kill(backend, signal.SIGSTOP)
             try:
                 time.sleep(0.1)
-                if database.execute(f"{idle} AND pid = %s".encode(), [NODE_ROLE, backend]).fetchall():
+                if database.run(f"{idle} AND pid = %s", [NODE_ROLE, backend]):
                     time.sleep(FREEZE_SECONDS)
             finally:
                 os.kill(backend, signal.SIGCONT)
 
     def lock_table(self, _: object, seconds: float) -> None:
-        table = Identifier("estorno", self.dice.choice(["outbox", "held", "sagas", "routes", "idempotency"]))
-        with suppress(psycopg.Error), self.connect() as database, database.transaction():
-            database.execute(SQL("SET LOCAL lock_timeout = '2s'; LOCK TABLE {}").format(table))
+        table = "estorno." + self.dice.choice(["outbox", "held", "sagas", "routes", "idempotency"])
+        with suppress(*ERRORS), self.connect() as database, database.transaction():
+            if database.is_mysql:
+                database.run(f"SET lock_wait_timeout = 2; LOCK TABLES {table} WRITE")
+            else:
+                database.run(f"SET LOCAL lock_timeout = '2s'; LOCK TABLE {table}")
             time.sleep(seconds)
 
     def limit_connections(self, _: object, seconds: float) -> None:
-        limit = SQL("ALTER ROLE {} CONNECTION LIMIT {}")
-        with suppress(psycopg.Error), self.connect() as database:
-            database.execute(limit.format(Identifier(NODE_ROLE), 4 * len(self.system.nodes)))
-            end = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = %s AND backend_type = 'client backend'"
-            database.execute(end, [NODE_ROLE])
+        users = ", ".join(f"'{node.name}'" for node in self.system.nodes)
+        with suppress(*ERRORS), self.connect() as database:
+            if database.is_mysql:
+                database.run(f"ALTER USER {users} WITH MAX_USER_CONNECTIONS 4")
+                for (session,) in database.run(f"SELECT id FROM information_schema.processlist WHERE user IN ({users})"):
+                    database.run(f"KILL {session}")
+            else:
+                database.run(f"ALTER ROLE {NODE_ROLE} CONNECTION LIMIT {4 * len(self.system.nodes)}")
+                end = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = %s AND backend_type = 'client backend'"
+                database.run(end, [NODE_ROLE])
             time.sleep(seconds)
-        with self.system.connect_when_up() as database:
-            database.execute(limit.format(Identifier(NODE_ROLE), -1))
+        lift = f"ALTER USER {users} WITH MAX_USER_CONNECTIONS 0" if self.system.is_mysql else f"ALTER ROLE {NODE_ROLE} CONNECTION LIMIT -1"
+
+        def lift_the_limit() -> None:
+            with self.connect() as database:
+                database.run(lift)
+
+        retry(lift_the_limit, ERRORS)
 
     def add_bad_keys(self, _: object, seconds: float) -> None:
         """The bank refuses their events until the run ends, so they are parked, retried and parked again."""
-        status = self.dice.choice([400, 404, 429, 500, 503])
-        insert = """INSERT INTO estorno.outbox (topic, key, payload) SELECT 'parcels', %s || n %% %s,
-            json_build_object('gets', %s, 'number', n / %s + 1) FROM generate_series(0, 5 * %s - 1) n"""
-        with suppress(psycopg.Error), self.connect() as database:
-            database.execute(insert, [f"bad {uuid.uuid4().hex} ", BAD_KEYS, status, BAD_KEYS, BAD_KEYS])
+        status, prefix = self.dice.choice([400, 404, 429, 500, 503]), f"bad {uuid.uuid4().hex}"
+        rows = (
+            f"('parcels', '{prefix} {key}', '{json.dumps({'gets': status, 'number': number})}')"
+            for number in range(1, 6)
+            for key in range(BAD_KEYS)
+        )
+        with suppress(*ERRORS), self.connect() as database:
+            database.run(f"INSERT INTO estorno.outbox (topic, key, payload) VALUES {', '.join(rows)}")
         time.sleep(seconds)
         self.estorno("events", "retry", "--route", "parcels")
 

@@ -1,20 +1,18 @@
-"""Two banks with a Postgres each, two brokers, and three nodes beside the first bank's database."""
+"""Two banks with a database each, two brokers, and three nodes beside the first bank's database."""
 
 import json
 import os
-import signal
 import socket
 import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
-import psycopg
-
+from .databases import start_mysql, start_postgres
 from .disk import Disk
 from .link import Link
-from .server import POSTGRES_USER, Server, reserve_port, retry
+from .server import Server, reserve_port, retry
+from .sql import ERRORS, Session
 
 HERE = Path(__file__).parent
 # A limit on connections does not bind a superuser.
@@ -22,18 +20,16 @@ NODE_ROLE = "node"
 
 
 class System:
-    def __init__(self, folder: Path, estorno: Path, capture: str, cleanup: ExitStack) -> None:
+    def __init__(self, folder: Path, estorno: Path, kind: str, capture: str, cleanup: ExitStack) -> None:
         self.folder, self.estorno, self.cleanup = folder, estorno, cleanup
+        self.kind, self.is_mysql = kind, kind != "postgres"
         self.story = cleanup.enter_context((folder / "faults.log").open("w", buffering=1))
         self.disk = Disk(folder / "disk", cleanup)
         self.ports = {
             name: reserve_port() for name in ["DATABASE", "DATABASE_B", "BANK_A", "BANK_B", "NATS", "REDIS"]
         }
-        self.urls = [
-            f"postgres://postgres@127.0.0.1:{self.ports[name]}/postgres"
-            for name in ["DATABASE", "DATABASE_B"]
-        ]
-        self.databases = [self.keep(self.postgres(name)) for name in ["DATABASE", "DATABASE_B"]]
+        started = [self.database(name) for name in ["DATABASE", "DATABASE_B"]]
+        self.databases, self.urls = [server for server, _ in started], [url for _, url in started]
         self.banks = [
             self.keep(self.bank(name, url, estorno)) for name, url in zip(["BANK_A", "BANK_B"], self.urls)
         ]
@@ -43,51 +39,34 @@ class System:
             {name: Link(port) for name, port in self.ports.items() if name != "DATABASE_B"} for _ in range(3)
         ]
         self.doors = [(reserve_port(), reserve_port()) for _ in range(3)]
-        self.tables = ["marked", "deleted", "fleeting"] if capture == "wal" else ["marked", "deleted"]
-        files = ["estorno.toml", "fleeting.toml"] if capture == "wal" else ["estorno.toml"]
+        self.tables, files = list[str](), ["estorno.toml"]
+        if not self.is_mysql:
+            self.tables += ["marked", "deleted"]
+            files.append("sources.toml")
+        if capture == "wal":
+            self.tables.append("fleeting")
+            files.append("fleeting.toml")
         (folder / "estorno.toml").write_text("".join((HERE / file).read_text() for file in files))
         (folder / "sagas").symlink_to(HERE.resolve() / "sagas")
         self.nodes = [self.keep(self.node(number, estorno, capture)) for number in range(3)]
-
-    def connect_when_up(self) -> psycopg.Connection[Any]:
-        return retry(lambda: psycopg.connect(self.urls[0], autocommit=True), psycopg.OperationalError)
 
     def keep(self, server: Server) -> Server:
         self.cleanup.callback(server.crash)
         return server
 
-    def postgres(self, name: str) -> Server:
-        data = str(self.disk.path / name)
-        # Small segments make the WAL meet a full disk too.
-        create = [
-            "initdb",
-            "-D",
-            data,
-            "-U",
-            "postgres",
-            "-A",
-            "trust",
-            "-E",
-            "UTF8",
-            "--no-locale",
-            "--wal-segsize=1",
-        ]
-        subprocess.run(create, user=POSTGRES_USER, cwd=self.folder, check=True, stdout=subprocess.DEVNULL)
-        settings = ["wal_level=logical", "max_connections=400", "unix_socket_directories="]
-        command = ["postgres", "-D", data, "-h", "127.0.0.1", "-p", str(self.ports[name])]
-        command += [f"--{setting}" for setting in settings]
-        # It ends every process at once with no checkpoint, so the next start is a crash recovery.
-        return Server(name, command, self.folder, user=POSTGRES_USER, crash_signal=signal.SIGQUIT)
+    def database(self, name: str) -> tuple[Server, str]:
+        where = (name, self.disk.path / name, self.ports[name], self.folder)
+        server, url = start_mysql(self.kind, *where) if self.is_mysql else start_postgres(*where)
+        return self.keep(server), url
 
     def bank(self, name: str, url: str, estorno: Path) -> Server:
         config = self.folder / f"{name}.toml"
         config.write_text(f"database = '{url}'")
-        with retry(lambda: psycopg.connect(url), psycopg.OperationalError) as database:
+        with retry(lambda: Session(url), ERRORS) as database:
             subprocess.run([estorno, "migrate", "-c", config], check=True, stdout=subprocess.DEVNULL)
-            database.execute((HERE / "bank.sql").read_bytes())
-        return Server(
-            name, [sys.executable, "-B", str(HERE / "bank.py"), url, str(self.ports[name])], self.folder
-        )
+            database.run((HERE / ("bank.mysql.sql" if self.is_mysql else "bank.sql")).read_text())
+        command = [sys.executable, "-B", "-m", "chaos.bank", url, str(self.ports[name])]
+        return Server(name, command, self.folder, variables={"PYTHONPATH": str(HERE.resolve().parent)})
 
     def nats(self) -> Server:
         command = ["nats-server", "-js", "-sd", "nats", "-a", "127.0.0.1", "-p", str(self.ports["NATS"])]
@@ -109,6 +88,10 @@ class System:
         name, (api, proxy) = f"node-{number}", self.doors[number]
         variables = {server: f"127.0.0.1:{link.port}" for server, link in self.links[number].items()}
         variables |= {"NODE": name, "API": str(api), "PROXY": str(proxy), "CAPTURE": capture}
+        address = variables["DATABASE"]
+        variables["DATABASE_URL"] = (
+            f"mysql://{name}@{address}/bank" if self.is_mysql else f"postgres://{NODE_ROLE}@{address}/postgres?application_name={name}"
+        )
         if number == 0:
             # The slot must exist before the bank deletes its first row.
             environment = os.environ | variables
@@ -126,13 +109,13 @@ class System:
         """Whether it is worth checking yet. The checker trusts none of this."""
         left = """SELECT (SELECT count(*) FROM ledger WHERE effect = 'send')
                 + (SELECT count(*) FROM estorno.outbox WHERE topic = 'parcels'),
-            EXISTS (SELECT FROM marked WHERE NOT sent) OR EXISTS (TABLE deleted) OR
-            EXISTS (SELECT FROM estorno.sagas WHERE ended_at IS NULL)
-            OR EXISTS (SELECT id FROM estorno.outbox WHERE topic = 'sagas' EXCEPT SELECT id FROM estorno.sagas)"""
+            EXISTS (SELECT 1 FROM marked WHERE NOT sent) OR EXISTS (SELECT 1 FROM deleted) OR
+            EXISTS (SELECT 1 FROM estorno.sagas WHERE ended_at IS NULL)
+            OR EXISTS (SELECT 1 FROM estorno.outbox WHERE topic = 'sagas' AND id NOT IN (SELECT id FROM estorno.sagas))"""
         try:
-            with psycopg.connect(self.urls[0]) as a, psycopg.connect(self.urls[1]) as b:
-                [(sent, has_sagas)] = a.execute(left)
-                [(arrived,)] = b.execute("SELECT count(DISTINCT event) FROM arrivals")
-        except psycopg.OperationalError:
+            with Session(self.urls[0]) as a, Session(self.urls[1]) as b:
+                [(sent, has_sagas)] = a.run(left)
+                [(arrived,)] = b.run("SELECT count(DISTINCT event) FROM arrivals")
+        except ERRORS:
             return False
         return bool(arrived >= sent and not has_sagas)

@@ -50,6 +50,15 @@ need_newest_postgres() {
     fi
 }
 
+# MariaDB from the system's packages, and MySQL 8.4 from conda-forge. Names the folder of MySQL's programs.
+need_mysql() {
+    PATH=$PATH:/usr/sbin
+    command -v mariadbd >/dev/null || install_packages mariadb-server-core mariadb-client-core -- mariadb
+    mysql_programs=$tools/mysql/bin
+    [ -x "$mysql_programs/mysqld" ] ||
+        micromamba create -y -q -p "$tools/mysql" -c conda-forge 'mysql-server=8.4' 'mysql-client=8.4' >&2
+}
+
 # Puts a Python with these packages first on the PATH.
 need_python() {
     need python3 python3 python

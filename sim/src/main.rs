@@ -11,6 +11,7 @@ mod plan;
 mod relay;
 mod sagas;
 mod scenario;
+mod sequencer;
 mod services;
 mod store;
 mod world;
@@ -19,12 +20,16 @@ use std::{process::ExitCode, thread};
 
 use crate::{scenario::Violation, world::Tally};
 
+fn run(seed: u64, is_told: bool) -> Result<Tally, Violation> {
+    add(scenario::run(seed, is_told)?, sequencer::run(seed))
+}
+
 /// Stops at a violation, and names its seed.
 fn run_seeds(count: u64) -> Result<Tally, Violation> {
     let threads = thread::available_parallelism().map_or(1, usize::from);
     let run_share = |first| {
         let seeds = (first as u64..count).step_by(threads);
-        seeds.map(|seed| scenario::run(seed, false)).try_fold(Tally::new(), add)
+        seeds.map(|seed| run(seed, false)).try_fold(Tally::new(), add)
     };
     thread::scope(|scope| {
         let shares = Vec::from_iter((0..threads).map(|first| scope.spawn(move || run_share(first))));
@@ -44,7 +49,7 @@ fn main() -> ExitCode {
     let arguments = Vec::from_iter(std::env::args().skip(1));
     let result = match (&arguments[..], arguments.last().map(|number| number.parse())) {
         ([_], Some(Ok(count))) => run_seeds(count),
-        ([flag, _], Some(Ok(seed))) if flag == "--seed" => scenario::run(seed, true),
+        ([flag, _], Some(Ok(seed))) if flag == "--seed" => run(seed, true),
         _ => {
             eprintln!("Usage: estorno-sim COUNT, or estorno-sim --seed SEED");
             return ExitCode::from(2);
@@ -82,6 +87,9 @@ mod tests {
             "bad event",
             "repeated event",
             "compensated",
+            "late commit",
+            "rollback",
+            "lost numbering",
         ];
         assert!(tried.iter().all(|what| tally.get(what) > Some(&100)), "{tally:#?}");
     }

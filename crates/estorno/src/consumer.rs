@@ -6,7 +6,11 @@ use estorno_core::{
 };
 use sqlx::{Database, Pool};
 
-use crate::{Engine, Error, Message, Payload, Transaction, drivers::Driver, inbox::is_first};
+use crate::{
+    Engine, Error, Message, Payload, Transaction,
+    drivers::{Driver, Server},
+    inbox::is_first,
+};
 
 impl Engine {
     /// Gives the events of every route with `to = "handler:NAME"` to `handler`, once each.
@@ -57,12 +61,19 @@ impl Engine {
             let shared = shared.clone();
             Box::pin(async move {
                 let (message, (consumer, pool, handler)) = (message(event)?, &*shared);
-                let begin = if DB::Connection::IS_SQLITE { "BEGIN IMMEDIATE" } else { "BEGIN" };
+                let begin =
+                    if DB::Connection::SERVER == Server::Sqlite { "BEGIN IMMEDIATE" } else { "BEGIN" };
                 let mut tx = pool.begin_with(begin).await.map_err(blame(Fault::Unreachable))?;
                 if is_first(&mut *tx, consumer, &message.id).await.map_err(blame(Fault::Unavailable))? {
                     handler(&mut tx, message).await.map_err(blame(Fault::Failed))?;
                     // Postgres answers COMMIT with a silent rollback if the handler has swallowed an error.
-                    Driver::execute(&mut *tx, "SELECT 1", &[]).await.map_err(blame(Fault::Failed))?;
+                    // MySQL has by then ended the transaction, if that error was a deadlock.
+                    let is_open = if DB::Connection::SERVER == Server::MySql {
+                        "CALL estorno_check_transaction()"
+                    } else {
+                        "SELECT 1"
+                    };
+                    Driver::execute(&mut *tx, is_open, &[]).await.map_err(blame(Fault::Failed))?;
                 }
                 tx.commit().await.map_err(blame(Fault::Failed))
             })

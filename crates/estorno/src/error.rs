@@ -3,7 +3,7 @@
 #[non_exhaustive]
 pub enum Error {
     /// sqlx's error. Under an isolation level above READ COMMITTED, it may be a serialization failure to retry.
-    #[cfg(any(feature = "postgres", feature = "sqlite"))]
+    #[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
     #[error(transparent)]
     Sqlx(#[from] sqlx::Error),
     /// tokio-postgres's error, which may be a serialization failure too.

@@ -1,7 +1,7 @@
 use bytes::Bytes;
 use serde::de::DeserializeOwned;
 
-use crate::{Error, Transaction};
+use crate::{Error, Transaction, drivers::Server};
 
 /// An event that has arrived. With the feature `axum`, it is an extractor.
 #[derive(Debug, Clone)]
@@ -126,9 +126,15 @@ pub(crate) async fn is_first<T: Transaction>(
             "the message's id is empty, so a repeat cannot be told from another".into(),
         ));
     }
-    let sql = match T::IS_SQLITE {
-        true => "INSERT INTO estorno_inbox (consumer, message_id) VALUES (?, ?) ON CONFLICT DO NOTHING",
-        false => "INSERT INTO estorno.inbox (consumer, message_id) VALUES ($1, $2) ON CONFLICT DO NOTHING",
+    let params = [consumer.into(), message_id.into()];
+    let sql = match T::SERVER {
+        Server::MySql => return Ok(tx.ask("CALL estorno_inbox_begin(?, ?)", &params).await?.verdict == "run"),
+        Server::Sqlite => {
+            "INSERT INTO estorno_inbox (consumer, message_id) VALUES (?, ?) ON CONFLICT DO NOTHING"
+        }
+        Server::Postgres => {
+            "INSERT INTO estorno.inbox (consumer, message_id) VALUES ($1, $2) ON CONFLICT DO NOTHING"
+        }
     };
-    Ok(tx.execute(sql, &[consumer.into(), message_id.into()]).await? > 0)
+    Ok(tx.execute(sql, &params).await? > 0)
 }

@@ -44,7 +44,7 @@
 
 #[cfg(feature = "axum")]
 pub mod axum;
-#[cfg(all(feature = "engine", any(feature = "postgres", feature = "sqlite")))]
+#[cfg(all(feature = "engine", any(feature = "mysql", feature = "postgres", feature = "sqlite")))]
 mod consumer;
 mod drivers;
 #[cfg(feature = "engine")]

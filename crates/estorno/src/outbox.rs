@@ -3,7 +3,10 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use serde::Serialize;
 
-use crate::{Error, Message, Transaction, drivers::Param};
+use crate::{
+    Error, Message, Transaction,
+    drivers::{Param, Server},
+};
 
 /// Bounds one statement's size on Postgres.
 const EVENTS_PER_STATEMENT: usize = 1000;
@@ -132,11 +135,13 @@ impl Row {
 }
 
 macro_rules! insert {
-    ($table:literal, $rows:literal) => {
+    ($table:literal, $key:literal, $rows:literal) => {
         concat!(
             "INSERT INTO ",
             $table,
-            " (id, topic, key, type, content_type, headers, correlation_id, causation_id, payload, payload_bytes) ",
+            " (id, topic, ",
+            $key,
+            ", type, content_type, headers, correlation_id, causation_id, payload, payload_bytes) ",
             $rows
         )
     };
@@ -174,7 +179,7 @@ pub fn emit_all<T: Transaction>(
     async move {
         let mut rest = &rows[..];
         while !rest.is_empty() {
-            let written = if T::IS_SQLITE || rest.len() == 1 {
+            let written = if T::SERVER != Server::Postgres || rest.len() == 1 {
                 insert_one(tx, &rest[0]).await?
             } else {
                 insert_some(tx, rest).await?
@@ -186,9 +191,12 @@ pub fn emit_all<T: Transaction>(
 }
 
 async fn insert_one<T: Transaction>(tx: &mut T, row: &Row) -> Result<usize, Error> {
-    let sql = match T::IS_SQLITE {
-        true => insert!("estorno_outbox", "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"),
-        false => insert!("estorno.outbox", "VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)"),
+    let sql = match T::SERVER {
+        Server::MySql => insert!("estorno_outbox", "`key`", "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"),
+        Server::Sqlite => insert!("estorno_outbox", "key", "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"),
+        Server::Postgres => {
+            insert!("estorno.outbox", "key", "VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)")
+        }
     };
     let mut params = row.texts.each_ref().map(|text| Param::Text(text.as_deref())).to_vec();
     params.push(Param::Bytes(row.bytes.as_deref()));
@@ -210,6 +218,7 @@ async fn insert_some<T: Transaction>(tx: &mut T, rows: &[Row]) -> Result<usize, 
     let mut params = texts.each_ref().map(|column| Param::Texts(column)).to_vec();
     params.push(Param::Blobs(&blobs));
     // unnest returns rows in the order of its arrays.
-    let sql = insert!("estorno.outbox", "SELECT * FROM unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)");
+    let sql =
+        insert!("estorno.outbox", "key", "SELECT * FROM unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)");
     tx.execute(sql, &params).await.map(|_| rows.len())
 }

@@ -1,6 +1,9 @@
 use serde::Serialize;
 
-use crate::{Error, Transaction, drivers::Param};
+use crate::{
+    Error, Transaction,
+    drivers::{Param, Server},
+};
 
 /// A saga to [`start_saga`].
 #[derive(Debug, Clone)]
@@ -48,9 +51,12 @@ impl NewSaga {
 /// # Ok(()) }
 /// ```
 pub async fn start_saga<T: Transaction>(tx: &mut T, saga: NewSaga) -> Result<(), Error> {
-    let sql = match T::IS_SQLITE {
-        true => "INSERT INTO estorno_saga_start (name, id, input, correlation_id) VALUES (?, ?, ?, ?)",
-        false => "SELECT estorno.saga_start($1, $2, $3, $4)",
+    let sql = match T::SERVER {
+        Server::MySql => "CALL estorno_saga_start(?, ?, ?, ?)",
+        Server::Sqlite => {
+            "INSERT INTO estorno_saga_start (name, id, input, correlation_id) VALUES (?, ?, ?, ?)"
+        }
+        Server::Postgres => "SELECT estorno.saga_start($1, $2, $3, $4)",
     };
     let NewSaga { name, id, input, correlation_id } = &saga;
     let params = [Some(name), Some(id), Some(input), correlation_id.as_ref()];
@@ -77,9 +83,10 @@ pub async fn signal_saga<T: Transaction>(
     signal: &str,
     body: &(impl Serialize + ?Sized),
 ) -> Result<(), Error> {
-    let sql = match T::IS_SQLITE {
-        true => "INSERT INTO estorno_saga_signal (name, id, signal, body) VALUES (?, ?, ?, ?)",
-        false => "SELECT estorno.saga_signal($1, $2, $3, $4)",
+    let sql = match T::SERVER {
+        Server::MySql => "CALL estorno_saga_signal(?, ?, ?, ?)",
+        Server::Sqlite => "INSERT INTO estorno_saga_signal (name, id, signal, body) VALUES (?, ?, ?, ?)",
+        Server::Postgres => "SELECT estorno.saga_signal($1, $2, $3, $4)",
     };
     let body = serde_json::to_string(body)?;
     tx.execute(sql, &[name, id, signal, &body].map(Param::from)).await.map(drop)
@@ -206,17 +213,19 @@ pub async fn guard_step<T: Transaction, B, E: From<Error>>(
     handler: impl for<'t> AsyncFnOnce(&mut T::Connection<'t>) -> Result<Answer, E>,
 ) -> Result<Answer, E> {
     let step = [call.step_id.as_str().into(), call.phase.as_str().into()];
-    let (begin, finish) = if T::IS_SQLITE {
-        tx.execute("INSERT INTO estorno_step_begin (step_id, phase) VALUES (?, ?)", &step).await?;
-        (
-            "SELECT verdict, status, body FROM estorno_step_begin WHERE step_id = ? AND phase = ?",
-            "INSERT INTO estorno_step_finish (step_id, phase, status, body) VALUES (?, ?, ?, ?)",
-        )
-    } else {
-        (
+    let (begin, finish) = match T::SERVER {
+        Server::MySql => ("CALL estorno_step_begin(?, ?)", "CALL estorno_step_finish(?, ?, ?, ?)"),
+        Server::Sqlite => {
+            tx.execute("INSERT INTO estorno_step_begin (step_id, phase) VALUES (?, ?)", &step).await?;
+            (
+                "SELECT verdict, status, body FROM estorno_step_begin WHERE step_id = ? AND phase = ?",
+                "INSERT INTO estorno_step_finish (step_id, phase, status, body) VALUES (?, ?, ?, ?)",
+            )
+        }
+        Server::Postgres => (
             "SELECT verdict, status, body FROM estorno.step_begin($1, $2)",
             "SELECT estorno.step_finish($1, $2, $3, $4)",
-        )
+        ),
     };
     let found = tx.ask(begin, &step).await?;
     if found.verdict != "run" {

@@ -86,10 +86,12 @@ pub trait SchemaStore: Connection {
         let sql = self.upgrade_sql(0);
         let made = sql.lines().filter_map(|line| {
             let rest = line.strip_prefix("CREATE ")?;
-            let mut words = rest.split([' ', '(']).filter(|word| !["CONSTRAINT", "UNIQUE"].contains(word));
-            let kind = words
-                .next()
-                .filter(|kind| ["TABLE", "VIEW", "INDEX", "FUNCTION", "TRIGGER"].contains(kind))?;
+            let mut words = rest
+                .split([' ', '('])
+                .filter(|word| !["CONSTRAINT", "UNIQUE", "IF", "NOT", "EXISTS"].contains(word));
+            let kind = words.next().filter(|kind| {
+                ["TABLE", "VIEW", "INDEX", "FUNCTION", "PROCEDURE", "TRIGGER"].contains(kind)
+            })?;
             Some((kind.to_lowercase(), words.next()?))
         });
         let missing =

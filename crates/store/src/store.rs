@@ -15,12 +15,12 @@ use crate::{
     access::{Access, Share},
     backend::{Backend, Driver, Mode},
     flows::FlowReader,
-    postgres,
+    mysql, postgres,
     relay::RouteSession,
     sqlite,
 };
 
-const DRIVERS: &[Driver] = &[postgres::DRIVER, sqlite::DRIVER];
+const DRIVERS: &[Driver] = &[postgres::DRIVER, mysql::DRIVER, sqlite::DRIVER];
 
 /// A relative path starts from `folder`.
 pub fn parse_database(url: &str, folder: &Path) -> Result<Database> {

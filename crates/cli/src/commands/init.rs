@@ -17,7 +17,7 @@ const DEFAULT_DATABASE: &str = "sqlite://estorno.db";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Your service's own database: postgres://user@host/name or sqlite://file.db
+    /// Your service's own database: postgres://user@host/name, mysql://user@host/name or sqlite://file.db
     #[arg(long, value_name = "URL", default_value = DEFAULT_DATABASE)]
     database: String,
 }
@@ -57,10 +57,11 @@ pub async fn run(options: &Options, args: Args) -> Outcome {
     }
 
     let outbox = format!("{}outbox", basics.database.table_prefix);
+    let key = if basics.database.reserves_key { "`key`" } else { "key" };
     options.report(&json!({"written": written}), || {
         format!(
             "Wrote {}, and installed the tables.\n\nNext, start `estorno run`, and commit an event to see it printed:\n\n  \
-             INSERT INTO {outbox} (topic, key, payload) VALUES ('orders', '42', '{{\"id\": 42}}');",
+             INSERT INTO {outbox} (topic, {key}, payload) VALUES ('orders', '42', '{{\"id\": 42}}');",
             written.join(" and ")
         )
     })

@@ -8,7 +8,7 @@ use crate::{
     support::*,
 };
 
-on_both_databases!(no_secret_reaches_a_log_an_error_the_api_or_the_database);
+on_every_database!(no_secret_reaches_a_log_an_error_the_api_or_the_database);
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_token_guards_all_but_the_probes_and_the_read_token_changes_nothing() {
@@ -170,10 +170,12 @@ async fn no_secret_reaches_a_log_an_error_the_api_or_the_database(database: Data
     ] {
         said.push(format!("{:?}", project.estorno(command).await));
     }
-    let dump = if project.database.kind == Kind::Postgres {
-        r#"pg_dump "$DATABASE""#
-    } else {
-        "sqlite3 shop.db .dump"
+    let dump = &match project.database.kind {
+        Kind::Postgres => r#"pg_dump "$DATABASE""#.to_owned(),
+        Kind::MySql | Kind::MariaDb => {
+            format!("mysqldump {} --no-tablespaces", project.database.mysql_arguments())
+        }
+        Kind::Sqlite => "sqlite3 shop.db .dump".to_owned(),
     };
     said.extend([project.shell(dump).await.ok(), node.log()]);
     assert!(echo.calls().iter().all(|call| call.header("x-key").contains(MARK)));

@@ -6,7 +6,7 @@ use flate2::{Compression, write::GzEncoder};
 
 use crate::{sagas::*, support::*};
 
-on_both_databases!(
+on_every_database!(
     an_answer_is_read_as_it_is_declared,
     an_answer_that_is_not_kept_is_named_where_it_is_needed
 );

@@ -7,7 +7,7 @@ use crate::{
     support::*,
 };
 
-on_both_databases!(concurrent_puts_of_one_id_are_one_saga, a_bad_request_gets_a_problem_that_names_the_cause);
+on_every_database!(concurrent_puts_of_one_id_are_one_saga, a_bad_request_gets_a_problem_that_names_the_cause);
 
 async fn concurrent_puts_of_one_id_are_one_saga(database: Database) {
     let endpoint = Endpoint::accepting();

@@ -11,7 +11,7 @@ use crate::{
     support::*,
 };
 
-on_both_databases!(each_place_where_an_event_can_be_is_told_apart, a_stuck_or_late_saga_is_a_finding);
+on_every_database!(each_place_where_an_event_can_be_is_told_apart, a_stuck_or_late_saga_is_a_finding);
 
 const CONSUMER: &str = "[[consumer]]\nname = 'billing'\npeer = 'billing'\nroute = 'main'\n";
 
@@ -144,8 +144,12 @@ async fn each_place_where_an_event_can_be_is_told_apart(database: Database) {
 
     // A consumer whose own Estorno has yet to read its broker is late, and has lost nothing.
     project.wait_for_state("delivered", 5).await;
-    let none = if project.database.kind == Kind::Postgres { "{}" } else { "[]" };
-    billing.run(&format!("INSERT INTO estorno.routes (name, topics, patterns, broker_group, backlog) VALUES ('in', '[\"orders\"]', '{none}', 'g', 2)")).await;
+    let (column, none) = match project.database.kind {
+        Kind::Postgres => (", patterns", ", '{}'"),
+        Kind::MySql | Kind::MariaDb => ("", ""),
+        Kind::Sqlite => (", patterns", ", '[]'"),
+    };
+    billing.run(&format!("INSERT INTO estorno.routes (name, topics, broker_group, backlog{column}) VALUES ('in', '[\"orders\"]', 'g', 2{none})")).await;
     let consumer = &project.json("audit").await["consumers"][0];
     assert_eq!(
         (&consumer["late"]["ids"], &consumer["missing"]["count"]),

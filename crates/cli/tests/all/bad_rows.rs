@@ -9,7 +9,7 @@ on_every_capture!(
 
 async fn each_bad_row_is_parked_with_its_cause_and_can_be_mended(database: Database) {
     let text_of = |bytes: usize| match database.kind {
-        Kind::Postgres => format!("repeat('x', {bytes})"),
+        Kind::Postgres | Kind::MySql | Kind::MariaDb => format!("repeat('x', {bytes})"),
         Kind::Sqlite => format!("hex(zeroblob({}))", bytes / 2),
     };
     let cases = [

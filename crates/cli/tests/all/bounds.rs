@@ -16,7 +16,7 @@ use crate::{
     support::*,
 };
 
-on_both_databases!(items_and_large_outputs_stay_out_of_the_row_and_come_back_after_a_crash);
+on_every_database!(items_and_large_outputs_stay_out_of_the_row_and_come_back_after_a_crash);
 
 fn lines(count: usize) -> String {
     json!({"lines": Vec::from_iter((0..count).map(|sku| json!({"sku": sku})))}).to_string()

@@ -7,7 +7,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{sagas::*, support::*};
 
-on_both_databases!(
+on_every_database!(
     a_failure_waits_for_the_branch_in_flight_and_undoes_in_reverse_order_of_dependency,
     each_item_is_guarded_and_undone_on_its_own_across_a_crash,
     a_stripe_style_api_needs_no_adapter,

@@ -4,7 +4,7 @@ use futures_util::future::join_all;
 
 use crate::{layer::Service, proxy, support::*};
 
-on_both_databases!(the_proxy_keeps_each_answer_with_its_caller, the_layer_keeps_each_answer_with_its_caller);
+on_every_database!(the_proxy_keeps_each_answer_with_its_caller, the_layer_keeps_each_answer_with_its_caller);
 
 const UUID: &str = "0b9d7f52-6d0e-4c0a-9a57-3f1b1e0c8d11";
 /// What format 1 stored for `POST /a/201` with no body: with `Authorization: Bearer t1`, and with none.

@@ -6,7 +6,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{sagas::*, support::*};
 
-on_both_databases!(a_slow_participant_gets_its_limit_and_starves_no_other_and_a_backlog_refuses_starts);
+on_every_database!(a_slow_participant_gets_its_limit_and_starves_no_other_and_a_backlog_refuses_starts);
 
 async fn a_slow_participant_gets_its_limit_and_starves_no_other_and_a_backlog_refuses_starts(
     database: Database,
@@ -19,11 +19,7 @@ async fn a_slow_participant_gets_its_limit_and_starves_no_other_and_a_backlog_re
     let (project, app) = shop(database, &slow, &saga("${SHOP}")).await;
     project.write("sagas/quick.toml", saga(&quick.url));
     project.configure("orchestrator.backlog = 902\n[[participant]]\nurl = '${SHOP}/any'\nconcurrency = 3");
-    let start = match project.database.kind {
-        Kind::Postgres => "SELECT estorno.saga_start('order', '' || n, '{}')",
-        Kind::Sqlite => "INSERT INTO estorno.saga_start (name, id, input) SELECT 'order', n, '{}'",
-    };
-    app.run(&format!("WITH RECURSIVE all_of (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM all_of WHERE n < {SAGAS}) {start} FROM all_of")).await;
+    app.start_sagas("", SAGAS, "{}").await;
     let node = project.start().await;
     assert_eq!(node.put("quick/1?wait=60s", "{}").await.status, 200);
     eventually("the rest wait in the database", async || {

@@ -2,7 +2,7 @@
 
 use crate::support::*;
 
-on_both_databases!(
+on_every_database!(
     init_sets_up_a_valid_project_and_overwrites_nothing,
     the_printed_sql_installs_the_same_tables
 );
@@ -10,7 +10,7 @@ on_both_databases!(
 async fn init_sets_up_a_valid_project_and_overwrites_nothing(database: Database) {
     let project = Project::empty(database);
     project.estorno("status").await.fails(2, "`estorno init` writes one");
-    project.estorno("init --database mysql://x").await.fails(2, "postgres://");
+    project.estorno("init --database oracle://x").await.fails(2, "postgres://");
     project.estorno(&format!("init -c 'sub folder/e.toml' --database '{}'", project.database.url)).await.ok();
     assert_has(project.estorno("check -c 'sub folder/e.toml'").await.ok(), "1 route, 1 saga");
     assert_has(project.estorno("status -c 'sub folder/e.toml'").await.ok(), "No node is running");
@@ -22,9 +22,10 @@ async fn the_printed_sql_installs_the_same_tables(database: Database) {
     project.configure("");
     project.estorno("run").await.fails(1, "run `estorno migrate`");
     let url = &project.database.url;
-    let client = match url.strip_prefix("sqlite://") {
-        Some(path) => format!("sqlite3 -bail '{path}'"),
-        None => format!("psql -1 -v ON_ERROR_STOP=1 '{url}'"),
+    let client = match project.database.kind {
+        Kind::Sqlite => format!("sqlite3 -bail '{}'", &url["sqlite://".len()..]),
+        Kind::MySql | Kind::MariaDb => format!("mysql {}", project.database.mysql_arguments()),
+        Kind::Postgres => format!("psql -1 -v ON_ERROR_STOP=1 '{url}'"),
     };
     project.estorno(&format!("migrate --print | {client}")).await.ok();
     assert_has(project.estorno("migrate").await.ok(), "up to date");

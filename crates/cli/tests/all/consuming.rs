@@ -13,7 +13,7 @@ on_every_broker!(
     a_route_waits_for_its_topic_and_reclaims_a_dead_consumers_messages,
 );
 
-on_both_databases!(
+on_every_database!(
     a_message_starts_a_saga_and_one_that_is_not_json_is_parked_and_can_be_repaired,
     a_handler_runs_once_with_the_inbox_and_a_failure_leaves_no_effect,
 );
@@ -313,6 +313,11 @@ async fn a_handler_runs_once_with_the_inbox_and_a_failure_leaves_no_effect(datab
         Kind::Postgres => engine.consume(
             "billing",
             sqlx::PgPool::connect(&url).await.unwrap(),
+            |tx, message: Message<Value>| bill!(tx, message),
+        ),
+        Kind::MySql | Kind::MariaDb => engine.consume(
+            "billing",
+            sqlx::MySqlPool::connect(&url).await.unwrap(),
             |tx, message: Message<Value>| bill!(tx, message),
         ),
         Kind::Sqlite => {

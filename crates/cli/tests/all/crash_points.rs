@@ -5,7 +5,7 @@ use tokio::{io::AsyncWriteExt, net::TcpStream};
 
 use crate::{consuming, proxy, sources, support::*};
 
-on_each!([postgres: Kind::Postgres, sqlite: Kind::Sqlite] no_point_loses_or_doubles_an_effect);
+on_each!([postgres: Kind::Postgres, mysql: Kind::MySql, sqlite: Kind::Sqlite] no_point_loses_or_doubles_an_effect);
 on_poll_and_wal!(a_copied_row_is_one_event);
 
 async fn no_point_loses_or_doubles_an_effect(kind: Kind) {

@@ -3,7 +3,7 @@
 //! | Block | What happens |
 //! |---|---|
 //! | `toml` | Its first line names a file. It is written there, and checked |
-//! | `sql` | It runs on Postgres, or on SQLite if its first line says so |
+//! | `sql` | It runs on Postgres, or on SQLite or MySQL if its first line says so |
 //! | `sh` | It runs. A server is left running, and `estorno run` replaces the last one |
 //! | `text` | Each line must be in the output of the last command or of the node. `…` is any text |
 //! | `shell` | It builds or installs Estorno, which has been done |
@@ -98,6 +98,16 @@ impl Reader {
                 "sql" if text.starts_with("-- SQLite") => {
                     let (_project, session) = Project::new(Database::new(Kind::Sqlite).await, "").await;
                     session.run(text).await;
+                }
+                "sql" if text.starts_with("-- MySQL") => {
+                    for kind in [Kind::MySql, Kind::MariaDb] {
+                        let (project, _) = Project::new(Database::new(kind).await, "").await;
+                        project.write("page.sql", text);
+                        project
+                            .shell(&format!("mysql {} < page.sql", project.database.mysql_arguments()))
+                            .await
+                            .ok();
+                    }
                 }
                 "sql" => _ = self.project.database.session().await.run(text).await,
                 "sh" => self.run(text).await,

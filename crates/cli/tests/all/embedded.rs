@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{layer::serve, support::*};
 
-on_both_databases!(the_engine_delivers_and_orchestrates_inside_the_process);
+on_every_database!(the_engine_delivers_and_orchestrates_inside_the_process);
 
 /// It reports what its extractors found.
 fn service(seen: mpsc::UnboundedSender<String>) -> Router {

@@ -7,7 +7,7 @@ use crate::{
     support::*,
 };
 
-on_both_databases!(
+on_every_database!(
     instances_end_or_are_overdue_once_and_are_compared_with_the_file,
     a_peer_that_cannot_be_read_makes_nothing_overdue_and_is_never_fine,
     an_overdue_instance_that_ends_by_itself_cannot_be_resolved_and_soon_shows_its_end,

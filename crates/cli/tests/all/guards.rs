@@ -7,7 +7,7 @@ use crate::{
     support::*,
 };
 
-on_both_databases!(
+on_every_server!(
     a_hundred_concurrent_copies_have_one_effect,
     two_consumers_each_handle_one_id_once,
     the_step_guard_answers_every_order_of_calls,
@@ -31,6 +31,11 @@ impl Guard {
         let row = match self {
             Self::Step => step_begin(session, id, "action").await?,
             Self::Key => key_begin(session, id, "same").await?,
+            Self::Inbox if is_mysql(session) => {
+                first_row(session, &format!("CALL estorno_inbox_begin('c', '{id}')"))
+                    .await?
+                    .replace("skip", "replay")
+            }
             Self::Inbox => {
                 let insert = format!(
                     "INSERT INTO estorno.inbox (consumer, message_id) VALUES ('c', '{id}') ON CONFLICT DO NOTHING RETURNING 1"
@@ -64,12 +69,17 @@ fn is_sqlite(session: &Session) -> bool {
     matches!(session, Session::Sqlite(_))
 }
 
+fn is_mysql(session: &Session) -> bool {
+    matches!(session, Session::MySql(_))
+}
+
 async fn first_row(session: &Session, sql: &str) -> Result<String, String> {
     Ok(session.try_rows(sql).await?[0].join(" ").trim().to_owned())
 }
 
 pub async fn step_begin(session: &Session, id: &str, phase: &str) -> Result<String, String> {
     let sql = match is_sqlite(session) {
+        _ if is_mysql(session) => format!("CALL estorno_step_begin('{id}', '{phase}')"),
         false => format!("SELECT verdict, status, body FROM estorno.step_begin('{id}', '{phase}')"),
         true => format!(
             "INSERT INTO estorno_step_begin (step_id, phase) VALUES ('{id}', '{phase}');
@@ -82,6 +92,8 @@ pub async fn step_begin(session: &Session, id: &str, phase: &str) -> Result<Stri
 pub async fn step_finish(session: &Session, id: &str, phase: &str, status: u16) -> Result<(), String> {
     let call = if is_sqlite(session) {
         "INSERT INTO estorno_step_finish VALUES"
+    } else if is_mysql(session) {
+        "CALL estorno_step_finish"
     } else {
         "SELECT estorno.step_finish"
     };
@@ -90,6 +102,7 @@ pub async fn step_finish(session: &Session, id: &str, phase: &str, status: u16) 
 
 async fn key_begin(session: &Session, key: &str, fingerprint: &str) -> Result<String, String> {
     let sql = match is_sqlite(session) {
+        _ if is_mysql(session) => format!("CALL estorno_idempotency_begin('s', '{key}', '{fingerprint}')"),
         false => format!("SELECT verdict, status, body FROM estorno.idempotency_begin('s', '{key}', '{fingerprint}')"),
         true => format!(
             "INSERT INTO estorno_idempotency (scope, key, fingerprint) VALUES ('s', '{key}', '{fingerprint}')
@@ -103,6 +116,9 @@ async fn key_begin(session: &Session, key: &str, fingerprint: &str) -> Result<St
 
 async fn key_finish(session: &Session, key: &str, status: u16) -> Result<(), String> {
     let sql = match is_sqlite(session) {
+        _ if is_mysql(session) => {
+            format!("CALL estorno_idempotency_finish('s', '{key}', {status}, 'answer')")
+        }
         false => format!("SELECT estorno.idempotency_finish('s', '{key}', {status}, 'answer')"),
         true => format!(
             "UPDATE estorno_idempotency SET status = {status}, body = 'answer' WHERE scope = 's' AND key = '{key}' AND status IS NULL"
@@ -185,7 +201,9 @@ async fn two_consumers_each_handle_one_id_once(database: Database) {
     let app = with_effects(&database).await;
     for (consumer, rows) in [("billing", 1), ("mail", 1), ("billing", 0), ("mail", 0)] {
         let insert = "INSERT INTO estorno.inbox (consumer, message_id) VALUES ('?', 'e1') ON CONFLICT DO NOTHING RETURNING 1";
-        assert_eq!(app.run(&format!("BEGIN; {}; COMMIT", insert.replace('?', consumer))).await.len(), rows);
+        let insert = if is_mysql(&app) { "CALL estorno_inbox_begin('?', 'e1')" } else { insert };
+        let answers = app.column(&format!("BEGIN; {}; COMMIT", insert.replace('?', consumer))).await;
+        assert_eq!(answers.iter().filter(|answer| *answer != "skip").count(), rows);
     }
 }
 
@@ -246,10 +264,10 @@ async fn a_compensation_waits_for_an_action_in_flight_and_then_undoes_it() {
 
 async fn the_step_guard_refuses_misuse(database: Database) {
     let app = with_effects(&database).await;
+    app.run("BEGIN;").await;
     assert_has(step_begin(&app, "s", "undo").await.unwrap_err(), "action or compensate");
     assert_has(step_begin(&app, "", "action").await.unwrap_err(), "Saga-Step-Id");
     assert_has(step_finish(&app, "s", "action", 200).await.unwrap_err(), "must follow a step_begin");
-    app.run("BEGIN;").await;
     step_begin(&app, "s", "action").await.unwrap();
     assert_has(step_finish(&app, "s", "action", 500).await.unwrap_err(), "roll back");
     app.run("ROLLBACK").await;
@@ -263,6 +281,7 @@ async fn a_key_replays_its_answer_and_refuses_another_request(database: Database
     assert_eq!(key_begin(&app, "k", "a").await.unwrap(), "run");
     key_finish(&app, "k", 201).await.unwrap();
     app.run("COMMIT").await;
+    app.run("BEGIN;").await;
     assert_eq!(key_finish(&app, "k", 500).await.is_ok(), database.kind == Kind::Sqlite);
     assert_eq!(key_begin(&app, "k", "a").await.unwrap(), "replay 201 answer");
     assert_has(key_begin(&app, "k", "b").await.unwrap(), "mismatch");
@@ -274,23 +293,20 @@ async fn a_key_replays_its_answer_and_refuses_another_request(database: Database
 async fn a_saga_started_in_sql_runs_only_if_its_transaction_commits(database: Database) {
     let endpoint = Endpoint::accepting();
     let (project, app) = shop(database, &endpoint, &order("")).await;
-    let call = if is_sqlite(&app) {
-        "INSERT INTO estorno_saga_start (name, id, input) VALUES"
-    } else {
-        "SELECT estorno.saga_start"
-    };
-    let start = async |name: &str, id: &str, input: &str| {
-        app.try_rows(&format!("{call} ('{name}', '{id}', '{input}')")).await
-    };
     app.run("BEGIN;").await;
-    start("order", "rolled-back", "{}").await.unwrap();
+    app.start_saga("order", "rolled-back", "{}").await.unwrap();
     app.run("ROLLBACK").await;
-    start("order", "ação", r#"{"a": 1}"#).await.unwrap();
-    start("order", "ação", r#"{"a":1}"#).await.unwrap();
-    start("later", "1", "{}").await.unwrap();
-    assert_has(start("order", "ação", "{}").await.unwrap_err(), "another input");
-    assert_has(start("order", "a\nb", "{}").await.unwrap_err(), "an id of 1 to 255 bytes");
-    assert_has(start("order", "2", "{").await.unwrap_err().to_lowercase(), "json");
+    app.start_saga("order", "ação", r#"{"a": 1}"#).await.unwrap();
+    app.start_saga("order", "ação", r#"{"a":1}"#).await.unwrap();
+    app.start_saga("later", "1", "{}").await.unwrap();
+    app.start_saga("order", "digits", r#"[0.10000000000000000001, "a b"]"#).await.unwrap();
+    for other in [r#"[0.10000000000000000002, "a b"]"#, r#"[0.10000000000000000001, "ab"]"#] {
+        assert_has(app.start_saga("order", "digits", other).await.unwrap_err(), "another input");
+    }
+    app.run("DELETE FROM estorno.sagas WHERE id = 'digits'").await;
+    assert_has(app.start_saga("order", "ação", "{}").await.unwrap_err(), "another input");
+    assert_has(app.start_saga("order", "a\nb", "{}").await.unwrap_err(), "an id of 1 to 255 bytes");
+    assert_has(app.start_saga("order", "2", "{").await.unwrap_err().to_lowercase(), "json");
 
     let node = project.start().await;
     assert_eq!(node.ended("a%C3%A7%C3%A3o").await["state"], "completed");

@@ -5,7 +5,8 @@ use crate::{
     support::*,
 };
 
-on_both_databases!(
+// MySQL cannot refuse a commit, so `mysql.rs` has its own test.
+on_postgres_and_sqlite!(
     a_commit_without_the_finish_is_refused,
     a_begin_that_was_committed_unfinished_is_an_error_from_then_on
 );

@@ -13,11 +13,11 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     guards::with_effects,
-    library::{postgres_pool, sqlite_pool},
+    library::{mysql_pool, postgres_pool, sqlite_pool},
     support::*,
 };
 
-on_both_databases!(
+on_every_database!(
     a_hundred_concurrent_copies_of_a_request_have_one_effect,
     the_status_decides_what_commits_and_what_is_replayed,
     a_repeat_is_refused_while_the_first_runs,
@@ -82,6 +82,7 @@ impl Service {
         }
         let router = match database.kind {
             Kind::Postgres => routes!(sqlx::Postgres, postgres_pool(&database, connections).await),
+            Kind::MySql | Kind::MariaDb => routes!(sqlx::MySql, mysql_pool(&database, connections).await),
             Kind::Sqlite => routes!(sqlx::Sqlite, sqlite_pool(&database, connections).await),
         };
         let gate = std::sync::Arc::new(Gate { entered: Semaphore::new(0), open: Semaphore::new(0) });
@@ -211,6 +212,10 @@ async fn a_caller_that_hangs_up_leaves_no_transaction_open(database: Database) {
         match service.database.kind {
             Kind::Postgres => {
                 eventually("no transaction is open", async || service.app.number(open).await == 0).await
+            }
+            // DDL waits for every transaction that has used the table.
+            Kind::MySql | Kind::MariaDb => {
+                _ = service.app.run("ALTER TABLE estorno.idempotency COMMENT ''").await
             }
             Kind::Sqlite => _ = service.app.run("BEGIN; ROLLBACK").await,
         }

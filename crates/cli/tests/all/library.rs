@@ -21,6 +21,10 @@ pub async fn sqlite_pool(database: &Database, connections: u32) -> sqlx::SqliteP
     sqlx::pool::PoolOptions::new().max_connections(connections).connect_with(options).await.unwrap()
 }
 
+pub async fn mysql_pool(database: &Database, connections: u32) -> sqlx::MySqlPool {
+    sqlx::pool::PoolOptions::new().max_connections(connections).connect(&database.url).await.unwrap()
+}
+
 async fn postgres_client(url: &str) -> tokio_postgres::Client {
     let (client, connection) = tokio_postgres::connect(url, tokio_postgres::NoTls).await.unwrap();
     tokio::spawn(connection);
@@ -142,6 +146,12 @@ macro_rules! suite {
 }
 
 suite!(sqlx_postgres, Kind::Postgres, |database| postgres_pool(&database, 100).await, |pool, tx| {
+    let mut tx = pool.begin().await.unwrap();
+});
+suite!(sqlx_mysql, Kind::MySql, |database| mysql_pool(&database, 100).await, |pool, tx| {
+    let mut tx = pool.begin().await.unwrap();
+});
+suite!(sqlx_mariadb, Kind::MariaDb, |database| mysql_pool(&database, 100).await, |pool, tx| {
     let mut tx = pool.begin().await.unwrap();
 });
 suite!(sqlx_sqlite, Kind::Sqlite, |database| sqlite_pool(&database, 20).await, |pool, tx| {

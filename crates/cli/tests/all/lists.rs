@@ -7,7 +7,7 @@ use crate::{
     support::*,
 };
 
-on_both_databases!(
+on_every_database!(
     pages_of_events_give_each_delivery_once,
     pages_of_sagas_instances_and_keys_give_each_once_though_their_times_tie,
     the_api_repairs_events_routes_flows_and_keys,
@@ -182,9 +182,9 @@ async fn an_unrouted_event_is_found_before_and_after_a_survey(database: Database
     let insert = |id| format!("INSERT INTO estorno.outbox (id, topic) VALUES ('{id}', 'stray');");
     app.run(&insert("old")).await;
     app.emit_many("e", 21_000, 10).await;
-    // On Postgres it takes its number before the survey, and commits after.
-    let is_postgres = project.database.kind == Kind::Postgres;
-    if is_postgres {
+    // On a server it takes its number before the survey, and commits after.
+    let is_server = project.database.kind != Kind::Sqlite;
+    if is_server {
         late.run(&format!("BEGIN; {}", insert("late"))).await;
     }
     app.emit("last", "k").await;
@@ -194,7 +194,7 @@ async fn an_unrouted_event_is_found_before_and_after_a_survey(database: Database
     })
     .await;
     node.stop().await;
-    late.run(&if is_postgres { "COMMIT".to_owned() } else { insert("late") }).await;
+    late.run(&if is_server { "COMMIT".to_owned() } else { insert("late") }).await;
     let ids = |events: Vec<Value>| Vec::from_iter(events.iter().map(|event| event["id"].clone()));
     assert_eq!(ids(project.wait_for_state("unrouted", 2).await), ["old", "late"]);
     project.estorno("events discard --unrouted old").await.ok();

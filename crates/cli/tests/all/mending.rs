@@ -2,7 +2,7 @@
 
 use crate::{sagas::*, support::*};
 
-on_both_databases!(
+on_every_database!(
     a_wrong_compensation_is_shown_and_an_upgrade_mends_it,
     a_step_that_was_never_tried_is_passed_only_on_an_explicit_word,
 );

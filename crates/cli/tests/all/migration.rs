@@ -2,7 +2,7 @@
 
 use crate::support::*;
 
-on_both_databases!(the_printed_upgrade_applies_whole_or_not_at_all_and_fences_older_nodes);
+on_postgres_and_sqlite!(the_printed_upgrade_applies_whole_or_not_at_all_and_fences_older_nodes);
 
 const FORMAT_1: [&str; 2] = [
     include_str!("../../../store/src/postgres/migrations/0001.sql"),
@@ -29,7 +29,7 @@ async fn the_printed_upgrade_applies_whole_or_not_at_all_and_fences_older_nodes(
     project.write("upgrade.sql", project.estorno("migrate --print --from 1").await.ok());
     let apply = match project.database.kind {
         Kind::Postgres => format!("psql -q -v ON_ERROR_STOP=1 -f upgrade.sql {}", project.database.url),
-        Kind::Sqlite => "sqlite3 -bail shop.db < upgrade.sql".to_owned(),
+        _ => "sqlite3 -bail shop.db < upgrade.sql".to_owned(),
     };
     app.run("ALTER TABLE estorno.strays ADD COLUMN reason text").await;
     assert_ne!(project.shell(&apply).await.status, 0);

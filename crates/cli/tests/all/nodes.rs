@@ -10,7 +10,7 @@ use crate::{
     support::*,
 };
 
-on_both_databases!(concurrent_migrations_install_the_tables_once, a_node_stops_when_the_tables_become_newer);
+on_every_database!(concurrent_migrations_install_the_tables_once, a_node_stops_when_the_tables_become_newer);
 on_poll_and_wal!(nodes_that_come_and_go_share_one_backlog_and_send_each_event_and_call_once);
 
 /// Waits until the nodes hold these numbers of the leases with this prefix, the lowest first.

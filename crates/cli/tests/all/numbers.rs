@@ -4,7 +4,7 @@ use rand::{RngExt, SeedableRng, rngs::StdRng};
 
 use crate::{sagas::*, support::*};
 
-on_both_databases!(
+on_every_database!(
     a_saga_carries_every_number_with_its_digits,
     a_route_reshapes_an_event_without_rounding,
     amounts_are_computed_exactly_or_the_expression_fails,

@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::support::*;
 
-on_both_databases!(
+on_every_database!(
     each_kind_of_answer_is_stored_released_or_left_unknown,
     a_key_belongs_to_one_caller_and_one_request,
     a_request_is_finished_though_its_caller_hangs_up_and_the_node_is_stopped,

@@ -13,6 +13,9 @@ async fn a_rolled_back_event_is_never_sent(database: Database) {
     let idle = project.database.session().await;
     match project.database.kind {
         Kind::Postgres => idle.run("BEGIN; SELECT pg_current_xact_id()").await,
+        Kind::MySql | Kind::MariaDb => {
+            idle.run("BEGIN; INSERT INTO estorno.outbox (topic) VALUES ('open')").await
+        }
         Kind::Sqlite => idle.run("BEGIN DEFERRED; SELECT count(*) FROM estorno.outbox").await,
     };
     app.run("BEGIN;").await;

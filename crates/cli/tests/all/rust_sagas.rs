@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{sagas::states, support::*};
 
-on_both_databases!(a_rust_saga_is_started_shown_and_repaired_like_any_other);
+on_every_database!(a_rust_saga_is_started_shown_and_repaired_like_any_other);
 
 #[derive(Deserialize)]
 struct Order {

@@ -5,7 +5,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{sagas::*, support::*};
 
-on_both_databases!(
+on_every_database!(
     an_abort_in_mid_step_still_runs_every_compensation_that_is_owed,
     a_repair_is_kept_for_a_node_that_is_not_running,
     stuck_sagas_are_resolved_and_retried_one_at_a_time_or_by_filter,
@@ -37,11 +37,7 @@ async fn a_repair_is_kept_for_a_node_that_is_not_running(database: Database) {
     let node = project.start().await;
     node.put("order/1", "{}").await;
     endpoint.wait_for_calls(2).await;
-    app.run(match project.database.kind {
-        Kind::Postgres => "SELECT estorno.saga_start('misspelt', '1', '{}')",
-        Kind::Sqlite => "INSERT INTO estorno.saga_start (name, id, input) VALUES ('misspelt', '1', '{}')",
-    })
-    .await;
+    app.start_saga("misspelt", "1", "{}").await.unwrap();
     node.kill().await;
     assert_has(project.estorno("sagas abort --state running").await.ok(), "pending");
     let node = project.start().await;

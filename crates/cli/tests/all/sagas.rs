@@ -5,7 +5,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::support::*;
 
-on_both_databases!(
+on_every_database!(
     a_saga_maps_data_between_steps_and_sends_the_contracts_headers,
     a_refusal_undoes_the_earlier_steps_in_reverse,
     a_step_whose_replies_are_all_lost_is_compensated,
@@ -174,7 +174,9 @@ async fn a_value_that_the_database_refuses_fails_no_other_saga(database: Databas
     });
     let (project, app) = shop(database, &endpoint, &order("timeout = '1h'")).await;
     app.run(match project.database.kind {
-        Kind::Postgres => "ALTER TABLE estorno.sagas ADD CHECK (progress NOT LIKE '%poison%')",
+        Kind::Postgres | Kind::MySql | Kind::MariaDb => {
+            "ALTER TABLE estorno.sagas ADD CHECK (progress NOT LIKE '%poison%')"
+        }
         Kind::Sqlite => {
             "CREATE TRIGGER fussy BEFORE UPDATE ON estorno.sagas WHEN NEW.progress LIKE '%poison%'
              BEGIN SELECT RAISE(ABORT, 'no'); END"

@@ -1,4 +1,4 @@
-//! Other languages: `examples/shop`, and the examples in `docs/frameworks.md`.
+//! Other languages: `examples/shop`.
 
 use std::{
     process::Stdio,
@@ -13,11 +13,7 @@ use futures_util::future::join_all;
 use tokio::{net::TcpStream, process::Child};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{
-    docs::{blocks, repository},
-    layer::serve,
-    support::*,
-};
+use crate::{docs::repository, layer::serve, support::*};
 
 struct Service {
     project: Project,
@@ -151,74 +147,6 @@ async fn four_languages_keep_one_ledger_on_a_bad_network_and_pass_an_audit_and_a
             .ok();
         assert_has(said, "passed, 0 broken, 0 failed, 0 not judged");
     }
-}
-
-/// Puts the page's example in place of `EXAMPLE` in a program that calls it twice with one event.
-async fn run_example(language: &str, file: &str, program: &str, command: &str) {
-    let page = std::fs::read_to_string(repository().join("docs/frameworks.md")).unwrap();
-    let (_, example) = blocks(&page).find(|block| block.0 == language).unwrap();
-    let (mut project, app) = Project::new(Database::new(Kind::Postgres).await, "").await;
-    let url = url::Url::parse(&project.database.url).unwrap();
-    project.environment = vec![
-        ("ROOT", repository().display().to_string()),
-        ("DATABASE_URL", url.to_string()),
-        ("PGHOST", url.host_str().unwrap().into()),
-        ("PGPORT", url.port().unwrap_or(5432).to_string()),
-        ("PGUSER", url.username().into()),
-        ("PGPASSWORD", url.password().unwrap_or_default().into()),
-        ("PGDATABASE", url.path()[1..].into()),
-    ];
-    project.write(file, program.replace("EXAMPLE", example));
-    project.shell(command).await.ok();
-    let events =
-        app.run("SELECT key, payload::jsonb, correlation_id, causation_id FROM estorno.outbox").await;
-    assert_eq!(events, [["42", r#"{"order": 42}"#, "c1", "e1"]]);
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn the_django_example_handles_an_event_once() {
-    let program = "import os, django.conf
-database = {'ENGINE': 'django.db.backends.postgresql', 'NAME': os.environ['PGDATABASE']}
-django.conf.settings.configure(DATABASES={'default': database})
-EXAMPLE
-for _ in range(2): issue_invoice('e1', 'c1', 42)";
-    run_example("python", "main.py", program, "python3 main.py").await;
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn the_prisma_example_handles_an_event_once() {
-    let program = "import { PrismaPg } from '@prisma/adapter-pg';
-        import { PrismaClient } from './generated/client';
-        EXAMPLE
-        const prisma = new PrismaClient({
-            adapter: new PrismaPg({ connectionString: process.env.DATABASE_URL }),
-            transactionOptions: { maxWait: 60000, timeout: 60000 },
-        });
-        for (const _ of [1, 2]) await issueInvoice(prisma, 'e1', 'c1', 42);
-        await prisma.$transaction(async (tx) => {
-            await tx.$queryRaw`SELECT * FROM estorno.idempotency_begin('s', 'k', 'f')`;
-            await tx.$queryRaw`SELECT estorno.idempotency_finish('s', 'k', ${201}::int, '')`;
-        });
-        await prisma.$disconnect();";
-    let command =
-        r#"ln -s "$ROOT"/crates/cli/tests/prisma/{node_modules,generated} . && node --import tsx main.mts"#;
-    run_example("typescript", "main.mts", program, command).await;
-}
-
-#[tokio::test(flavor = "multi_thread")]
-async fn the_jdbc_example_handles_an_event_once() {
-    let program = r#"import java.sql.*;
-        class Main {
-            EXAMPLE
-            public static void main(String[] args) throws SQLException {
-                var db = DriverManager.getConnection(args[0], args[1], args[2]);
-                issueInvoice(db, "e1", "c1", 42);
-                issueInvoice(db, "e1", "c1", 42);
-            }
-        }"#;
-    let command = r#"java -cp "$ROOT/target/tools/java/postgresql.jar" Main.java \
-        "jdbc:postgresql://$PGHOST:$PGPORT/$PGDATABASE" "$PGUSER" "$PGPASSWORD""#;
-    run_example("java", "Main.java", program, command).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

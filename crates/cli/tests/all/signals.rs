@@ -12,7 +12,7 @@ use crate::{
 };
 
 on_every_capture!(a_signal_that_committed_in_time_counts_after_an_outage_and_a_late_one_is_kept);
-on_both_databases!(
+on_every_database!(
     a_timeout_waits_visibly_for_a_route_that_is_behind,
     a_parked_signal_holds_only_its_own_saga,
     a_signal_in_sql_counts_only_if_its_transaction_commits,
@@ -151,11 +151,13 @@ async fn a_parked_signal_holds_only_its_own_saga(database: Database) {
 }
 
 async fn a_signal_in_sql_counts_only_if_its_transaction_commits(database: Database) {
-    let is_sqlite = database.kind == Kind::Sqlite;
     let endpoint = Endpoint::accepting();
     let (project, app) = shop(database, &endpoint, &payment("", &format!("timeout = '{WAIT:?}'"))).await;
-    let call =
-        if is_sqlite { "INSERT INTO estorno_saga_signal VALUES" } else { "SELECT estorno.saga_signal" };
+    let call = match app {
+        Session::Postgres(_) => "SELECT estorno.saga_signal",
+        Session::MySql(_) => "CALL estorno_saga_signal",
+        Session::Sqlite(_) => "INSERT INTO estorno_saga_signal VALUES",
+    };
     let signal = async |id: &str, name: &str, body: &str| {
         app.try_rows(&format!("{call} ('order', '{id}', '{name}', '{body}')")).await
     };
@@ -168,12 +170,8 @@ async fn a_signal_in_sql_counts_only_if_its_transaction_commits(database: Databa
     signal("rolled-back", "pa\"yed", "{}").await.unwrap();
     assert_has(signal("none", "paid", "{}").await.unwrap_err(), "there is no saga");
     assert_has(signal("paid", "paid", "{").await.unwrap_err().to_lowercase(), "json");
-    let start = if is_sqlite {
-        "INSERT INTO estorno_saga_start (name, id, input) VALUES"
-    } else {
-        "SELECT estorno.saga_start"
-    };
-    app.run(&format!("BEGIN; {start} ('order', 'together', '{{}}')")).await;
+    app.run("BEGIN;").await;
+    app.start_saga("order", "together", "{}").await.unwrap();
     signal("together", "paid", "null").await.unwrap();
     app.run("COMMIT").await;
     tokio::time::sleep_until(over).await;

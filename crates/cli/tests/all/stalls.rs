@@ -5,7 +5,7 @@ use crate::{
     support::*,
 };
 
-on_both_databases!(
+on_every_database!(
     a_route_whose_commits_fail_is_named_with_its_error_until_it_moves,
     a_step_that_keeps_failing_is_logged_and_reported,
     a_lost_table_and_an_invalid_configuration_are_reported,
@@ -32,6 +32,11 @@ async fn refuse(app: &Session, change: &str, table: &str) -> String {
             "CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE 'unforeseen'; END $$;
              CREATE TRIGGER refuse BEFORE {} FOR EACH ROW EXECUTE FUNCTION refuse()",
             "DROP FUNCTION refuse CASCADE",
+        ),
+        // A trigger needs rights that a hosted server withholds, so this refuses only a cursor's move.
+        Session::MySql(_) => (
+            "ALTER TABLE estorno.routes ADD CONSTRAINT unforeseen CHECK (last_position = 0)",
+            "ALTER TABLE estorno.routes DROP CONSTRAINT unforeseen",
         ),
         Session::Sqlite(_) => {
             ("CREATE TRIGGER refuse BEFORE {} BEGIN SELECT RAISE(ABORT, 'unforeseen'); END", "DROP TRIGGER refuse")

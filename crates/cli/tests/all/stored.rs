@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::{proxy::address, sagas::order, support::*};
 
-on_both_databases!(
+on_postgres_and_sqlite!(
     the_work_in_every_stored_database_is_finished,
     the_work_that_this_version_leaves_is_finished
 );
@@ -193,7 +193,7 @@ async fn the_work_in_every_stored_database_is_finished(database: Database) {
         let (file, url) = (format.join(file_name(&project)), &project.database.url);
         let load = match database.kind {
             Kind::Postgres => format!("psql -q -v ON_ERROR_STOP=1 -f {file:?} {url}"),
-            Kind::Sqlite => format!("cp {file:?} shop.db"),
+            _ => format!("cp {file:?} shop.db"),
         };
         project.shell(&load).await.ok();
         finish_work(&mut project).await;
@@ -211,7 +211,7 @@ async fn the_work_that_this_version_leaves_is_finished(database: Database) {
             Kind::Postgres => {
                 format!(r"set -C; pg_dump --no-owner {url} | grep -Ev '^\\(un)?restrict' > {file:?}")
             }
-            Kind::Sqlite => format!(r#"sqlite3 shop.db 'VACUUM INTO "{}"'"#, file.display()),
+            _ => format!(r#"sqlite3 shop.db 'VACUUM INTO "{}"'"#, file.display()),
         };
         project.shell(&save).await.ok();
     }

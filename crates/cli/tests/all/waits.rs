@@ -5,7 +5,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{sagas::*, support::*};
 
-on_both_databases!(
+on_every_database!(
     a_signal_may_come_early_twice_late_or_never,
     a_signal_by_route_waits_for_its_saga,
     a_sleep_outlasts_a_crash_and_writes_nothing,

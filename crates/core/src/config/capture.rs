@@ -128,7 +128,9 @@ impl Capture {
         let reads_wal = reader.optional(&file.outbox.capture, |capture| match capture.as_str() {
             "poll" => Ok(false),
             "wal" if database.supports_wal => Ok(true),
-            "wal" => Err(invalid!("only Postgres's WAL can be read; on SQLite, `capture` is \"poll\"")),
+            "wal" => {
+                Err(invalid!("only Postgres's WAL can be read; on another database, `capture` is \"poll\""))
+            }
             _ => Err(invalid!("`capture` is \"poll\" or \"wal\"")),
         })?;
         let reads_wal = reads_wal.unwrap_or(false);

@@ -18,6 +18,8 @@ pub struct Database {
     pub schema: Option<String>,
     /// What goes before the name of each of Estorno's tables, such as `estorno.`.
     pub table_prefix: &'static str,
+    /// In SQL, the column `key` needs backticks.
+    pub reserves_key: bool,
     pub supports_sources: bool,
     pub supports_wal: bool,
 }

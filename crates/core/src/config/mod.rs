@@ -48,7 +48,7 @@ const DAY: Duration = Duration::from_secs(24 * 3600);
 #[serde(deny_unknown_fields)]
 #[schemars(title = "Estorno's configuration", description = "Strings take ${NAME} from the environment")]
 struct File {
-    /// postgres://user@host/name or sqlite://file
+    /// postgres://user@host/name, mysql://user@host/name or sqlite://file
     database: Text,
     /// The events' source. Default: the database's name
     service: Option<Text>,

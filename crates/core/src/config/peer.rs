@@ -17,7 +17,7 @@ use crate::{
 pub(super) struct PeerTable {
     /// Its name in reports
     name: Text,
-    /// postgres://user@host/name or sqlite://file
+    /// postgres://user@host/name, mysql://user@host/name or sqlite://file
     database: Text,
 }
 

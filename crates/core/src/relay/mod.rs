@@ -22,6 +22,7 @@ mod repair;
 mod replays;
 mod turns;
 mod types;
+mod unseen;
 
 pub use checkpoint::Checkpoint;
 pub use dispatcher::Dispatcher;
@@ -30,6 +31,7 @@ pub use job::{Found, Job};
 pub use planner::{Pace, Planner};
 pub use replays::{ReplaySearch, Replays};
 pub use types::*;
+pub use unseen::Unseen;
 
 #[cfg(test)]
 mod tests;

@@ -4,7 +4,7 @@ use estorno_protocol::idempotency::{Earlier, Identity, Stored};
 
 use crate::{
     Error,
-    drivers::{Driver, Param},
+    drivers::{Driver, Param, Server},
 };
 
 pub(super) struct Key(pub Identity);
@@ -30,6 +30,10 @@ macro_rules! in_the_way {
     };
 }
 
+/// MySQL never had format 1.
+const EARLIER_ON_MYSQL: &str = "SELECT CAST(scope AS char), status, CAST(fingerprint AS char), headers, body_bytes FROM estorno_idempotency
+    WHERE `key` = ? AND ((scope = ? AND status IS NOT NULL) OR scope = ?) UNION ALL SELECT '', NULL, NULL, NULL, NULL LIMIT 1";
+
 impl Key {
     /// `None` if the key is now this transaction's. Otherwise the transaction must not commit.
     pub async fn begin<T: Driver>(&self, tx: &mut T) -> Result<Option<Earlier>, Error> {
@@ -38,14 +42,16 @@ impl Key {
             return Ok(Some(earlier));
         }
         let params = [scope, key, fingerprint].map(|text| Param::Text(Some(text)));
-        let is_taken = if T::IS_SQLITE {
+        let is_taken = if T::SERVER == Server::Sqlite {
             let insert = "INSERT INTO estorno_idempotency (scope, key, fingerprint) VALUES (?, ?, ?) ON CONFLICT DO NOTHING";
             tx.execute(insert, &params).await? == 1
         } else {
-            tx.ask("SELECT verdict, status, body FROM estorno.idempotency_begin($1, $2, $3)", &params)
-                .await?
-                .verdict
-                == "run"
+            let begin = if T::SERVER == Server::MySql {
+                "CALL estorno_idempotency_begin(?, ?, ?)"
+            } else {
+                "SELECT verdict, status, body FROM estorno.idempotency_begin($1, $2, $3)"
+            };
+            tx.ask(begin, &params).await?.verdict == "run"
         };
         if is_taken { Ok(None) } else { Ok(Some(self.find_earlier(tx).await?.unwrap_or(Earlier::Running))) }
     }
@@ -53,12 +59,12 @@ impl Key {
     async fn find_earlier<T: Driver>(&self, tx: &mut T) -> Result<Option<Earlier>, Error> {
         let Identity { key, scope, rival_scope, format_1_scopes, .. } = &self.0;
         let params = [Some(key), Some(scope), rival_scope.as_ref(), format_1_scopes.as_ref()];
-        let select = if T::IS_SQLITE {
-            in_the_way!("estorno_idempotency")
-        } else {
-            in_the_way!("estorno.idempotency")
+        let params = params.map(|text| Param::Text(text.map(String::as_str)));
+        let found = match T::SERVER {
+            Server::MySql => tx.ask(EARLIER_ON_MYSQL, &params[..3]).await?,
+            Server::Postgres => tx.ask(in_the_way!("estorno.idempotency"), &params).await?,
+            Server::Sqlite => tx.ask(in_the_way!("estorno_idempotency"), &params).await?,
         };
-        let found = tx.ask(select, &params.map(|text| Param::Text(text.map(String::as_str)))).await?;
         let status = found.status();
         let scope = found.verdict;
         let fingerprint = found.body.unwrap_or_default();
@@ -74,20 +80,22 @@ impl Key {
     }
 
     pub async fn finish<T: Driver>(&self, tx: &mut T, answer: &Stored) -> Result<(), Error> {
-        let sql = match T::IS_SQLITE {
-            true => {
+        let [scope, key] = [&self.0.scope, &self.0.key].map(|text| Param::Text(Some(text)));
+        let status = Param::Int(answer.status.into());
+        let headers = Param::Text(answer.headers.as_deref());
+        let body = Param::Bytes(Some(&answer.body));
+        let sql = match T::SERVER {
+            Server::MySql => {
+                tx.execute("CALL estorno_idempotency_finish(?, ?, ?, NULL)", &[scope, key, status]).await?;
+                let update = "UPDATE estorno_idempotency SET headers = ?, body_bytes = ? WHERE scope = ? AND `key` = ?";
+                return tx.execute(update, &[headers, body, scope, key]).await.map(drop);
+            }
+            Server::Postgres => "SELECT estorno.idempotency_finish($1, $2, $3, NULL, $4, $5)",
+            Server::Sqlite => {
                 "UPDATE estorno_idempotency SET status = ?3, headers = ?4, body_bytes = ?5
                  WHERE scope = ?1 AND key = ?2 AND status IS NULL"
             }
-            false => "SELECT estorno.idempotency_finish($1, $2, $3, NULL, $4, $5)",
         };
-        let params = [
-            self.0.scope.as_str().into(),
-            self.0.key.as_str().into(),
-            Param::Int(answer.status.into()),
-            Param::Text(answer.headers.as_deref()),
-            Param::Bytes(Some(&answer.body)),
-        ];
-        tx.execute(sql, &params).await.map(drop)
+        tx.execute(sql, &[scope, key, status, headers, body]).await.map(drop)
     }
 }

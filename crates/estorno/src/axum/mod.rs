@@ -27,11 +27,11 @@
 //! ```
 
 mod extract;
-#[cfg(any(feature = "postgres", feature = "sqlite"))]
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
 mod keys;
-#[cfg(any(feature = "postgres", feature = "sqlite"))]
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
 mod layer;
-#[cfg(any(feature = "postgres", feature = "sqlite"))]
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
 mod tx;
 
 use ::axum::{
@@ -41,7 +41,7 @@ use ::axum::{
 };
 use estorno_protocol::Problem;
 pub use extract::Verifier;
-#[cfg(any(feature = "postgres", feature = "sqlite"))]
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
 pub use {
     layer::{Idempotency, IdempotencyLayer},
     tx::Tx,

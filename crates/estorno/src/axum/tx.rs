@@ -13,7 +13,7 @@ use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use crate::{
     Error,
-    drivers::{Driver, GuardAnswer, Param},
+    drivers::{Driver, GuardAnswer, Param, Server},
 };
 
 type Open<DB> = Option<Transaction<'static, DB>>;
@@ -33,7 +33,7 @@ impl<DB: Database> Clone for Slot<DB> {
 pub(super) async fn begin<DB: Database<Connection: Driver>>(
     pool: &Pool<DB>,
 ) -> Result<Transaction<'static, DB>, Error> {
-    Ok(if DB::Connection::IS_SQLITE {
+    Ok(if DB::Connection::SERVER == Server::Sqlite {
         pool.begin_with("BEGIN IMMEDIATE").await?
     } else {
         pool.begin().await?
@@ -89,7 +89,7 @@ impl<DB: Database<Connection: crate::Transaction>> crate::Transaction for Tx<DB>
 }
 
 impl<DB: Database<Connection: Driver>> Driver for Tx<DB> {
-    const IS_SQLITE: bool = DB::Connection::IS_SQLITE;
+    const SERVER: Server = DB::Connection::SERVER;
 
     fn execute(
         &mut self,

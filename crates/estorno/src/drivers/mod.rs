@@ -1,6 +1,6 @@
 //! The few things that this crate asks of a database driver.
 
-#[cfg(any(feature = "postgres", feature = "sqlite"))]
+#[cfg(any(feature = "mysql", feature = "postgres", feature = "sqlite"))]
 mod sqlx;
 #[cfg(feature = "tokio-postgres")]
 mod tokio_postgres;
@@ -9,7 +9,7 @@ use crate::Error;
 
 /// An open transaction of yours. It cannot be implemented outside this crate.
 ///
-/// - sqlx: a `Transaction` on Postgres or SQLite, or a `PgConnection` or `SqliteConnection` on which one has
+/// - sqlx: a `Transaction` on Postgres, MySQL or SQLite, or a connection to one of them on which one has
 ///   been begun through sqlx. On SQLite, begin with `pool.begin_with("BEGIN IMMEDIATE")`.
 /// - tokio-postgres: a `Transaction`. For deadpool's, pass `&mut *tx`.
 /// - axum: the `Tx` that the idempotency layer gives to a handler.
@@ -31,8 +31,7 @@ pub trait Transaction: Driver {
 /// No part of the public API, though a bound on [`Transaction`] reaches its items.
 #[doc(hidden)]
 pub trait Driver: Send {
-    /// SQLite has no arrays and no stored functions.
-    const IS_SQLITE: bool;
+    const SERVER: Server;
 
     /// Returns how many rows it changed.
     fn execute(
@@ -41,12 +40,20 @@ pub trait Driver: Send {
         params: &[Param],
     ) -> impl Future<Output = Result<u64, Error>> + Send;
 
-    /// For a statement that returns one row, whose columns are the first three or all five of [`GuardAnswer`].
+    /// For a statement that returns one row, whose columns are the first one, the first three or all five of [`GuardAnswer`].
     fn ask(
         &mut self,
         sql: &'static str,
         params: &[Param],
     ) -> impl Future<Output = Result<GuardAnswer, Error>> + Send;
+}
+
+/// Whose SQL a driver takes.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Server {
+    MySql,
+    Postgres,
+    Sqlite,
 }
 
 #[derive(Clone, Copy)]

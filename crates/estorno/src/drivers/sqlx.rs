@@ -1,11 +1,11 @@
 use sqlx::{Connection, Row};
 
-use super::{Driver, GuardAnswer, Param};
+use super::{Driver, GuardAnswer, Param, Server};
 use crate::{Error, Transaction};
 
 /// sqlx's bounds for binding and decoding are longer than writing it once for each database.
 macro_rules! driver {
-    ($connection:ty, is_sqlite = $is_sqlite:literal, |$query:ident, $list:ident| $bind_list:expr) => {
+    ($connection:ty, $server:ident, |$query:ident, $list:ident| $bind_list:expr) => {
         const _: () = {
             type Database = <$connection as Connection>::Database;
             type Query<'a> = sqlx::query::Query<'a, Database, <Database as sqlx::Database>::Arguments>;
@@ -49,7 +49,7 @@ macro_rules! driver {
             }
 
             impl Driver for $connection {
-                const IS_SQLITE: bool = $is_sqlite;
+                const SERVER: Server = Server::$server;
 
                 async fn execute(&mut self, sql: &'static str, params: &[Param<'_>]) -> Result<u64, Error> {
                     Ok(bound(self, sql, params)?.execute(self).await?.rows_affected())
@@ -60,16 +60,17 @@ macro_rules! driver {
                     sql: &'static str,
                     params: &[Param<'_>],
                 ) -> Result<GuardAnswer, Error> {
-                    let row = bound(self, sql, params)?.fetch_one(self).await?;
+                    // MySQL ends a procedure's answer with a result of its own, which must be read too.
+                    let row = bound(self, sql, params)?
+                        .fetch_all(self)
+                        .await?
+                        .pop()
+                        .ok_or(sqlx::Error::RowNotFound)?;
+                    let (status, body) =
+                        if row.len() > 1 { (row.try_get(1)?, row.try_get(2)?) } else { (None, None) };
                     let (headers, body_bytes) =
                         if row.len() > 3 { (row.try_get(3)?, row.try_get(4)?) } else { (None, None) };
-                    Ok(GuardAnswer {
-                        verdict: row.try_get(0)?,
-                        status: row.try_get(1)?,
-                        body: row.try_get(2)?,
-                        headers,
-                        body_bytes,
-                    })
+                    Ok(GuardAnswer { verdict: row.try_get(0)?, status, body, headers, body_bytes })
                 }
             }
         };
@@ -77,9 +78,11 @@ macro_rules! driver {
 }
 
 #[cfg(feature = "postgres")]
-driver!(sqlx::PgConnection, is_sqlite = false, |query, list| query.bind(list));
+driver!(sqlx::PgConnection, Postgres, |query, list| query.bind(list));
+#[cfg(feature = "mysql")]
+driver!(sqlx::MySqlConnection, MySql, |query, _list| unreachable!("MySQL is given no lists"));
 #[cfg(feature = "sqlite")]
-driver!(sqlx::SqliteConnection, is_sqlite = true, |query, _list| unreachable!("SQLite is given no lists"));
+driver!(sqlx::SqliteConnection, Sqlite, |query, _list| unreachable!("SQLite is given no lists"));
 
 impl<DB: sqlx::Database<Connection: Transaction>> Transaction for sqlx::Transaction<'_, DB> {
     type Connection<'t> = <DB::Connection as Transaction>::Connection<'t>;
@@ -94,7 +97,7 @@ impl<DB: sqlx::Database<Connection: Transaction>> Transaction for sqlx::Transact
 }
 
 impl<DB: sqlx::Database<Connection: Driver>> Driver for sqlx::Transaction<'_, DB> {
-    const IS_SQLITE: bool = DB::Connection::IS_SQLITE;
+    const SERVER: Server = DB::Connection::SERVER;
 
     fn execute(
         &mut self,

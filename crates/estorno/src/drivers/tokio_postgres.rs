@@ -3,7 +3,7 @@ use tokio_postgres::{
     types::{ToSql, Type},
 };
 
-use super::{Driver, GuardAnswer, Param};
+use super::{Driver, GuardAnswer, Param, Server};
 use crate::Error;
 
 /// With its types stated, a statement takes one round trip.
@@ -40,7 +40,7 @@ impl crate::Transaction for Transaction<'_> {
 }
 
 impl Driver for Transaction<'_> {
-    const IS_SQLITE: bool = false;
+    const SERVER: Server = Server::Postgres;
 
     async fn execute(&mut self, sql: &'static str, params: &[Param<'_>]) -> Result<u64, Error> {
         Ok(self.execute_typed(sql, &typed(params)).await?)

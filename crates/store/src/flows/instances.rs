@@ -117,6 +117,16 @@ fn values(
     }))
 }
 
+/// Its id and its payload.
+pub(crate) fn overdue_event(flow: &Flow, instance: &Instance) -> (String, String) {
+    let mut payload = json!(instance);
+    payload["awaited"] = json!(flow.awaited(instance));
+    (
+        format!("{}-{:016x}-overdue", flow.name, stable_hash(instance.start_event.as_bytes())),
+        payload.to_string(),
+    )
+}
+
 #[async_trait]
 pub trait FlowStore: OutboxStore + ClusterStore {
     /// Raises the version of the flow's cursor under the fence, so that no earlier owner can commit any more.
@@ -172,11 +182,8 @@ pub trait FlowStore: OutboxStore + ClusterStore {
         if !overdue.is_empty() {
             let mut emit = sql!("", flow.name.as_str(), flow.overdue_topic(), clock.now - clock.retention);
             let rows = emit.bind_rows(overdue.into_iter().map(|instance| {
-                let id =
-                    format!("{}-{:016x}-overdue", flow.name, stable_hash(instance.start_event.as_bytes()));
-                let mut payload = json!(instance);
-                payload["awaited"] = json!(flow.awaited(instance));
-                [instance.correlation_id.as_str().into(), id.into(), payload.to_string().into()]
+                let (id, payload) = overdue_event(flow, instance);
+                [instance.correlation_id.as_str().into(), id.into(), payload.into()]
             }));
             emit.sql = format!(
                 "WITH late (correlation_id, id, payload) AS (VALUES {rows})
@@ -243,7 +250,7 @@ pub trait FlowStore: OutboxStore + ClusterStore {
     async fn flow_status(&self, flow: &str) -> Result<Option<FlowStatus>> {
         let select = sql!(
             "SELECT name, open, overdue, error FROM estorno.flow_cursors, (
-                 SELECT count(*) FILTER (WHERE state = 'open') AS open, count(*) FILTER (WHERE state = 'overdue') AS overdue
+                 SELECT count(CASE WHEN state = 'open' THEN 1 END) AS open, count(CASE WHEN state = 'overdue' THEN 1 END) AS overdue
                  FROM estorno.flows WHERE flow = $1 AND look_at IS NOT NULL) counts
              WHERE name = $1",
             flow

@@ -3,6 +3,6 @@
 mod instances;
 mod reader;
 
-pub(crate) use instances::ClaimedFlow;
+pub(crate) use instances::{ClaimedFlow, overdue_event};
 pub use instances::{FlowClock, FlowFilter, FlowStatus, FlowStore};
 pub use reader::FlowReader;

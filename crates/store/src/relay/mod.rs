@@ -25,8 +25,8 @@ pub(crate) use held::{
 };
 pub use outbox::OutboxStore;
 pub(crate) use outbox::{Owner, PageQuery, PageRow, Polled, Reader, Recent, Selection, Tail, unread};
-pub(crate) use ownership::ClaimedRoute;
 pub use ownership::RelayStore;
+pub(crate) use ownership::{ClaimedRoute, REPAIRS_AT_ONCE};
 pub use repairs::RepairStore;
 pub(crate) use repairs::{HeldQuery, RouteRow, tell_owner};
 pub(crate) use routes::NewRoute;

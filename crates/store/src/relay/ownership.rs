@@ -22,7 +22,7 @@ use crate::{
     sql::{Param, Row, from_row, sql, to_json},
 };
 
-const REPAIRS_AT_ONCE: usize = 1024;
+pub(crate) const REPAIRS_AT_ONCE: usize = 1024;
 /// Past this, only the log has a gap's further causes.
 const GAP_CHARS: usize = 2000;
 
@@ -198,12 +198,14 @@ pub trait RelayStore: HeldStore + ClusterStore {
         destination: &str,
         producers: &BTreeMap<&str, &str>,
     ) -> Result<HashMap<String, String>> {
-        let mut claim = sql!("", destination);
+        let mut claim = sql!("");
         // In order of id, so that two routes never wait for each other.
-        let rows = claim.bind_rows(producers.iter().map(|(&id, &source)| [id.into(), source.into()]));
+        let now = Timestamp::now();
+        let rows = claim.bind_rows(
+            producers.iter().map(|(&id, &source)| [destination.into(), id.into(), source.into(), now.into()]),
+        );
         claim.sql = format!(
-            "INSERT INTO estorno.producers (destination, event_id, source, seen_at)
-             SELECT $1, column1, column2, estorno.clock(0) FROM (VALUES {rows}) AS claims WHERE true ON CONFLICT DO NOTHING"
+            "INSERT INTO estorno.producers (destination, event_id, source, seen_at) VALUES {rows} ON CONFLICT DO NOTHING"
         );
         self.write_flushed(claim).await?;
         let find = sql!(

@@ -77,7 +77,7 @@ pub trait RouteStore: ClusterStore {
             })),
             _ => None,
         };
-        let is_other = "name = $1 AND signal IS DISTINCT FROM $2";
+        let is_other = "name = $1 AND coalesce(signal, '') <> coalesce($2, '')";
         let name = route.name.as_str();
         let target = target.as_deref();
         if !self.read(sql!("SELECT 1 FROM estorno.routes WHERE {is_other}", name, target)).await?.is_empty() {

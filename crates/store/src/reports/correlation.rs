@@ -5,7 +5,7 @@ use async_trait::async_trait;
 use estorno_core::{error::Result, event::Mention, limits};
 use jiff::Timestamp;
 
-use super::sagas::{SagaReports, select_distinct};
+use super::sagas::SagaReports;
 use crate::{
     relay::KIND,
     sagas::SagaKey,
@@ -92,7 +92,7 @@ pub trait CorrelationReports: SagaReports {
 
     /// By any consumer.
     async fn handlings(&self, events: &[String]) -> Result<Vec<Handled>> {
-        let consumers: Vec<String> = self.read(select_distinct("inbox", "consumer")).await?.values()?;
+        let consumers = self.distinct_values("inbox", "consumer").await?;
         let select = sql!(
             "SELECT message_id, consumer, processed_at FROM estorno.inbox WHERE message_id = ANY ($1) AND consumer = ANY ($2)",
             events,

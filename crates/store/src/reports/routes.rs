@@ -40,8 +40,8 @@ impl RouteStatus {
     pub(crate) const PENDING_CAP: u64 = 100_000;
     /// SQL for a `WITH`: the counts of the events that the route named `$1` has set aside.
     pub(crate) const ASIDE: &str = "aside AS (
-        SELECT count(*) FILTER (WHERE h.state = 'waiting') AS waiting, count(*) FILTER (WHERE h.state = 'held') AS held,
-            count(*) FILTER (WHERE h.state = 'parked') AS parked, min(coalesce(o.created_at, c.created_at)) AS oldest_aside
+        SELECT count(CASE WHEN h.state = 'waiting' THEN 1 END) AS waiting, count(CASE WHEN h.state = 'held' THEN 1 END) AS held,
+            count(CASE WHEN h.state = 'parked' THEN 1 END) AS parked, min(coalesce(o.created_at, c.created_at)) AS oldest_aside
         FROM estorno.routes r JOIN estorno.held h ON h.route = r.id LEFT JOIN estorno.outbox o ON o.seq = h.seq
             LEFT JOIN estorno.copies c ON c.route = h.route AND c.position = h.position
         WHERE r.name = $1 AND h.state <> 'discarded')";

@@ -11,7 +11,7 @@ use crate::{
     cluster::HOLDER_IS_ALIVE,
     page_token::{Listed, PageToken},
     sagas::{SHARDS, SagaKey},
-    sql::{Connection, Statement, from_row, sql},
+    sql::{Connection, from_row, sql},
 };
 
 #[derive(Debug, Default)]
@@ -63,20 +63,21 @@ impl Listed for SagaSummary {
 
 from_row!(SagaCounts { running, compensating, stuck, queued, unowned });
 
-/// The values of a column that leads an index. It hops through the index, however many rows there are.
-pub(super) fn select_distinct(table: &str, column: &str) -> Statement {
-    sql!(
-        "WITH RECURSIVE names (name) AS (
-             SELECT min({column}) FROM estorno.{table}
-             UNION ALL SELECT (SELECT min(t.{column}) FROM estorno.{table} t WHERE t.{column} > names.name) FROM names WHERE name IS NOT NULL)
-         SELECT name FROM names WHERE name IS NOT NULL"
-    )
-}
-
 #[async_trait]
 pub trait SagaReports: Connection {
+    /// The values of a column that leads an index. It hops through the index, however many rows there are.
+    async fn distinct_values(&self, table: &str, column: &str) -> Result<Vec<String>> {
+        let select = sql!(
+            "WITH RECURSIVE names (name) AS (
+                 SELECT min({column}) FROM estorno.{table}
+                 UNION ALL SELECT (SELECT min(t.{column}) FROM estorno.{table} t WHERE t.{column} > names.name) FROM names WHERE name IS NOT NULL)
+             SELECT name FROM names WHERE name IS NOT NULL"
+        );
+        self.read(select).await?.values()
+    }
+
     async fn saga_names(&self) -> Result<Vec<String>> {
-        self.read(select_distinct("sagas", "name")).await?.values()
+        self.distinct_values("sagas", "name").await
     }
 
     /// The newest first.

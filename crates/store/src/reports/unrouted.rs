@@ -25,6 +25,16 @@ pub struct UnroutedScan {
 }
 
 impl UnroutedScan {
+    /// `all_patterns` is the SQL for a text that changes with any route's topics.
+    pub(crate) async fn stored(database: &(impl Connection + ?Sized), all_patterns: &str) -> Result<Self> {
+        let select = sql!(
+            "SELECT now.patterns, coalesce(s.mark, 0) AS mark, coalesce(s.unrouted, '[]') AS unrouted
+             FROM (SELECT {all_patterns} AS patterns) now LEFT JOIN estorno.survey s ON s.patterns = now.patterns"
+        );
+        let mut row = database.read(select).await?.one()?;
+        Ok(Self { patterns: row.get("patterns")?, mark: row.get("mark")?, unrouted: row.json("unrouted")? })
+    }
+
     /// The scan that follows this one, from rows that each have its `mark` or the `seq` of an unrouted event.
     pub(crate) fn next(&self, rows: Rows) -> Result<Option<Self>> {
         let mut mark = None;
@@ -50,16 +60,7 @@ pub trait UnroutedReports: Connection {
 
     /// An empty one, if there is none for the present routes.
     async fn last_unrouted_scan(&self) -> Result<UnroutedScan> {
-        let select = sql!(
-            "SELECT now.patterns, coalesce(s.mark, 0) AS mark, coalesce(s.unrouted, '[]') AS unrouted
-             FROM (SELECT {ALL_PATTERNS} AS patterns) now LEFT JOIN estorno.survey s ON s.patterns = now.patterns"
-        );
-        let mut row = self.read(select).await?.one()?;
-        Ok(UnroutedScan {
-            patterns: row.get("patterns")?,
-            mark: row.get("mark")?,
-            unrouted: row.json("unrouted")?,
-        })
+        UnroutedScan::stored(self, ALL_PATTERNS).await
     }
 
     async fn count_unrouted(&self) -> Result<u64> {

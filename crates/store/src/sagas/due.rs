@@ -43,7 +43,7 @@ pub trait DueSagaStore: Connection {
                      SELECT m.seq, m.name, m.id, (SELECT shard FROM estorno.sagas s WHERE s.name = m.name AND s.id = m.id) AS shard
                      FROM estorno.mail m WHERE m.seq > $5) mail
                  WHERE shard = ANY ($1) ORDER BY seq LIMIT $3) with_mail
-             UNION ALL SELECT '', '', 0, 'queues'
+             UNION ALL SELECT '', '', 0, 'queues' FROM (SELECT 1 AS one) one_row
                  WHERE $6 AND (SELECT min(waits_for) FROM estorno.sagas WHERE waits_for IS NOT NULL) IS NOT NULL",
             shards,
             now,

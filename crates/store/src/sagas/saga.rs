@@ -7,7 +7,7 @@ use estorno_core::{
 };
 
 use super::stored::{SagaKey, SagaWrite, StoredSaga};
-use crate::sql::{Connection, FromRow, sql};
+use crate::sql::{Connection, sql};
 
 /// The most mail that one transition applies.
 pub const MAIL_BATCH: usize = 64;
@@ -29,21 +29,19 @@ pub trait SagaStore: Connection {
 
     /// Also says whether mail waits for it. The row and its parts are read at one moment.
     async fn saga_with_mail(&self, key: &SagaKey) -> Result<Option<(StoredSaga, bool)>> {
+        let columns = StoredSaga::COLUMNS;
         let select = sql!(
-            "SELECT name, id, nonce, correlation_id, input, started_at, progress,
+            "SELECT {columns},
                  (SELECT '[' || string_agg('[' || step || ',' || item || ',' || body || ']', ',') || ']'
                   FROM estorno.parts WHERE name = $1 AND id = $2) AS parts,
-                 shard, definition, wake_at, ended_at, waits_for, version,
                  EXISTS (SELECT 1 FROM estorno.mail WHERE name = $1 AND id = $2) AS has_mail
              FROM estorno.sagas WHERE name = $1 AND id = $2",
             key.name.as_str(),
             key.id.as_str()
         );
-        Ok(self
-            .read(select)
-            .await?
-            .decode(|row| Ok((StoredSaga::from_row(row)?, row.get("has_mail")?)))?
-            .pop())
+        let Some(mut row) = self.read(select).await?.first() else { return Ok(None) };
+        let parts = row.get("parts")?;
+        Ok(Some((StoredSaga::read(&mut row, parts)?, row.get("has_mail")?)))
     }
 
     /// The oldest mail that the saga has yet to apply, each with its number for [`SagaWrite::taken_mail`].

@@ -121,8 +121,11 @@ impl StoredSaga {
     }
 }
 
-impl FromRow for StoredSaga {
-    fn from_row(row: &mut Row) -> Result<Self> {
+impl StoredSaga {
+    pub(crate) const COLUMNS: &str = "name, id, nonce, correlation_id, input, started_at, progress, shard, definition, wake_at, ended_at, waits_for, version";
+
+    /// `parts` is a JSON list of `[step, item, body]`, if the saga has any.
+    pub(crate) fn read(row: &mut Row, parts: Option<String>) -> Result<Self> {
         let run = Run {
             name: row.get("name")?,
             id: row.get("id")?,
@@ -132,7 +135,7 @@ impl FromRow for StoredSaga {
             started_at: row.get("started_at")?,
         };
         let mut progress: Progress = row.json("progress")?;
-        let parts = match row.get::<Option<String>>("parts")? {
+        let parts = match parts {
             Some(json) => {
                 join_parts(&json, &mut progress).ok_or_else(|| corrupt("a saga's parts do not fit it"))?
             }
@@ -152,7 +155,6 @@ impl FromRow for StoredSaga {
     }
 }
 
-/// `json` is a list of `[step, item, body]`.
 fn join_parts(json: &str, progress: &mut Progress) -> Option<Parts> {
     let parse = |(step, item, json): (usize, i64, &RawValue)| {
         let place = Place { step, item: item.try_into().ok() };

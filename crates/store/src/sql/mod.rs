@@ -4,10 +4,11 @@
 //!
 //! - `estorno.NAME` is one of Estorno's tables;
 //! - `$1` is a parameter, and `= ANY ($1)` looks a value up in a list;
-//! - `estorno.clock($1)` is the database's time, plus that many milliseconds.
+//! - `estorno.clock($1)` is the database's time, plus that many milliseconds;
+//! - `||` joins texts, and an insert that ends in `ON CONFLICT DO NOTHING` skips the rows that exist.
 //!
-//! The operations that a trait provides also use `ON CONFLICT`, `RETURNING`, `FILTER`, `IS DISTINCT FROM` and `||`. A
-//! database that lacks one of these must override those operations.
+//! A few of the operations that a trait provides need more, such as `RETURNING` or `string_agg`. A database that lacks
+//! these overrides those operations, as `mysql/` does.
 
 mod row;
 mod statement;

@@ -6,6 +6,7 @@ use estorno_core::error::Result;
 use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 
+use super::statement::Param;
 use crate::error::{corrupt, stale};
 
 #[derive(Debug)]
@@ -107,6 +108,11 @@ impl Row {
         })
     }
 
+    /// Every column, in order.
+    pub fn all<T: FromCell>(&mut self) -> Result<Vec<T>> {
+        (0..self.cells.len()).map(|index| self.take(index)).collect()
+    }
+
     fn take<T: FromCell>(&mut self, index: usize) -> Result<T> {
         self.next = index + 1;
         T::from_cell(std::mem::replace(&mut self.cells[index], Cell::Null))
@@ -179,5 +185,17 @@ impl FromCell for String {
 impl FromCell for Timestamp {
     fn from_cell(cell: Cell) -> Option<Self> {
         if let Cell::Time(time) = cell { Some(time) } else { String::from_cell(cell)?.parse().ok() }
+    }
+}
+
+/// For a value that is only passed on to another statement.
+impl FromCell for Param {
+    fn from_cell(cell: Cell) -> Option<Self> {
+        Some(match cell {
+            Cell::Null => Self::Text(None),
+            Cell::Int(value) => value.into(),
+            Cell::Bytes(bytes) => Self::Blob(Some(bytes)),
+            Cell::Time(time) => time.into(),
+        })
     }
 }

@@ -2,7 +2,7 @@
 
 use super::*;
 
-on_both_databases!(
+on_every_server!(
     migrating_twice_changes_nothing_and_newer_tables_are_refused,
     a_lease_has_one_holder_and_fences_the_last_one
 );

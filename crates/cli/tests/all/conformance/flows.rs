@@ -4,7 +4,7 @@ use estorno_core::flow::Flow;
 
 use super::*;
 
-on_both_databases!(a_flow_reads_each_start_until_it_commits_and_is_no_route);
+on_every_server!(a_flow_reads_each_start_until_it_commits_and_is_no_route);
 
 async fn a_flow_reads_each_start_until_it_commits_and_is_no_route(database: Database) {
     let store = database.store().await;

@@ -2,7 +2,7 @@
 
 use super::*;
 
-on_both_databases!(a_key_taken_and_released_in_one_group_is_free);
+on_every_server!(a_key_taken_and_released_in_one_group_is_free);
 
 async fn a_key_taken_and_released_in_one_group_is_free(database: Database) {
     let store = database.store().await;

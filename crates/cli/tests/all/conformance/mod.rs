@@ -32,7 +32,7 @@ const KEEP_NO_EVENTS: Retention =
     Retention { outbox: Duration::ZERO, inbox: HOUR, sagas: HOUR, steps: None, idempotency: HOUR };
 const LONG_AGO: &str = "'2001-01-01T00:00:00.000Z'";
 
-fn route(name: &str, settings: &str) -> Route {
+pub fn route(name: &str, settings: &str) -> Route {
     let text =
         format!("database = 'sqlite://unused'\n[[route]]\nname = '{name}'\nto = 'stdout:'\n{settings}");
     let config = Config::parse(
@@ -44,7 +44,7 @@ fn route(name: &str, settings: &str) -> Route {
     config.unwrap().routes.remove(0)
 }
 
-fn is_stale<T>(result: estorno_store::Result<T>) -> bool {
+pub fn is_stale<T>(result: estorno_store::Result<T>) -> bool {
     result.is_err_and(|error| error.is(estorno_store::Kind::Stale))
 }
 
@@ -53,7 +53,7 @@ async fn lease(store: &Store, node: &str) -> Token {
     store.acquire("work", node).await.unwrap().unwrap()
 }
 
-async fn own(store: &Store, route: &Route) -> (RouteSession, Token) {
+pub async fn own(store: &Store, route: &Route) -> (RouteSession, Token) {
     store.register_routes(std::slice::from_ref(route)).await.unwrap();
     let token = lease(store, "first").await;
     (store.open_route(route, token).await.unwrap(), token)

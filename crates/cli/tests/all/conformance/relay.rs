@@ -5,7 +5,7 @@ use estorno_store::{DeliveryState, EventFilter};
 
 use super::*;
 
-on_both_databases!(
+on_every_server!(
     a_page_keeps_to_its_room_and_a_new_session_resumes_from_the_commit,
     topics_match_by_star_and_by_nothing_else,
     an_idle_poll_writes_nothing,
@@ -47,6 +47,7 @@ async fn an_idle_poll_writes_nothing(database: Database) {
         Kind::Postgres => {
             "SELECT xmin, xmax FROM estorno.routes UNION ALL SELECT xmin, xmax FROM estorno.leases"
         }
+        Kind::MySql | Kind::MariaDb => "CHECKSUM TABLE estorno.routes, estorno.leases, estorno.sequencer",
         Kind::Sqlite => "PRAGMA data_version",
     };
     let before = app.run(probe).await;

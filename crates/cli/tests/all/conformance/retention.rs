@@ -2,7 +2,7 @@
 
 use super::*;
 
-on_both_databases!(
+on_every_server!(
     a_purge_keeps_what_any_route_owes_and_what_none_matches,
     an_event_written_after_a_full_purge_is_read,
     a_purge_keeps_young_inbox_rows_and_open_sagas

@@ -4,7 +4,7 @@ use estorno_core::saga::NEVER;
 
 use super::*;
 
-on_both_databases!(
+on_every_server!(
     a_saga_write_applies_once_and_only_on_the_version_before,
     mail_wakes_a_saga_until_a_write_that_applies_takes_it
 );

@@ -9,12 +9,22 @@ use tempfile::TempDir;
 use tokio::task::block_in_place;
 use tokio_postgres::{NoTls, SimpleQueryMessage};
 
-use super::{Cluster, Version};
+use super::{Cluster, Version, mysql};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Kind {
     Postgres,
+    MySql,
+    MariaDb,
     Sqlite,
+}
+
+impl Kind {
+    /// The URL of an administrator on its server.
+    pub fn server(self) -> String {
+        std::env::var(format!("ESTORNO_TEST_{self:?}").to_uppercase())
+            .expect("run the tests with scripts/test")
+    }
 }
 
 pub struct Database {
@@ -29,13 +39,15 @@ pub struct Database {
 impl Database {
     pub async fn new(kind: Kind) -> Self {
         if kind == Kind::Postgres {
-            let server = std::env::var("ESTORNO_TEST_POSTGRES");
-            return Self::on_server(&server.expect("run the tests with scripts/test")).await;
+            return Self::on_server(&kind.server()).await;
         }
         let folder = TempDir::with_prefix("estorno ação ").unwrap();
         Self {
             kind,
-            url: format!("sqlite://{}/shop.db", folder.path().display()),
+            url: match kind {
+                Kind::Sqlite => format!("sqlite://{}/shop.db", folder.path().display()),
+                _ => mysql::create_database(&kind.server()).await,
+            },
             folder,
             reads_wal: false,
             cluster: None,
@@ -58,9 +70,21 @@ impl Database {
         Self { reads_wal: true, cluster: Some(cluster), ..database }
     }
 
-    /// On Postgres.
+    /// On a server.
     pub fn name(&self) -> String {
         self.url.rsplit('/').next().unwrap().to_owned()
+    }
+
+    /// The arguments by which `mysql` or `mysqldump` reaches it.
+    pub fn mysql_arguments(&self) -> String {
+        let url = url::Url::parse(&self.url).unwrap();
+        format!(
+            "--no-defaults -h {} -P {} -u {} '-pp@ss word' {}",
+            url.host_str().unwrap(),
+            url.port().unwrap(),
+            url.username(),
+            self.name()
+        )
     }
 
     pub fn cluster(&self) -> &Cluster {
@@ -80,9 +104,10 @@ impl Database {
     }
 }
 
-/// Takes SQL written for Postgres, and gives its tables their SQLite names where needed.
+/// Takes SQL written for Postgres, and gives its tables their other names where needed.
 pub enum Session {
     Postgres(tokio_postgres::Client),
+    MySql(tokio::sync::Mutex<sqlx::MySqlConnection>),
     Sqlite(std::sync::Mutex<rusqlite::Connection>),
 }
 
@@ -92,6 +117,9 @@ impl Session {
             let connection = rusqlite::Connection::open(path).unwrap();
             connection.busy_timeout(Duration::from_secs(60)).unwrap();
             return Self::Sqlite(connection.into());
+        }
+        if url.starts_with("mysql:") {
+            return Self::MySql(mysql::connect(url).await.into());
         }
         let (client, connection) = tokio_postgres::connect(url, NoTls).await.unwrap();
         tokio::spawn(connection);
@@ -115,6 +143,7 @@ impl Session {
                     .map(|row| (0..row.len()).map(|i| row.get(i).unwrap_or("").into()).collect())
                     .collect())
             }
+            Self::MySql(connection) => mysql::rows(&mut *connection.lock().await, sql).await,
             Self::Sqlite(connection) => {
                 let sql = sql.replace("estorno.", "estorno_").replace("BEGIN;", "BEGIN IMMEDIATE;");
                 block_in_place(|| sqlite_rows(&connection.lock().unwrap(), &sql)).map_err(|e| e.to_string())
@@ -142,6 +171,16 @@ impl Session {
         .await;
     }
 
+    pub async fn start_saga(&self, name: &str, id: &str, input: &str) -> Result<(), String> {
+        let values = format!("'{name}', '{id}', '{input}'");
+        let sql = match self {
+            Self::Postgres(_) => format!("SELECT estorno.saga_start({values})"),
+            Self::MySql(_) => format!("CALL estorno_saga_start({values}, NULL)"),
+            Self::Sqlite(_) => format!("INSERT INTO estorno_saga_start (name, id, input) VALUES ({values})"),
+        };
+        self.try_rows(&sql).await.map(drop)
+    }
+
     /// Sagas `order` with the ids `prefix1` and up.
     pub async fn start_sagas(&self, prefix: &str, count: usize, input: &str) {
         let numbers = format!(
@@ -150,6 +189,12 @@ impl Session {
         let values = format!("'order', '{prefix}' || n, '{input}'");
         self.run(&match self {
             Self::Postgres(_) => format!("{numbers} SELECT estorno.saga_start({values}) FROM numbers"),
+            Self::MySql(_) => {
+                let calls = (1..=count)
+                    .map(|n| format!("CALL estorno_saga_start('order', '{prefix}{n}', '{input}', NULL);"));
+                // It may be inside the caller's transaction, so it begins none.
+                calls.collect()
+            }
             Self::Sqlite(_) => format!(
                 "{numbers} INSERT INTO estorno.saga_start (name, id, input) SELECT {values} FROM numbers"
             ),
@@ -160,8 +205,8 @@ impl Session {
     /// Events with the ids `prefix1` and up, dealt out over `keys` keys.
     pub async fn emit_many(&self, prefix: &str, count: usize, keys: usize) {
         self.run(&format!(
-            "WITH RECURSIVE numbers (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {count})
-             INSERT INTO estorno.outbox (id, topic, key, payload)
+            "INSERT INTO estorno.outbox (id, topic, key, payload)
+             WITH RECURSIVE numbers (n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < {count})
              SELECT '{prefix}' || n, 'orders', 'k' || (n % {keys}), '' || n FROM numbers ORDER BY n"
         ))
         .await;

@@ -6,6 +6,7 @@ mod browser;
 mod cluster;
 mod database;
 mod endpoint;
+mod mysql;
 mod project;
 mod wire;
 
@@ -40,17 +41,40 @@ macro_rules! on_each {
     ($cases:tt $($name:ident),* $(,)?) => {$(on_each!(@module $name $cases);)*};
 }
 
-macro_rules! on_both_databases {
+/// MariaDB shares its code with MySQL, so only the suites that test SQL itself run on it too.
+macro_rules! on_every_database {
+    ($($names:tt)*) => {
+        on_each!([
+            postgres: Database::new(Kind::Postgres).await,
+            mysql: Database::new(Kind::MySql).await,
+            sqlite: Database::new(Kind::Sqlite).await
+        ] $($names)*);
+    };
+}
+
+macro_rules! on_every_server {
+    ($($names:tt)*) => {
+        on_each!([
+            postgres: Database::new(Kind::Postgres).await,
+            mysql: Database::new(Kind::MySql).await,
+            mariadb: Database::new(Kind::MariaDb).await,
+            sqlite: Database::new(Kind::Sqlite).await
+        ] $($names)*);
+    };
+}
+
+macro_rules! on_postgres_and_sqlite {
     ($($names:tt)*) => {
         on_each!([postgres: Database::new(Kind::Postgres).await, sqlite: Database::new(Kind::Sqlite).await] $($names)*);
     };
 }
 
-/// Both databases, and Postgres again with `capture = "wal"`.
+/// Every database, and Postgres again with `capture = "wal"`.
 macro_rules! on_every_capture {
     ($($names:tt)*) => {
         on_each!([
             postgres: Database::new(Kind::Postgres).await,
+            mysql: Database::new(Kind::MySql).await,
             sqlite: Database::new(Kind::Sqlite).await,
             wal: Database::with_wal(Version::Usual).await
         ] $($names)*);

@@ -10,12 +10,12 @@ use super::{
     address::Address,
     connect::{Connector, Session},
     errors::failure,
-    pool::Pool,
     wire::query,
 };
 use crate::{
     access::{Access, Deadlines},
     error::{stale, unavailable},
+    pool::Pool,
     sql::{Rows, Statement, millis},
 };
 
@@ -28,7 +28,7 @@ const CUTS: usize = 2;
 
 #[derive(Clone)]
 pub(crate) struct Client {
-    pool: Arc<Pool>,
+    pool: Arc<Pool<Connector>>,
     deadlines: Arc<Deadlines>,
     pub access: Access,
 }

@@ -1,5 +1,7 @@
 //! Making one connection.
 
+use std::time::Duration;
+
 use estorno_core::error::{Error, Kind, Result};
 use tokio_postgres::{Client, Config, SimpleQueryMessage, config::SslMode, error::SqlState};
 use tokio_postgres_rustls::MakeRustlsConnect;
@@ -10,7 +12,7 @@ use super::{
     charset::Charset,
     errors::{failure_to_connect, is_about_tls},
 };
-use crate::error::unavailable;
+use crate::{error::unavailable, pool};
 
 pub(super) struct Connector(pub Address);
 
@@ -23,18 +25,22 @@ pub(crate) struct Session {
     _driver: AbortOnDropHandle<()>,
 }
 
-impl Session {
+impl pool::Connector for Connector {
+    type Session = Session;
+
+    fn is_closed(session: &Session, _: Duration) -> bool {
+        session.client.is_closed()
+    }
+
     /// The server would not notice that the connection is closed until the statement had ended.
-    pub async fn cancel(self) {
-        if !self.client.is_closed() {
-            let _ = self.client.cancel_token().cancel_query(self.tls.clone()).await;
+    async fn cancel(session: Session) {
+        if !session.client.is_closed() {
+            let _ = session.client.cancel_token().cancel_query(session.tls.clone()).await;
         }
     }
-}
 
-impl Connector {
     /// If every host fails, it prefers an error that waiting cannot fix.
-    pub async fn connect(&self) -> Result<Session> {
+    async fn connect(&self) -> Result<Session> {
         let tls = MakeRustlsConnect::new(self.0.tls.config().map_err(|error| error.with_kind(Kind::Setup))?);
         let mut failure: Option<Error> = None;
         for ways in self.0.ways() {

@@ -8,7 +8,6 @@ mod connect;
 pub(super) mod conninfo;
 mod errors;
 mod parameters;
-mod pool;
 mod tls;
 mod wire;
 

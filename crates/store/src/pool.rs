@@ -1,7 +1,7 @@
 //! A node's connections, shared so that no kind of work can take them all.
 
 use std::{
-    ops::Deref,
+    ops::{Deref, DerefMut},
     sync::{Arc, Mutex, MutexGuard},
     time::{Duration, Instant},
 };
@@ -12,7 +12,6 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::connect::{Connector, Session};
 use crate::{
     access::{DEADLINE, SHARES, Share},
     error::unavailable,
@@ -26,18 +25,28 @@ const REFUSAL_PAUSE: Duration = Duration::from_millis(50);
 const SPARE_AFTER: Duration = Duration::from_secs(1);
 const CANCEL_PATIENCE: Duration = Duration::from_secs(2);
 
-pub(super) struct Pool {
-    connector: Connector,
-    state: Mutex<State>,
+/// One server's way to make and end connections.
+pub(crate) trait Connector: Send + Sync + 'static {
+    type Session: Send + 'static;
+
+    /// Fails as [`Kind::TooManyConnections`] at the server's limit.
+    fn connect(&self) -> impl Future<Output = Result<Self::Session>> + Send;
+    fn is_closed(session: &Self::Session, idle: Duration) -> bool;
+    /// Ends a session whose statement may still be running.
+    fn cancel(session: Self::Session) -> impl Future<Output = ()> + Send;
+}
+
+pub(crate) struct Pool<C: Connector> {
+    connector: C,
+    state: Mutex<State<C>>,
     /// Only the first waiter of each share looks at the state.
     lines: [tokio::sync::Mutex<()>; SHARES],
     changed: Notify,
 }
 
-#[derive(Default)]
-struct State {
+struct State<C: Connector> {
     /// Each with the time at which it was put back. The newest is taken first.
-    idle: Vec<(Session, Instant)>,
+    idle: Vec<(C::Session, Instant)>,
     /// Those that are connected, idle or not.
     open: usize,
     /// By share, with the connections that are being made.
@@ -48,7 +57,7 @@ struct State {
     refused: Option<(usize, Instant)>,
 }
 
-impl State {
+impl<C: Connector> State<C> {
     /// At the server's limit it leaves one connection for an operator's command, if each share still has one.
     fn size(&self) -> usize {
         let Some((open, at)) = self.refused else { return CONNECTIONS };
@@ -72,10 +81,10 @@ impl State {
         free > if busy[self.account(share)] == Some(0) { 0 } else { reserved }
     }
 
-    fn take_idle(&mut self) -> Option<Session> {
+    fn take_idle(&mut self) -> Option<C::Session> {
         let is_scarce = self.refused.is_some();
-        let must_close = |(session, since): &mut (Session, Instant)| {
-            session.client.is_closed() || (is_scarce && since.elapsed() >= SPARE_AFTER)
+        let must_close = |(session, since): &mut (C::Session, Instant)| {
+            C::is_closed(session, since.elapsed()) || (is_scarce && since.elapsed() >= SPARE_AFTER)
         };
         self.open -= self.idle.extract_if(.., must_close).count();
         self.idle.pop().map(|(session, _)| session)
@@ -90,17 +99,24 @@ impl State {
     }
 }
 
-impl Pool {
-    pub fn new(connector: Connector) -> Arc<Self> {
+impl<C: Connector> Pool<C> {
+    pub fn new(connector: C) -> Arc<Self> {
         Arc::new(Self {
             connector,
-            state: Mutex::default(),
+            state: Mutex::new(State {
+                idle: Vec::new(),
+                open: 0,
+                busy: [0; SHARES],
+                is_present: [false; SHARES],
+                waiting_since: [None; SHARES],
+                refused: None,
+            }),
             lines: Default::default(),
             changed: Notify::new(),
         })
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> MutexGuard<'_, State<C>> {
         self.state.lock().expect("no panic holds this lock")
     }
 
@@ -114,7 +130,7 @@ impl Pool {
         state.open -= std::mem::take(&mut state.idle).len();
     }
 
-    pub async fn take(self: &Arc<Self>, share: Share) -> Result<Connection> {
+    pub async fn take(self: &Arc<Self>, share: Share) -> Result<Connection<C>> {
         let started = Instant::now();
         let mut cause = format!("no connection came free within {DEADLINE:?}");
         while let Some(left) = DEADLINE.checked_sub(started.elapsed())
@@ -141,7 +157,7 @@ impl Pool {
     }
 
     /// With an idle session, if there is one.
-    async fn wait_for_turn(self: &Arc<Self>, share: usize) -> Connection {
+    async fn wait_for_turn(self: &Arc<Self>, share: usize) -> Connection<C> {
         let _first = self.lines[share].lock().await;
         self.state().waiting_since[share] = Some(Instant::now());
         let _waiting = Waiting(self, share);
@@ -160,9 +176,9 @@ impl Pool {
     }
 }
 
-struct Waiting<'a>(&'a Pool, usize);
+struct Waiting<'a, C: Connector>(&'a Pool<C>, usize);
 
-impl Drop for Waiting<'_> {
+impl<C: Connector> Drop for Waiting<'_, C> {
     fn drop(&mut self) {
         self.0.state().waiting_since[self.1] = None;
         self.0.changed.notify_waiters();
@@ -171,13 +187,13 @@ impl Drop for Waiting<'_> {
 
 /// Unless it is put back, dropping it cancels its statement and closes it. So an error or a cancelled future
 /// never leaves a transaction open, or a statement waiting for a lock.
-pub(super) struct Connection {
-    pool: Arc<Pool>,
+pub(crate) struct Connection<C: Connector> {
+    pool: Arc<Pool<C>>,
     share: usize,
-    session: Option<Session>,
+    session: Option<C::Session>,
 }
 
-impl Connection {
+impl<C: Connector> Connection<C> {
     pub fn put_back(mut self) {
         let session = self.session.take();
         let mut state = self.pool.state();
@@ -189,15 +205,21 @@ impl Connection {
     }
 }
 
-impl Deref for Connection {
-    type Target = Session;
+impl<C: Connector> Deref for Connection<C> {
+    type Target = C::Session;
 
-    fn deref(&self) -> &Session {
+    fn deref(&self) -> &C::Session {
         self.session.as_ref().expect("it is present until put back or dropped")
     }
 }
 
-impl Drop for Connection {
+impl<C: Connector> DerefMut for Connection<C> {
+    fn deref_mut(&mut self) -> &mut C::Session {
+        self.session.as_mut().expect("it is present until put back or dropped")
+    }
+}
+
+impl<C: Connector> Drop for Connection<C> {
     fn drop(&mut self) {
         let mut state = self.pool.state();
         state.busy[self.share] -= 1;
@@ -205,7 +227,7 @@ impl Drop for Connection {
         drop(state);
         self.pool.changed.notify_waiters();
         if let (Some(session), Ok(runtime)) = (self.session.take(), tokio::runtime::Handle::try_current()) {
-            runtime.spawn(async { timeout(CANCEL_PATIENCE, session.cancel()).await });
+            runtime.spawn(async { timeout(CANCEL_PATIENCE, C::cancel(session)).await });
         }
     }
 }

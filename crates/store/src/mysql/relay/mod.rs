@@ -1,0 +1,6 @@
+//! The operations of `crate::relay`.
+
+mod outbox;
+mod ownership;
+mod repairs;
+mod routes;

@@ -1,0 +1,97 @@
+//! Finding and changing the events that an operator names.
+
+use async_trait::async_trait;
+use estorno_core::{error::Result, relay::discard_position};
+
+use crate::{
+    mysql::{
+        conditions::{IS_ROUTED, MATCHES, delete_events, fits, owed, passed},
+        database::MySql,
+    },
+    relay::{
+        Chunk, EventFilter, HAS_NO_HELD_ROW, HELD_COLUMNS, HELD_ID, HeldQuery, IS_HELD, IS_REPLAYING,
+        RepairStore, RouteRow, held_events, tell_owner,
+    },
+    sql::{Connection, Statement, sql},
+};
+
+fn is_pending() -> String {
+    format!("{HAS_NO_HELD_ROW} AND (({} AND NOT {}) OR {IS_REPLAYING})", owed(), passed())
+}
+
+fn select_in_chunk(chunk: &Chunk, filter: &EventFilter, condition: &str) -> Statement {
+    let mut select = sql!("");
+    let in_chunk = chunk.condition(&mut select);
+    let fits = fits(filter, None, &mut select);
+    select.sql = format!(
+        "SELECT r.id AS route, o.seq AS number FROM estorno.routes r, estorno.outbox o WHERE {in_chunk} AND {fits} AND {condition}"
+    );
+    select
+}
+
+#[async_trait]
+impl RepairStore for MySql {
+    async fn find_pending(&self, chunk: &Chunk, filter: &EventFilter) -> Result<Vec<RouteRow>> {
+        self.read(select_in_chunk(chunk, filter, &is_pending())).await?.all()
+    }
+
+    async fn discard_pending(&self, route: i64, seqs: &[i64]) -> Result<usize> {
+        let rows = format!(
+            "estorno.routes r, estorno.outbox o WHERE r.id = $1 AND o.seq = ANY ($2) AND {}",
+            is_pending()
+        );
+        let position = discard_position(1);
+        let statements = vec![
+            tell_owner(route),
+            sql!(
+                "INSERT INTO estorno.repairs (route, lane, seq) SELECT r.id, 0, o.seq FROM {rows} ON CONFLICT DO NOTHING",
+                route,
+                seqs
+            ),
+            sql!(
+                "INSERT INTO estorno.held ({HELD_COLUMNS})
+                 SELECT r.id, {position} * o.seq, 0, o.seq, 'discarded', 0, NULL, NULL, false FROM {rows}",
+                route,
+                seqs
+            ),
+            sql!("DELETE FROM estorno.replays WHERE route = $1 AND seq = ANY ($2)", route, seqs),
+        ];
+        Ok(self.transact(statements).await?[2].count())
+    }
+
+    async fn find_finished(&self, chunk: &Chunk, filter: &EventFilter) -> Result<Vec<RouteRow>> {
+        let is_for_the_route = if filter.route.is_some() { MATCHES.into() } else { owed() };
+        let passed = passed();
+        let is_finished = format!(
+            "{passed} AND {is_for_the_route} AND NOT {IS_REPLAYING} AND NOT EXISTS (
+                 SELECT 1 FROM estorno.held h WHERE h.route + 0 = r.id AND h.seq = o.seq AND h.state <> 'discarded')"
+        );
+        self.read(select_in_chunk(chunk, filter, &is_finished)).await?.all()
+    }
+
+    async fn find_held(
+        &self,
+        HeldQuery { filter, medium, states, before, limit }: HeldQuery<'_>,
+    ) -> Result<Vec<RouteRow>> {
+        let mut select = sql!("", before.route, before.number, states, limit);
+        let fits = fits(filter, Some(HELD_ID), &mut select);
+        select.sql = format!(
+            "SELECT h.route, h.position AS number FROM {} WHERE (h.route < $1 OR (h.route = $1 AND h.position < $2)) AND h.state = ANY ($3) AND {fits}
+             ORDER BY h.route DESC, h.position DESC LIMIT $4",
+            held_events(medium)
+        );
+        self.read(select).await?.all()
+    }
+
+    async fn delete_unrouted(&self, chunk: &Chunk, filter: &EventFilter) -> Result<usize> {
+        let mut select = sql!("");
+        let is_unrouted = format!("NOT {IS_ROUTED} AND NOT {IS_HELD}");
+        select.sql = format!(
+            "SELECT o.seq FROM estorno.outbox o WHERE {} AND {} AND {is_unrouted}",
+            chunk.condition(&mut select),
+            fits(filter, None, &mut select)
+        );
+        let seqs: Vec<i64> = self.read(select).await?.values()?;
+        Ok(self.write(delete_events(&seqs, &is_unrouted)).await?.count())
+    }
+}

@@ -1,0 +1,6 @@
+//! The operations of `crate::reports`.
+
+mod audit;
+mod correlation;
+mod events;
+mod status;
