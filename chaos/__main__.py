@@ -21,7 +21,9 @@ SETTLING_SECONDS = 120
 
 def run(folder: Path, options: argparse.Namespace) -> int:
     with ExitStack() as cleanup:
-        system = System(folder, Path(os.environ["ESTORNO"]).resolve(), options.database, options.capture, cleanup)
+        system = System(
+            folder, Path(os.environ["ESTORNO"]).resolve(), options.database, options.capture, cleanup
+        )
         with Load(system, folder / "journal.jsonl", options.rate):
             counts = Faults(system, random.Random(options.seed)).run(options.seconds, options.gap)
         print(f"{counts.total()} faults: {dict(sorted(counts.items()))}", flush=True)
@@ -41,7 +43,9 @@ def run(folder: Path, options: argparse.Namespace) -> int:
 
 def main() -> int:
     parser = argparse.ArgumentParser("scripts/chaos", description=__doc__)
-    parser.add_argument("--seconds", type=float, default=1260, help="how long new rounds of faults begin (1260)")
+    parser.add_argument(
+        "--seconds", type=float, default=1260, help="how long new rounds of faults begin (1260)"
+    )
     parser.add_argument("--gap", type=float, default=4, help="the seconds between two faults (4)")
     parser.add_argument("--rate", type=float, default=60, help="the most transfers in a second (60)")
     parser.add_argument("--database", choices=["postgres", "mysql", "mariadb"], default="postgres")

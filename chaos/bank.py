@@ -22,7 +22,10 @@ STEPS = {"debit": ("payer", -1), "credit": ("payee", 1), "confirm": ("payer", 0)
 
 def book(database: Session, transfer: str, effect: str, account: int, cents: int) -> None:
     database.run("UPDATE accounts SET cents = cents + %s WHERE id = %s", [cents, account])
-    database.run("INSERT INTO ledger (transfer, effect, account, cents) VALUES (%s, %s, %s, %s)", [transfer, effect, account, cents])
+    database.run(
+        "INSERT INTO ledger (transfer, effect, account, cents) VALUES (%s, %s, %s, %s)",
+        [transfer, effect, account, cents],
+    )
 
 
 class Bank(BaseHTTPRequestHandler):
@@ -49,7 +52,9 @@ class Bank(BaseHTTPRequestHandler):
             "INSERT INTO arrivals (event, key, number) VALUES (%s, %s, %s)", [event, key, transfer["number"]]
         )
         claim = "INSERT INTO estorno.inbox (consumer, message_id) VALUES ('bank', %s) ON CONFLICT DO NOTHING RETURNING 'run'"
-        if database.run("CALL estorno_inbox_begin('bank', %s)" if database.is_mysql else claim, [event]) == [("run",)]:
+        if database.run("CALL estorno_inbox_begin('bank', %s)" if database.is_mysql else claim, [event]) == [
+            ("run",)
+        ]:
             book(database, event, "receive", transfer["payee"], transfer["cents"])
         return 200
 
@@ -69,7 +74,9 @@ class Bank(BaseHTTPRequestHandler):
         return 200
 
     def commit(self, transfer: Transfer) -> int:
-        work = {"/step": self.step, "/receive": self.receive, "/parcel": self.parcel, "/pay": self.pay}[self.path]
+        work = {"/step": self.step, "/receive": self.receive, "/parcel": self.parcel, "/pay": self.pay}[
+            self.path
+        ]
         try:
             database = IDLE.get_nowait()
         except Empty:

@@ -29,15 +29,23 @@ def rows(url: str, query: str) -> list[Any]:
         with psycopg.connect(url) as postgres:
             return postgres.execute(query.encode()).fetchall()
     parts = urlsplit(url)
-    with pymysql.connect(host=parts.hostname, port=parts.port or 0, user=parts.username, database=parts.path[1:]) as mysql:
+    with pymysql.connect(
+        host=parts.hostname, port=parts.port or 0, user=parts.username, database=parts.path[1:]
+    ) as mysql:
         cursor = mysql.cursor()
         cursor.execute(query.replace("estorno.", "estorno_"))
-        return [tuple(cell.decode() if isinstance(cell, bytes) else cell for cell in row) for row in cursor.fetchall()]
+        return [
+            tuple(cell.decode() if isinstance(cell, bytes) else cell for cell in row)
+            for row in cursor.fetchall()
+        ]
 
 
 def times(url: str, query: str) -> dict[str, float]:
     """MySQL's times have no zone, and are in UTC."""
-    return {name: at.replace(tzinfo=at.tzinfo or UTC).timestamp() if at else math.inf for name, at in rows(url, query)}
+    return {
+        name: at.replace(tzinfo=at.tzinfo or UTC).timestamp() if at else math.inf
+        for name, at in rows(url, query)
+    }
 
 
 class Evidence:
@@ -160,7 +168,10 @@ def tally(seen: Evidence) -> dict[str, int]:
     return {
         "sagas completed": sagas["completed"],
         "sagas compensated": sagas["compensated"],
-        **{f"events {way}": topics[way] for way in ["by-http", "by-nats", "by-redis", "parcels", *seen.tables]},
+        **{
+            f"events {way}": topics[way]
+            for way in ["by-http", "by-nats", "by-redis", "parcels", *seen.tables]
+        },
         "repeated events": len(seen.arrivals) - len({event for event, _, _ in seen.arrivals}),
         "events watched in a calm": len(watched_events(seen)),
         "keys paid": len(dict(seen.told("paid"))),

@@ -79,7 +79,9 @@ class Faults:
             "silent connections to a database": (go_silent, to_database),
             "silent connections": (go_silent, to_others),
             # MySQL is one process, so it freezes whole.
-            "frozen backend": (freeze, system.databases) if system.is_mysql else (stalls.freeze_backend, ["a backend"]),
+            "frozen backend": (freeze, system.databases)
+            if system.is_mysql
+            else (stalls.freeze_backend, ["a backend"]),
             "locked table": (stalls.lock_table, ["a table"]),
             "limit on connections": (stalls.limit_connections, ["the role"]),
             "bad keys": (stalls.add_bad_keys, ["bad keys"]),

@@ -50,7 +50,9 @@ class Link:
         self.silenced.discard(client)
 
 
-def carry(source: socket.socket, sink: socket.socket, flows: threading.Event, is_silent: Callable[[], bool]) -> None:
+def carry(
+    source: socket.socket, sink: socket.socket, flows: threading.Event, is_silent: Callable[[], bool]
+) -> None:
     with suppress(OSError):
         sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         while data := source.recv(65536):

@@ -104,14 +104,17 @@ def emit(database: Session, name: str, transfer: Transfer, tables: list[str]) ->
     if random.random() < 0.75:
         ways = ["by-http", "by-nats", "by-redis", *tables]
         topic = ways[payer % len(ways)]
-        database.run("UPDATE accounts SET cents = cents - %s, events = events + 1 WHERE id = %s", [cents, payer])
+        database.run(
+            "UPDATE accounts SET cents = cents - %s, events = events + 1 WHERE id = %s", [cents, payer]
+        )
         [(transfer["number"],)] = database.run("SELECT events FROM accounts WHERE id = %s", [payer])
-        database.run("INSERT INTO ledger (transfer, effect, account, cents) VALUES (%s, 'send', %s, %s)", [name, payer, -cents])
+        database.run(
+            "INSERT INTO ledger (transfer, effect, account, cents) VALUES (%s, 'send', %s, %s)",
+            [name, payer, -cents],
+        )
     row = [name, str(payer), json.dumps(transfer)]
     if topic in tables:
-        database.run(
-            f"INSERT INTO {topic} (id, payer, body) VALUES (%s, %s, %s)", row
-        )
+        database.run(f"INSERT INTO {topic} (id, payer, body) VALUES (%s, %s, %s)", row)
     else:
         database.run(
             "INSERT INTO estorno.outbox (id, key, payload, topic) VALUES (%s, %s, %s, %s)", [*row, topic]

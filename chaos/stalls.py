@@ -65,14 +65,20 @@ class Stalls:
         with suppress(*ERRORS), self.connect() as database:
             if database.is_mysql:
                 database.run(f"ALTER USER {users} WITH MAX_USER_CONNECTIONS 4")
-                for (session,) in database.run(f"SELECT id FROM information_schema.processlist WHERE user IN ({users})"):
+                for (session,) in database.run(
+                    f"SELECT id FROM information_schema.processlist WHERE user IN ({users})"
+                ):
                     database.run(f"KILL {session}")
             else:
                 database.run(f"ALTER ROLE {NODE_ROLE} CONNECTION LIMIT {4 * len(self.system.nodes)}")
                 end = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = %s AND backend_type = 'client backend'"
                 database.run(end, [NODE_ROLE])
             time.sleep(seconds)
-        lift = f"ALTER USER {users} WITH MAX_USER_CONNECTIONS 0" if self.system.is_mysql else f"ALTER ROLE {NODE_ROLE} CONNECTION LIMIT -1"
+        lift = (
+            f"ALTER USER {users} WITH MAX_USER_CONNECTIONS 0"
+            if self.system.is_mysql
+            else f"ALTER ROLE {NODE_ROLE} CONNECTION LIMIT -1"
+        )
 
         def lift_the_limit() -> None:
             with self.connect() as database:

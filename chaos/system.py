@@ -90,7 +90,9 @@ class System:
         variables |= {"NODE": name, "API": str(api), "PROXY": str(proxy), "CAPTURE": capture}
         address = variables["DATABASE"]
         variables["DATABASE_URL"] = (
-            f"mysql://{name}@{address}/bank" if self.is_mysql else f"postgres://{NODE_ROLE}@{address}/postgres?application_name={name}"
+            f"mysql://{name}@{address}/bank"
+            if self.is_mysql
+            else f"postgres://{NODE_ROLE}@{address}/postgres?application_name={name}"
         )
         if number == 0:
             # The slot must exist before the bank deletes its first row.

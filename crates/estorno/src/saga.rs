@@ -182,7 +182,7 @@ impl Answer {
 /// its compensation gets 422. Commit whenever this returns `Ok`, even if `handler` did not run.
 ///
 /// A refused step is never compensated, so a refusal undoes the handler's writes. For a failure that is worth a retry,
-/// return an error: the database then refuses to commit `tx`.
+/// return an error: the database then refuses to commit `tx`. MySQL cannot, so there a commit keeps nothing of the step.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -231,7 +231,12 @@ pub async fn guard_step<T: Transaction, B, E: From<Error>>(
     if found.verdict != "run" {
         return Ok(Answer { status: found.status(), body: found.body.unwrap_or_default() });
     }
-    let answer = tx.lend(handler, |answer| answer.status < 300).await?;
+    let answer = tx.lend(handler, |answer| answer.status < 300).await;
+    if answer.is_err() && T::SERVER == Server::MySql {
+        // If this fails too, a commit leaves the step's effect unknown, which is safe.
+        let _ = tx.execute("UPDATE estorno_steps SET begun = NULL WHERE step_id = ?", &step[..1]).await;
+    }
+    let answer = answer?;
     tx.execute(finish, &[step[0], step[1], Param::Int(answer.status.into()), answer.body.as_str().into()])
         .await?;
     Ok(answer)

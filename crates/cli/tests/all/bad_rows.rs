@@ -12,6 +12,7 @@ async fn each_bad_row_is_parked_with_its_cause_and_can_be_mended(database: Datab
         Kind::Postgres | Kind::MySql | Kind::MariaDb => format!("repeat('x', {bytes})"),
         Kind::Sqlite => format!("hex(zeroblob({}))", bytes / 2),
     };
+    let is_mysql = database.kind == Kind::MySql;
     let cases = [
         ("headers", "'{oops'".to_owned(), "`headers` is not a JSON object"),
         ("headers", "'[1]'".to_owned(), "`headers` is not a JSON object"),
@@ -20,11 +21,18 @@ async fn each_bad_row_is_parked_with_its_cause_and_can_be_mended(database: Datab
         ("key", "'a\nb'".to_owned(), "`key` has a line break"),
         ("type", text_of(100_000), "`type` is over the limit"),
         ("payload", text_of(50_000_000), "the payload is too large: 50000000 bytes"),
-        ("created_at", "'infinity'".to_owned(), "`created_at` is not a time"),
+        (
+            "created_at",
+            if is_mysql { "'0000-00-00'" } else { "'infinity'" }.to_owned(),
+            "`created_at` is not a time",
+        ),
     ];
     let largest = text_of(16 << 20);
     let endpoint = Endpoint::accepting();
     let (project, app) = Project::routing_to(database, &endpoint.url, "").await;
+    if is_mysql {
+        app.run("SET sql_mode = 'NO_BACKSLASH_ESCAPES'").await;
+    }
     for (index, (column, value, _)) in cases.iter().enumerate() {
         app.run(&format!(
             "INSERT INTO estorno.outbox (id, topic, {column}) VALUES ('bad{index}', 't', {value})"

@@ -67,7 +67,10 @@ async fn tell_callers_apart(url: &str, app: &Session, namespace: &str, effects: 
         ("old-cookie", &bruno, "refused"),
         ("old-cookie", &[], "refused"),
     ];
-    for (key, headers, expected) in requests {
+    // MySQL never had format 1.
+    let is_possible =
+        |(key, ..): &(&str, _, _)| !(key.starts_with("old") && matches!(app, Session::MySql(_)));
+    for (key, headers, expected) in requests.into_iter().filter(is_possible) {
         assert_eq!(send(key, headers, String::new()).await, expected, "{key} with {headers:?}");
     }
     for (boundary, file, expected) in [("a1", "x", "runs"), ("b2", "x", "replay"), ("c3", "y", "different")] {

@@ -287,7 +287,9 @@ macro_rules! bill {
     ($tx:ident, $message:ident) => {
         Box::pin(async move {
             let number = $message.payload["n"].as_i64().unwrap();
-            sqlx::query("INSERT INTO invoices VALUES ($1)").bind(number).execute(&mut *$tx).await?;
+            sqlx::query(sqlx::AssertSqlSafe(format!("INSERT INTO invoices VALUES ({number})")))
+                .execute(&mut *$tx)
+                .await?;
             match number {
                 2 => Err(Error::Invalid("no credit".into())),
                 3 => panic!("a bug"),

@@ -179,8 +179,8 @@ async fn a_peer_that_cannot_be_read_makes_nothing_overdue_and_is_never_fine(data
     wait_for_states(&project, &["a open"]).await;
 
     let gone =
-        "ALTER TABLE estorno.outbox RENAME key TO kept; ALTER TABLE estorno.outbox RENAME type TO kind;
-        ALTER TABLE estorno.inbox RENAME processed_at TO at";
+        "ALTER TABLE estorno.outbox RENAME COLUMN key TO kept; ALTER TABLE estorno.outbox RENAME COLUMN type TO kind;
+        ALTER TABLE estorno.inbox RENAME COLUMN processed_at TO at";
     billing.run(gone).await;
     billing
         .run("INSERT INTO estorno.outbox (topic, kind, correlation_id) VALUES ('t', 'Invoiced', 'a')")
@@ -197,7 +197,7 @@ async fn a_peer_that_cannot_be_read_makes_nothing_overdue_and_is_never_fine(data
     );
     project.estorno("trace a").await.fails(1, "Unknown: cannot read `billing`").fails(1, "wrote Created");
 
-    billing.run("ALTER TABLE estorno.outbox RENAME kind TO type").await;
+    billing.run("ALTER TABLE estorno.outbox RENAME COLUMN kind TO type").await;
     wait_for_states(&project, &["a done"]).await;
     assert_eq!(orders.number("SELECT count(*) FROM estorno.outbox").await, 1);
     project.configure(

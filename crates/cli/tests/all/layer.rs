@@ -213,9 +213,10 @@ async fn a_caller_that_hangs_up_leaves_no_transaction_open(database: Database) {
             Kind::Postgres => {
                 eventually("no transaction is open", async || service.app.number(open).await == 0).await
             }
-            // DDL waits for every transaction that has used the table.
+            // There the request runs on.
             Kind::MySql | Kind::MariaDb => {
-                _ = service.app.run("ALTER TABLE estorno.idempotency COMMENT ''").await
+                eventually("it has an answer", async || service.keyed("/a/201", &key).await.status != 409)
+                    .await
             }
             Kind::Sqlite => _ = service.app.run("BEGIN; ROLLBACK").await,
         }

@@ -139,7 +139,10 @@ macro_rules! suite {
 
                 $($begin)*
                 guard_step(&mut $tx, &call("failed"), async |_| Err(Error::Invalid("no".into()))).await.unwrap_err();
-                $tx.commit().await.unwrap_err();
+                assert_eq!($tx.commit().await.is_ok(), matches!($kind, Kind::MySql | Kind::MariaDb));
+                $($begin)*
+                let again = guard_step(&mut $tx, &call("failed"), async |_| Answer::done(&1)).await;
+                assert_eq!(again.unwrap().status, 200);
             }
         }
     };

@@ -20,13 +20,17 @@ use estorno_protocol::{
 use sqlx::{Database, Pool, Transaction};
 use tower_layer::Layer;
 use tower_service::Service;
+use tracing::Instrument;
 
 use super::{
     keys::Key,
     respond,
     tx::{Slot, begin},
 };
-use crate::{Error, drivers::Driver};
+use crate::{
+    Error,
+    drivers::{Driver, Server},
+};
 
 /// `Idempotency-Key` for a router. The key, the answer and all that the handler writes through
 /// [`Tx`](super::Tx) commit together, so a request has either run once or not at all.
@@ -133,7 +137,17 @@ where
     fn call(&mut self, request: Request) -> Self::Future {
         // The one that was polled is the one that is ready.
         let ready = std::mem::replace(self, self.clone());
-        Box::pin(async { Ok(ready.answer(request).await.unwrap_or_else(Error::into_response)) })
+        let answer = async { Ok(ready.answer(request).await.unwrap_or_else(Error::into_response)) };
+        if DB::Connection::SERVER != Server::MySql {
+            return Box::pin(answer);
+        }
+        // If a call of sqlx's is dropped there, the pool may get a connection with an open transaction. So the request
+        // runs to its end, even if its caller hangs up.
+        Box::pin(async {
+            tokio::spawn(answer.in_current_span())
+                .await
+                .unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
+        })
     }
 }
 
@@ -161,7 +175,13 @@ where
                     Some(tx) if is_failure(response.status()) => drop(tx),
                     Some(mut tx) => {
                         // After an error that the handler ignored, Postgres answers COMMIT by rolling back in silence.
-                        tx.execute("SELECT 1", &[]).await?;
+                        // After a deadlock, MySQL has ended the transaction.
+                        let is_mysql = DB::Connection::SERVER == Server::MySql;
+                        tx.execute(
+                            if is_mysql { "CALL estorno_check_transaction()" } else { "SELECT 1" },
+                            &[],
+                        )
+                        .await?;
                         tx.commit().await?;
                     }
                     None => {}

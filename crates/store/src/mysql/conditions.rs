@@ -33,6 +33,10 @@ pub(super) fn passed() -> String {
     is_up_to("r.last_position")
 }
 
+/// The route has no held row for the event. By the statistics of an empty table, the server would read all of the route's.
+pub(super) const HAS_NO_HELD_ROW: &str =
+    "NOT EXISTS (SELECT 1 FROM estorno.held h FORCE INDEX (seq) WHERE h.seq = o.seq AND h.route = r.id)";
+
 /// The route's topics match the event.
 pub(super) const MATCHES: &str = "EXISTS (SELECT 1 FROM estorno.patterns t WHERE t.route = r.id AND NOT t.is_former AND o.topic LIKE t.pattern ESCAPE '!')";
 /// Those that it had before its last change do.

@@ -48,7 +48,7 @@ pub(super) fn failure(error: sqlx::Error) -> Error {
             rejected(message)
         }
         // A value that its column cannot take.
-        (1265 | 1364 | 1366, _) => rejected(message),
+        (1265 | 1364 | 1366 | 3819, _) => rejected(message),
         _ => unavailable(message),
     };
     failure.caused_by(error)

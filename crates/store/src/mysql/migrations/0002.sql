@@ -13,7 +13,9 @@ CREATE TABLE IF NOT EXISTS estorno_migrations (
 CREATE TABLE IF NOT EXISTS estorno_outbox (
     seq            BIGINT NOT NULL AUTO_INCREMENT PRIMARY KEY,
     created_at     DATETIME(6) NOT NULL DEFAULT (utc_timestamp(6)),
-    id             LONGTEXT NOT NULL DEFAULT (uuid()),
+    -- A UUID of version 4. That of uuid() would show the server's network address.
+    id             LONGTEXT NOT NULL DEFAULT (insert(insert(insert(insert(
+                       left(sha2(concat(uuid(), rand()), 256), 30), 19, 0, '-'), 16, 0, '-8'), 13, 0, '-4'), 9, 0, '-')),
     topic          LONGTEXT NOT NULL,
     `key`          LONGTEXT,
     type           LONGTEXT,

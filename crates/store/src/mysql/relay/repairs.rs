@@ -5,12 +5,12 @@ use estorno_core::{error::Result, relay::discard_position};
 
 use crate::{
     mysql::{
-        conditions::{IS_ROUTED, MATCHES, delete_events, fits, owed, passed},
+        conditions::{HAS_NO_HELD_ROW, IS_ROUTED, MATCHES, delete_events, fits, owed, passed},
         database::MySql,
     },
     relay::{
-        Chunk, EventFilter, HAS_NO_HELD_ROW, HELD_COLUMNS, HELD_ID, HeldQuery, IS_HELD, IS_REPLAYING,
-        RepairStore, RouteRow, held_events, tell_owner,
+        Chunk, EventFilter, HELD_COLUMNS, HELD_ID, HeldQuery, IS_HELD, IS_REPLAYING, RepairStore, RouteRow,
+        held_events, tell_owner,
     },
     sql::{Connection, Statement, sql},
 };

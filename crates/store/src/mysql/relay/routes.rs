@@ -6,10 +6,10 @@ use jiff::Timestamp;
 
 use crate::{
     mysql::{
-        conditions::{beyond, owed, pattern},
+        conditions::{HAS_NO_HELD_ROW, beyond, owed, pattern},
         database::MySql,
     },
-    relay::{HAS_NO_HELD_ROW, NewRoute, RouteStore, SignalRouteStore},
+    relay::{NewRoute, RouteStore, SignalRouteStore},
     sql::{Connection, Statement, sql, to_json},
 };
 

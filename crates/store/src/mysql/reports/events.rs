@@ -5,10 +5,10 @@ use estorno_core::error::Result;
 
 use crate::{
     mysql::{
-        conditions::{fits, owed, passed, start_of},
+        conditions::{HAS_NO_HELD_ROW, fits, owed, passed, start_of},
         database::MySql,
     },
-    relay::{DeliveryState, HAS_NO_HELD_ROW, IS_REPLAYING},
+    relay::{DeliveryState, IS_REPLAYING},
     reports::{DeliveryQuery, EventReports, EventSummary, UnroutedReports},
     sql::{Connection, sql},
 };
