@@ -63,7 +63,10 @@ impl Engine {
                 let (message, (consumer, pool, handler)) = (message(event)?, &*shared);
                 let begin =
                     if DB::Connection::SERVER == Server::Sqlite { "BEGIN IMMEDIATE" } else { "BEGIN" };
-                let mut tx = pool.begin_with(begin).await.map_err(blame(Fault::Unreachable))?;
+                // If the route's timeout dropped this call, MySQL's pool could get a connection with an open transaction.
+                let pool = pool.clone();
+                let begun = tokio::spawn(async move { pool.begin_with(begin).await }).await;
+                let mut tx = begun.map_err(blame(Fault::Unreachable))?.map_err(blame(Fault::Unreachable))?;
                 if is_first(&mut *tx, consumer, &message.id).await.map_err(blame(Fault::Unavailable))? {
                     handler(&mut tx, message).await.map_err(blame(Fault::Failed))?;
                     // Postgres answers COMMIT with a silent rollback if the handler has swallowed an error.

@@ -11,7 +11,7 @@ use estorno_core::{
 use jiff::Timestamp;
 use serde::Serialize;
 
-#[derive(Debug, Serialize, utoipa::ToSchema)]
+#[derive(Debug, Default, Serialize, utoipa::ToSchema)]
 pub struct CaptureStatus {
     pub slot: Option<SlotStatus>,
     /// In bytes. `None` is no limit.
@@ -66,6 +66,18 @@ impl CaptureStatus {
                 .with_fix("run `ALTER SYSTEM SET max_slot_wal_keep_size = '8GB';` and `SELECT pg_reload_conf();`")
         })
     }
+}
+
+pub(crate) fn maybe_renamed(new: &str, left: &str) -> Error {
+    Kind::Refused.error(format!(
+        "the source {new} is new and {left} has left the configuration. If that is one table under a new name, mind that its \
+         `start` applies again. To go on, run `estorno sources forget '{left}'`"
+    ))
+}
+
+pub(crate) fn still_configured(table: &str) -> Error {
+    let why = "remove it first, or the next `estorno run` would begin again at its `start`";
+    Kind::Refused.error(format!("the source `{table}` is still in the configuration: {why}"))
 }
 
 #[async_trait]

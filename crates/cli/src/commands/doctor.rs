@@ -127,7 +127,12 @@ async fn wal(config: &Capture, status: &Status, environment: &Environment) -> Ve
     }
     let unguarded = capture.status.warning().map(|warning| with_its_own_fix("capture", &warning));
     findings.extend(unguarded.map(|finding| Finding { result: Grade::Warning, ..finding }));
-    or_ok("capture", findings, "the WAL settings, the slot and the sources are in order")
+    let well = if config.reads_wal {
+        "the WAL settings, the slot and the sources are in order"
+    } else {
+        "the sources are in order"
+    };
+    or_ok("capture", findings, well)
 }
 
 fn stored_state(status: &Status) -> Vec<Finding> {

@@ -71,7 +71,7 @@ impl Operator {
     }
 
     fn capture_store(&self) -> Outcome<&dyn CaptureStore> {
-        self.store().capture().ok_or_else(|| Failure::usage("sources need Postgres"))
+        self.store().capture().ok_or_else(|| Failure::usage("sources need Postgres or MySQL"))
     }
 
     pub async fn change_source(

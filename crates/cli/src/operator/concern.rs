@@ -53,7 +53,7 @@ impl Concern {
                 "have their producer send them again, and run `estorno routes accept-gap {route}`"
             )),
             Subject::Tables => {
-                Some("restore it from a backup, or make it as `estorno migrate --print` shows".into())
+                Some("restore it from a backup, or make it as `estorno migrate --print` shows. For a procedure of MySQL's, grant EXECUTE and run `estorno migrate`".into())
             }
             Subject::Keys => see("idempotency show"),
             Subject::OrphanFlow(flow) => Some(format!("put it back, or run `estorno flows forget {flow}`")),

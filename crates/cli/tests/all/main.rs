@@ -42,6 +42,7 @@ mod mending;
 mod messages;
 mod migration;
 mod mysql;
+mod mysql_sources;
 mod nodes;
 mod numbers;
 mod openapi;

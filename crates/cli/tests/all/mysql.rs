@@ -24,6 +24,8 @@ on_each!(
     a_migration_resumes_and_its_printed_sql_makes_the_same_tables,
     a_restored_dump_goes_on_where_it_was,
     a_table_without_transactions_is_refused,
+    binary_ids_stay_apart_and_loose_json_is_refused,
+    the_manuals_grants_are_enough_and_doctor_names_a_missing_one,
 );
 
 const GAPS: &str = "SELECT gaps FROM estorno.sequencer";
@@ -249,10 +251,10 @@ async fn tls_is_used_and_checked_as_the_url_says() {
     admin.run(&format!("ALTER USER {} REQUIRE SSL", project.database.name())).await;
     assert!(!migrate("ssl-mode=disabled").await.fails(1, "Access denied").stderr.contains("p@ss"));
     let authority = format!("ssl-ca={}ca.pem", admin.column("SELECT @@datadir").await[0]);
-    for parameters in ["", "ssl-mode=required", &authority] {
+    for parameters in ["", "ssl-mode=required", &format!("{authority}&ssl-mode=verify_ca")] {
         migrate(parameters).await.ok();
     }
-    for parameters in ["ssl-mode=verify_ca", &format!("{authority}&ssl-mode=verify_identity")] {
+    for parameters in ["ssl-mode=verify_ca", &authority] {
         migrate(parameters).await.fails(1, "certificate");
     }
 }
@@ -266,4 +268,55 @@ async fn a_trace_reads_a_peer_on_another_kind_of_database() {
         billing.run("INSERT INTO estorno.outbox (id, topic, correlation_id, causation_id) VALUES ('invoice-1', 'invoices', 'order-1', 'order-1')").await;
         assert_has(project.json("trace order-1").await, "invoice-1");
     }
+}
+
+async fn binary_ids_stay_apart_and_loose_json_is_refused(database: Database) {
+    let app = with_effects(&database).await;
+    app.run("SET sql_mode = 'NO_BACKSLASH_ESCAPES'; BEGIN").await;
+    for id in ["x'61ff01'", "x'61fe01'"] {
+        for call in [
+            format!("inbox_begin('c', {id})"),
+            format!("step_begin({id}, 'action')"),
+            format!("idempotency_begin('s', {id}, '')"),
+        ] {
+            assert_eq!(app.column(&format!("CALL estorno_{call}")).await, ["run"]);
+        }
+    }
+    for input in [r#"{"a":1.}"#, r#"{"a":1e}"#, r#"{"a":-}"#, r#""C:\data""#] {
+        assert_has(app.start_saga("order", "1", input).await.unwrap_err(), "is JSON");
+    }
+    let large = format!("[{}null]", r#"{"a\n\u00e7ç": -0.5e+3}, "#.repeat(40_000));
+    app.start_saga("order", "1", &large).await.unwrap();
+}
+
+async fn the_manuals_grants_are_enough_and_doctor_names_a_missing_one(database: Database) {
+    let admin = Session::open(&database.kind.server()).await;
+    let name = database.name();
+    let page = std::fs::read_to_string(crate::docs::repository().join("docs/mysql.md")).unwrap();
+    let become_user = async |user: &str| {
+        let grants =
+            page.lines().filter(|line| line.starts_with("GRANT") && line.ends_with(&format!(" TO {user};")));
+        let grants = String::from_iter(grants).replace(user, &name).replace("shop.", &format!("{name}."));
+        admin.run(&format!("REVOKE ALL PRIVILEGES, GRANT OPTION FROM {name}; {grants}")).await;
+    };
+    become_user("shop_owner").await;
+    let (project, owner, endpoint) = routing(database).await;
+    owner.run("CREATE TABLE effects (id text)").await;
+
+    become_user("shop_app").await;
+    admin.run(&format!("GRANT INSERT ON {name}.effects TO {name}")).await;
+    let app = project.database.session().await;
+    for guard in GUARDS {
+        assert_eq!(guard.attempt(&app, "BEGIN", "1").await.unwrap(), "run");
+    }
+    app.run("BEGIN; CALL estorno_saga_start('a', '1', '{}', NULL); CALL estorno_saga_signal('a', '1', 'b', NULL); ROLLBACK").await;
+    app.emit("e", "k").await;
+
+    become_user("shop_node").await;
+    let node = project.start().await;
+    endpoint.wait_for_event("e").await;
+    project.estorno("doctor").await.ok();
+    node.stop().await;
+    admin.run(&format!("REVOKE DELETE ON {name}.* FROM {name}")).await;
+    project.estorno("doctor").await.fails(1, "DELETE command denied");
 }

@@ -33,6 +33,8 @@ pub const ROLES: [&str; 11] = [
     "created_at",
     "order",
 ];
+const ROWS_MUST_STAY: &str = "polling cannot find a row that the application deletes at once. Have it leave its rows, and set \
+    `deleted_by_application = false`, with `delete_when_sent = true` if they should go";
 const DEBEZIUM: [(&str, &str); 5] = [
     ("id", "id"),
     ("topic", "aggregatetype"),
@@ -146,9 +148,14 @@ impl Capture {
                 _ => Err(invalid!("`max_retained_wal` is a size of at least 1MB, such as \"4GiB\"")),
             })?;
         let source = |(index, source): (usize, &SourceTable)| match () {
-            _ if !database.supports_sources => Err(source.problem(reader, "a source needs Postgres")),
+            _ if !database.supports_sources => {
+                Err(source.problem(reader, "a source needs Postgres or MySQL"))
+            }
             _ if index >= limits::SOURCES => {
                 Err(source.problem(reader, format!("there may be at most {} sources", limits::SOURCES)))
+            }
+            _ if !database.supports_wal && source.is_deleted_by_application() => {
+                Err(source.problem(reader, ROWS_MUST_STAY))
             }
             _ => source.read(reader, reads_wal).map(|mapping| mapping.in_schema(database.schema.clone())),
         };
@@ -179,6 +186,10 @@ impl Mapping {
 impl SourceTable {
     fn problem(&self, reader: Reader, message: impl Into<String>) -> Problem {
         reader.source.problem_at(self.table.span(), message)
+    }
+
+    fn is_deleted_by_application(&self) -> bool {
+        self.deleted_by_application.unwrap_or(self.preset.is_some())
     }
 
     fn read(&self, reader: Reader, reads_wal: bool) -> Result<Mapping, Problem> {
@@ -212,7 +223,7 @@ impl SourceTable {
             published: reader.optional(&self.published, not_empty)?,
             time_zone: reader.optional(&self.time_zone, not_empty)?.unwrap_or("UTC".into()),
             delete_when_sent: self.delete_when_sent.as_ref().is_some_and(|delete| *delete.get_ref()),
-            deleted_by_application: self.deleted_by_application.unwrap_or(preset.is_some()),
+            deleted_by_application: self.is_deleted_by_application(),
             retention: reader.duration(&self.retention)?,
             is_debezium: preset.is_some(),
             key_converter: converter(&self.key_converter),

@@ -60,18 +60,19 @@ impl Unseen {
     }
 }
 
-/// Joins the gaps that are closest together.
+/// Joins the gaps that are closest together, and no more than it must.
 fn bounded(gaps: Vec<Gap>) -> Vec<Gap> {
     if gaps.len() <= MOST_GAPS {
         return gaps;
     }
-    let mut distances = Vec::from_iter(gaps.windows(2).map(|pair| pair[1].0 - pair[0].1));
+    let distance = |at: usize| (gaps[at].0 - gaps[at - 1].1, at);
+    let mut distances = Vec::from_iter((1..gaps.len()).map(distance));
     let (_, &mut farthest, _) = distances.select_nth_unstable(gaps.len() - MOST_GAPS - 1);
     let mut joined: Vec<Gap> = Vec::new();
-    for (first, last) in gaps {
+    for (at, &gap) in gaps.iter().enumerate() {
         match joined.last_mut() {
-            Some((_, end)) if first - *end <= farthest => *end = last,
-            _ => joined.push((first, last)),
+            Some((_, end)) if distance(at) <= farthest => *end = gap.1,
+            _ => joined.push(gap),
         }
     }
     joined

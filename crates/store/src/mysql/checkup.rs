@@ -2,7 +2,7 @@
 
 use estorno_core::{
     checkup::{Finding, Grade, or_ok},
-    error::Result,
+    error::{Kind, Result},
     limits,
 };
 
@@ -38,7 +38,10 @@ pub(super) async fn examine(database: &MySql) -> Result<Vec<Finding>> {
              CAST(@@read_only AS char) NOT IN ('0', 'OFF') AS is_read_only"
     );
     let server: Settings = database.read(select).await?.only()?;
-    let mut findings = vec![Grade::Ok.of("database", format!("MySQL {}, {}", server.version, server.name))];
+    let product = if server.version.contains("MariaDB") { "" } else { "MySQL " };
+    let mut findings =
+        vec![Grade::Ok.of("database", format!("{product}{}, {}", server.version, server.name))];
+    findings.push(examine_grants(database).await?);
     let checks = [
         (
             server.is_read_only,
@@ -67,7 +70,7 @@ pub(super) async fn examine(database: &MySql) -> Result<Vec<Finding>> {
         (
             server.packet <= 2 * limits::PAYLOAD_BYTES,
             Grade::Warning,
-            "`max_allowed_packet` is too small for the largest payloads, so a route from a broker would stop at one that fails",
+            "`max_allowed_packet` is too small for the largest payloads, so a source or a route from a broker may stop at one",
             "set `max_allowed_packet = 64M`",
         ),
     ];
@@ -77,4 +80,21 @@ pub(super) async fn examine(database: &MySql) -> Result<Vec<Finding>> {
         .map(|(_, grade, what, fix)| grade.of("settings", what).fix(fix));
     findings.extend(or_ok("settings", found, "every commit is flushed"));
     Ok(findings)
+}
+
+/// None of these statements changes anything.
+async fn examine_grants(database: &MySql) -> Result<Finding> {
+    let tries = vec![
+        sql!("INSERT INTO estorno.leases SELECT * FROM estorno.leases WHERE false"),
+        sql!("UPDATE estorno.leases SET node = node WHERE false"),
+        sql!("DELETE FROM estorno.leases WHERE false"),
+        sql!("CALL estorno.emit_if(false, '', '', '', '', '', '', '', '')"),
+    ];
+    Ok(match database.transact(tries).await {
+        Err(error) if error.is(Kind::Setup) => Grade::Problem
+            .of("grants", error.message())
+            .fix("grant its user SELECT, INSERT, UPDATE, DELETE and EXECUTE on the database"),
+        Err(error) => Grade::Warning.of("grants", format!("they could not be checked: {error}")),
+        Ok(_) => Grade::Ok.of("grants", "it can read and write its tables"),
+    })
 }

@@ -61,17 +61,14 @@ impl FlowStore for MySql {
             let id = instance.correlation_id.as_str();
             if instance.state == FlowState::Overdue {
                 let (event, payload) = overdue_event(flow, instance);
-                statements.push(sql!(
-                    "INSERT INTO estorno.outbox (id, topic, key, correlation_id, causation_id, payload)
-                     SELECT $3, $4, key, correlation_id, start_event, $5 FROM estorno.flows
-                     WHERE {is_it} AND state = 'open' AND look_at > $6 ON CONFLICT DO NOTHING",
-                    name,
-                    id,
-                    event,
-                    flow.overdue_topic(),
-                    payload,
-                    clock.now - clock.retention
-                ));
+                statements.extend([
+                    sql!(
+                        "SELECT count(*), max(key), max(start_event) INTO @found, @the_key, @cause FROM estorno.flows
+                         WHERE {is_it} AND state = 'open' AND look_at > $3",
+                        name, id, clock.now - clock.retention
+                    ),
+                    sql!("CALL estorno.emit_if(@found, $1, $2, @the_key, NULL, NULL, $3, @cause, $4)", event, flow.overdue_topic(), id, payload),
+                ]);
             }
             statements.push(sql!(
                 "UPDATE estorno.flows SET state = $3, ended_at = $4, seen = $5, look_at = $6 WHERE {is_it} AND look_at IS NOT NULL",

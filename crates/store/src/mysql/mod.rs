@@ -4,6 +4,7 @@
 //! position, and a cursor is such a position. A transaction goes to the server in one piece, so a node that freezes
 //! holds no lock.
 
+mod capture;
 mod checkup;
 mod cluster;
 mod conditions;
@@ -25,6 +26,7 @@ use self::database::MySql;
 use crate::{
     access::Access,
     backend::{Backend, Driver},
+    capture::CaptureStore,
 };
 
 pub(crate) const DRIVER: Driver = Driver {
@@ -37,5 +39,9 @@ pub(crate) const DRIVER: Driver = Driver {
 impl Backend for MySql {
     fn with_access(&self, access: Access) -> Arc<dyn Backend> {
         Arc::new(Self { client: self.client.with_access(access), ..self.clone() })
+    }
+
+    fn capture(&self) -> Option<&dyn CaptureStore> {
+        Some(self)
     }
 }

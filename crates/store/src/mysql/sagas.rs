@@ -9,8 +9,8 @@ use super::{
 };
 use crate::{
     sagas::{
-        DefinitionStore, DueSagaStore, Letter, MailStore, OUTGOING_COLUMNS, STRAY_SIGNAL_COLUMNS, SagaKey,
-        SagaStore, SagaWrite, StoredSaga,
+        DefinitionStore, DueSagaStore, Letter, MailStore, STRAY_SIGNAL_COLUMNS, SagaKey, SagaStore,
+        SagaWrite, StoredSaga,
     },
     sql::{Connection, Param, Statement, sql},
 };
@@ -147,25 +147,34 @@ fn transition(write: &SagaWrite) -> Statement {
     statement
 }
 
-fn emit(event: &Outgoing) -> impl Iterator<Item = Statement> {
-    let is_delivered = is_passed_by_all(MATCHES);
-    let delete = event.is_repeat.then(|| {
-        sql!(
-            "DELETE FROM estorno.outbox AS o WHERE @applied AND o.id = $1 AND {is_delivered}",
-            event.id.as_str()
-        )
-    });
-    let insert = sql!(
-        "INSERT INTO estorno.outbox ({OUTGOING_COLUMNS}) SELECT $1, $2, $3, $4, $5, $6, $7 {IF_APPLIED} ON CONFLICT DO NOTHING",
-        event.id.as_str(),
-        event.topic.as_str(),
-        event.key.as_str(),
-        event.kind.as_deref(),
-        event.headers.as_deref(),
-        event.correlation_id.as_str(),
-        event.payload.as_str()
-    );
-    delete.into_iter().chain([insert])
+fn emit(event: &Outgoing) -> Vec<Statement> {
+    let with_values = |text| Statement {
+        params: vec![
+            event.id.as_str().into(),
+            event.topic.as_str().into(),
+            event.key.as_str().into(),
+            event.kind.as_deref().into(),
+            event.headers.as_deref().into(),
+            event.correlation_id.as_str().into(),
+            event.payload.as_str().into(),
+        ],
+        ..text
+    };
+    let mut statements = Vec::new();
+    // To delete the row and insert its id again would wait for an application's open insert of the next id. So it is replayed.
+    if event.is_repeat {
+        let is_delivered = is_passed_by_all(MATCHES);
+        let has_it = "EXISTS (SELECT 1 FROM estorno.replays p WHERE p.route = r.id AND p.seq = @seq)";
+        statements.extend([
+            sql!("SELECT max(o.seq) INTO @seq FROM estorno.outbox o WHERE @applied AND o.id = $1 AND {is_delivered}", event.id.as_str()),
+            with_values(sql!("UPDATE estorno.outbox SET topic = $2, key = $3, type = $4, headers = $5, payload = $7, created_at = estorno.clock(0) WHERE seq = @seq")),
+            sql!("INSERT INTO estorno.replays (route, seq) SELECT r.id, o.seq FROM estorno.routes r, estorno.outbox o WHERE o.seq = @seq AND {MATCHES} ON CONFLICT DO NOTHING"),
+            sql!("UPDATE estorno.routes r SET revision = revision + 1, moved_at = estorno.clock(0) WHERE {has_it}"),
+            sql!("DELETE FROM estorno.held AS h FORCE INDEX (seq) WHERE h.seq = @seq AND h.state = 'discarded'"),
+        ]);
+    }
+    statements.push(with_values(sql!("CALL estorno.emit_if(@applied, $1, $2, $3, $4, $5, $6, NULL, $7)")));
+    statements
 }
 
 fn effects(write: &SagaWrite) -> Vec<Statement> {

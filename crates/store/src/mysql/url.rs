@@ -33,13 +33,18 @@ pub(super) fn parse(url: &str, folder: &Path) -> Result<Database> {
         name,
         table_prefix: "estorno_",
         reserves_key: true,
+        supports_sources: true,
         ..Database::default()
     })
 }
 
 /// An unknown parameter is refused, since it may ask for TLS in another driver's words.
 pub(super) fn options(url: &str) -> Result<MySqlConnectOptions> {
-    let url = Url::parse(url).map_err(|error| Kind::Invalid.because("the MySQL URL is invalid", error))?;
+    let url = Url::parse(url).map_err(|error| {
+        Kind::Invalid
+            .because("the MySQL URL is invalid", error)
+            .with_fix("in a password, write # as %23, / as %2F and ? as %3F")
+    })?;
     let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
     let name = decode(url.path().trim_start_matches('/'));
     if name.is_empty() {
@@ -62,7 +67,8 @@ pub(super) fn options(url: &str) -> Result<MySqlConnectOptions> {
         match key.to_lowercase().replace("ssl-", "ssl").replace("ssl_", "ssl").as_str() {
             "sslmode" => mode = Some(ssl_mode(&value)?),
             "sslca" => {
-                mode.get_or_insert(MySqlSslMode::VerifyCa);
+                // sqlx trusts the system's authorities too, so without the name any public certificate would pass.
+                mode.get_or_insert(MySqlSslMode::VerifyIdentity);
                 options = options.ssl_ca(&*value);
             }
             "sslcert" => options = options.ssl_client_cert(&*value),
@@ -93,7 +99,7 @@ mod tests {
     fn other_tools_urls_are_read_and_no_wish_for_tls_is_ignored() {
         let url = "mysql+pymysql://app:p%40ss@[::1]:3307/my%20shop?charset=utf8mb4&ssl_ca=/ca.pem";
         let found = options(url).unwrap();
-        assert!(recognises(url) && matches!(found.get_ssl_mode(), MySqlSslMode::VerifyCa));
+        assert!(recognises(url) && matches!(found.get_ssl_mode(), MySqlSslMode::VerifyIdentity));
         assert_eq!(
             (found.get_host(), found.get_port(), found.get_database()),
             ("::1", 3307, Some("my shop"))

@@ -56,7 +56,8 @@ impl ClusterStore for Sqlite {
             }
             tokio::time::sleep(LOCK_PAUSE).await;
         }
-        Err(Kind::Setup.error(format!("another `estorno run` is using {path}; several nodes need Postgres")))
+        Err(Kind::Setup
+            .error(format!("another `estorno run` is using {path}; several nodes need Postgres or MySQL")))
     }
 
     async fn renew(&self, node: &str, _: Duration) -> Result<bool> {

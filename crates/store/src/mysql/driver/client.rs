@@ -27,7 +27,7 @@ const REQUEST_OVERHEAD: usize = 16;
 pub(crate) struct Client {
     pool: Arc<Pool<Connector>>,
     deadlines: Arc<Deadlines>,
-    access: Access,
+    pub access: Access,
 }
 
 impl Client {

@@ -36,8 +36,11 @@ pub(super) fn failure(error: sqlx::Error) -> Error {
     let failure = match (refusal.number(), refusal.code().unwrap_or_default()) {
         (GUARD | NO_PARENT_ROW, _) => stale(),
         (1040 | 1203 | 1226, _) => Kind::TooManyConnections.error(message),
+        (1044, _) => Kind::Setup.error(format!("MySQL: {message}")).with_fix(
+            "check the database's name, and the user's rights on it: `migrate` needs CREATE ROUTINE too",
+        ),
         // The credentials, the database's name, a right, or a demand for TLS.
-        (1044 | 1045 | 1049 | 1130 | 1142 | 1143 | 1251 | 1370 | 1698 | 3159, _) => {
+        (1045 | 1049 | 1130 | 1142 | 1143 | 1251 | 1370 | 1698 | 3159, _) => {
             Kind::Setup.error(format!("MySQL: {message}"))
         }
         // These two messages would quote a row or a statement.

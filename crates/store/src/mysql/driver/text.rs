@@ -18,19 +18,29 @@ pub(crate) fn stale_unless(condition: &str) -> Statement {
 }
 
 pub(super) fn render(statement: &Statement) -> String {
-    let sql = translate(&statement.sql);
-    let mut parts = sql.split('$');
-    let mut text = parts.next().unwrap_or_default().to_owned();
-    for part in parts {
-        let rest = part.trim_start_matches(|c: char| c.is_ascii_digit());
-        let number: usize = part[..part.len() - rest.len()].parse().expect("a `$` starts a placeholder");
-        write_param(&mut text, &statement.params[number - 1]);
-        text.push_str(rest);
+    let mut text = String::new();
+    for (index, piece) in reshape(&statement.sql).split('`').enumerate() {
+        match index % 2 {
+            0 => write_with_params(&mut text, &translate(piece), &statement.params),
+            // It is a name of the application's.
+            _ => text.extend(["`", piece, "`"]),
+        }
     }
     text
 }
 
-fn translate(sql: &str) -> String {
+fn write_with_params(text: &mut String, sql: &str, params: &[Param]) {
+    let mut parts = sql.split('$');
+    text.extend(parts.next());
+    for part in parts {
+        let rest = part.trim_start_matches(|c: char| c.is_ascii_digit());
+        let number: usize = part[..part.len() - rest.len()].parse().expect("a `$` starts a placeholder");
+        write_param(text, &params[number - 1]);
+        text.push_str(rest);
+    }
+}
+
+fn reshape(sql: &str) -> String {
     let mut sql = match sql.strip_suffix(SKIP_EXISTING) {
         Some(insert) => insert.replacen("INSERT INTO", "INSERT IGNORE INTO", 1),
         None => sql.to_owned(),
@@ -39,6 +49,10 @@ fn translate(sql: &str) -> String {
     if let ["DELETE", "FROM", _, "AS", alias] = Vec::from_iter(sql.split_whitespace().take(5))[..] {
         sql = sql.replacen("DELETE", &format!("DELETE {alias}"), 1);
     }
+    sql
+}
+
+fn translate(sql: &str) -> String {
     let mut parts = sql.split("estorno.clock(");
     let mut text = parts.next().unwrap_or_default().to_owned();
     for part in parts {
@@ -75,7 +89,8 @@ fn write_param(text: &mut String, param: &Param) {
         Param::Blob(value) => write_list(text, value.as_deref(), write_blob),
         Param::Ints(values) => write_list(text, values.iter().flatten(), write_int),
         Param::Texts(values) => write_list(text, values.iter().flatten().map(String::as_str), write_text),
-        Param::Bools(_) | Param::Times(_) | Param::Blobs(_) => unreachable!("only Postgres's SQL has these"),
+        Param::Blobs(values) => write_list(text, values.iter().flatten().map(Vec::as_slice), write_blob),
+        Param::Bools(_) | Param::Times(_) => unreachable!("only Postgres's SQL has these"),
     }
 }
 
@@ -124,13 +139,13 @@ mod tests {
     fn a_value_stays_a_value_and_is_not_translated() {
         let none: &[i64] = &[];
         let statement = sql!(
-            "DELETE FROM estorno.a AS t WHERE key = $2 AND t.signal_id = ANY ($1)",
+            "DELETE FROM estorno.a AS t WHERE key = $2 AND t.`key``$1` = ANY ($1)",
             none,
             "\\'; $1 key estorno.\0"
         );
         assert_eq!(
             render(&statement),
-            r"DELETE t FROM estorno_a AS t WHERE `key` = '\\''; $1 key estorno.\0' AND t.signal_id IN (NULL)"
+            r"DELETE t FROM estorno_a AS t WHERE `key` = '\\''; $1 key estorno.\0' AND t.`key``$1` IN (NULL)"
         );
     }
 }

@@ -25,6 +25,8 @@ CREATE TABLE IF NOT EXISTS estorno_outbox (
     causation_id   LONGTEXT,
     payload        LONGTEXT,
     payload_bytes  LONGBLOB,
+    -- On a copy of a source's row: a hash of its table, its id and its content.
+    origin         VARBINARY(32),
     UNIQUE KEY id (id(767)),
     -- For traces and flows.
     KEY event_key (`key`(128)),
@@ -200,6 +202,38 @@ CREATE TABLE IF NOT EXISTS estorno_replays (
     FOREIGN KEY (route) REFERENCES estorno_routes (id) ON DELETE CASCADE
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC//
 
+-- The application's own outbox tables.
+CREATE TABLE IF NOT EXISTS estorno_sources (
+    id      BIGINT NOT NULL AUTO_INCREMENT PRIMARY KEY,
+    name    VARBINARY(255) NOT NULL UNIQUE,
+    -- Counts the copies from it, so that only one node copies a row.
+    version BIGINT NOT NULL DEFAULT 0,
+    salt    VARBINARY(32) NOT NULL,
+    -- The highest seq in the outbox when it began.
+    began   BIGINT NOT NULL
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC//
+
+-- A source's rows that have been read and are not yet marked or deleted.
+CREATE TABLE IF NOT EXISTS estorno_imports (
+    source   BIGINT NOT NULL,
+    row_id   VARBINARY(3064) NOT NULL,
+    -- Null for a row from before the start, which is left alone.
+    event_id TEXT CHARSET utf8mb4 /*!80017 COLLATE utf8mb4_0900_bin */ /*M!100600 COLLATE utf8mb4_nopad_bin */,
+    digest   VARBINARY(40) NOT NULL,
+    PRIMARY KEY (source, row_id),
+    FOREIGN KEY (source) REFERENCES estorno_sources (id) ON DELETE CASCADE
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC//
+
+-- One row.
+CREATE TABLE IF NOT EXISTS estorno_capture (
+    id           INT NOT NULL PRIMARY KEY,
+    error        BLOB,
+    -- Every source's rows from before caught_up_at had been copied by copied_at.
+    caught_up_at DATETIME(6) NOT NULL DEFAULT '1970-01-01',
+    copied_at    DATETIME(6) NOT NULL DEFAULT '1970-01-01'
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC//
+INSERT IGNORE INTO estorno_capture (id) VALUES (1)//
+
 -- At most one row: the events up to a position that the routes, with these patterns, do not match.
 CREATE TABLE IF NOT EXISTS estorno_survey (
     mark     BIGINT NOT NULL PRIMARY KEY,
@@ -332,8 +366,8 @@ CREATE TABLE IF NOT EXISTS estorno_flows (
     KEY started_at (started_at)
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC//
 
--- Procedures that applications call. Each checks its own arguments, so that no sql_mode can cut a value short, and
--- reads with a lock, so that no isolation level shows it an old row.
+-- Procedures that applications call. Each checks its own arguments, so that no sql_mode can cut a value short. A guard
+-- takes ids as bytes, which no character set can change, and reads with a lock, so that no isolation level shows it an old row.
 
 -- Outside a transaction, a savepoint is gone at the end of its own statement.
 DROP PROCEDURE IF EXISTS estorno_check_transaction//
@@ -346,7 +380,7 @@ SQL SECURITY INVOKER BEGIN
 END//
 
 DROP PROCEDURE IF EXISTS estorno_inbox_begin//
-CREATE PROCEDURE estorno_inbox_begin(the_consumer LONGTEXT CHARSET utf8mb4, the_id LONGTEXT CHARSET utf8mb4)
+CREATE PROCEDURE estorno_inbox_begin(the_consumer LONGBLOB, the_id LONGBLOB)
 SQL SECURITY INVOKER BEGIN
     DECLARE is_first BOOLEAN DEFAULT true;
     DECLARE CONTINUE HANDLER FOR 1062 SET is_first = false;
@@ -359,7 +393,7 @@ SQL SECURITY INVOKER BEGIN
 END//
 
 DROP PROCEDURE IF EXISTS estorno_step_begin//
-CREATE PROCEDURE estorno_step_begin(the_step LONGTEXT CHARSET utf8mb4, the_phase LONGBLOB)
+CREATE PROCEDURE estorno_step_begin(the_step LONGBLOB, the_phase LONGBLOB)
 SQL SECURITY INVOKER BEGIN
     DECLARE open_phase VARBINARY(16);
     DECLARE action, compensation INT;
@@ -371,7 +405,7 @@ SQL SECURITY INVOKER BEGIN
     INSERT INTO estorno_steps (step_id) VALUES (the_step) ON DUPLICATE KEY UPDATE step_id = step_id;
     SELECT begun, action_status, action_body, compensate_status, compensate_body
     INTO open_phase, action, action_answer, compensation, compensation_answer
-    FROM estorno_steps WHERE step_id = CAST(the_step AS binary) FOR UPDATE;
+    FROM estorno_steps WHERE step_id = the_step FOR UPDATE;
     IF open_phase IS NOT NULL THEN
         SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT = 'an earlier step_begin of this step had no step_finish, so its effect is unknown: find out, and call step_finish for it';
     END IF;
@@ -380,18 +414,18 @@ SQL SECURITY INVOKER BEGIN
     ELSEIF the_phase = 'action' AND action IS NOT NULL THEN
         SELECT 'replay' AS verdict, action AS status, action_answer AS body;
     ELSEIF the_phase = 'compensate' AND coalesce(action, 0) NOT BETWEEN 200 AND 299 THEN
-        UPDATE estorno_steps SET compensate_status = 200, compensate_body = '{}' WHERE step_id = CAST(the_step AS binary);
+        UPDATE estorno_steps SET compensate_status = 200, compensate_body = '{}' WHERE step_id = the_step;
         SELECT 'skip' AS verdict, 200 AS status, '{}' AS body;
     ELSEIF compensation IS NOT NULL THEN
         SELECT 'replay' AS verdict, compensation AS status, compensation_answer AS body;
     ELSE
-        UPDATE estorno_steps SET begun = the_phase WHERE step_id = CAST(the_step AS binary);
+        UPDATE estorno_steps SET begun = the_phase WHERE step_id = the_step;
         SELECT 'run' AS verdict, NULL AS status, NULL AS body;
     END IF;
 END//
 
 DROP PROCEDURE IF EXISTS estorno_step_finish//
-CREATE PROCEDURE estorno_step_finish(the_step LONGTEXT CHARSET utf8mb4, the_phase LONGBLOB, the_status INT, the_body LONGTEXT CHARSET utf8mb4)
+CREATE PROCEDURE estorno_step_finish(the_step LONGBLOB, the_phase LONGBLOB, the_status INT, the_body LONGTEXT CHARSET utf8mb4)
 SQL SECURITY INVOKER BEGIN
     -- A stored answer is replayed for ever, so one that asks for a retry would never let the step end.
     IF (the_status DIV 100 = 2 OR (the_phase = 'action' AND the_status DIV 100 = 4)) IS NOT TRUE THEN
@@ -399,10 +433,10 @@ SQL SECURITY INVOKER BEGIN
     END IF;
     IF the_phase = 'action' THEN
         UPDATE estorno_steps SET action_status = the_status, action_body = the_body, begun = NULL
-        WHERE step_id = CAST(the_step AS binary) AND begun = the_phase;
+        WHERE step_id = the_step AND begun = the_phase;
     ELSE
         UPDATE estorno_steps SET compensate_status = the_status, compensate_body = the_body, begun = NULL
-        WHERE step_id = CAST(the_step AS binary) AND begun = the_phase;
+        WHERE step_id = the_step AND begun = the_phase;
     END IF;
     IF row_count() < 1 THEN
         SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT = 'step_finish must follow a step_begin that said run, in the same transaction';
@@ -411,7 +445,7 @@ END//
 
 -- A copy waits a second at most for the first request, and is then told that it is busy.
 DROP PROCEDURE IF EXISTS estorno_idempotency_begin//
-CREATE PROCEDURE estorno_idempotency_begin(the_scope LONGTEXT CHARSET utf8mb4, the_key LONGTEXT CHARSET utf8mb4, the_fingerprint LONGTEXT CHARSET utf8mb4)
+CREATE PROCEDURE estorno_idempotency_begin(the_scope LONGBLOB, the_key LONGBLOB, the_fingerprint LONGBLOB)
 SQL SECURITY INVOKER BEGIN
     DECLARE usual_wait BIGINT DEFAULT @@innodb_lock_wait_timeout;
     DECLARE own_mark VARBINARY(36) DEFAULT uuid();
@@ -422,8 +456,8 @@ SQL SECURITY INVOKER BEGIN
     DECLARE found_body LONGTEXT CHARSET utf8mb4;
     DECLARE is_busy BOOLEAN DEFAULT false;
     CALL estorno_check_transaction();
-    IF (char_length(the_key) BETWEEN 1 AND 255 AND char_length(the_scope) <= 255) IS NOT TRUE THEN
-        SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT = 'a key has 1 to 255 characters, and a scope has up to 255 characters';
+    IF (octet_length(the_key) BETWEEN 1 AND 255 AND octet_length(the_scope) <= 1024) IS NOT TRUE THEN
+        SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT = 'a key has 1 to 255 bytes, and a scope has up to 1,024 bytes';
     END IF;
     BEGIN
         DECLARE CONTINUE HANDLER FOR 1205 SET is_busy = true;
@@ -438,7 +472,7 @@ SQL SECURITY INVOKER BEGIN
     END;
     IF NOT is_busy THEN
         SELECT begun, fingerprint, status, claim, body INTO mark, found_fingerprint, found_status, found_claim, found_body
-        FROM estorno_idempotency WHERE `key` = CAST(the_key AS binary) AND scope = CAST(the_scope AS binary) FOR UPDATE;
+        FROM estorno_idempotency WHERE `key` = the_key AND scope = the_scope FOR UPDATE;
     END IF;
     IF is_busy THEN
         SELECT 'busy' AS verdict, NULL AS status, NULL AS body;
@@ -447,7 +481,7 @@ SQL SECURITY INVOKER BEGIN
     ELSEIF found_status IS NULL AND found_claim IS NULL THEN
         SIGNAL SQLSTATE '45000'
         SET MESSAGE_TEXT = 'an earlier idempotency_begin of this key had no finish, so its effect is unknown: see `estorno idempotency show`';
-    ELSEIF NOT (found_fingerprint <=> CAST(the_fingerprint AS binary)) THEN
+    ELSEIF NOT (found_fingerprint <=> the_fingerprint) THEN
         SELECT 'mismatch' AS verdict, NULL AS status, NULL AS body;
     ELSE
         SELECT if(found_status IS NULL, 'busy', 'replay') AS verdict, found_status AS status, found_body AS body;
@@ -455,15 +489,30 @@ SQL SECURITY INVOKER BEGIN
 END//
 
 DROP PROCEDURE IF EXISTS estorno_idempotency_finish//
-CREATE PROCEDURE estorno_idempotency_finish(the_scope LONGTEXT CHARSET utf8mb4, the_key LONGTEXT CHARSET utf8mb4, the_status INT, the_body LONGTEXT CHARSET utf8mb4)
+CREATE PROCEDURE estorno_idempotency_finish(the_scope LONGBLOB, the_key LONGBLOB, the_status INT, the_body LONGTEXT CHARSET utf8mb4)
 SQL SECURITY INVOKER BEGIN
     IF (the_status BETWEEN 100 AND 999) IS NOT TRUE THEN
         SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT = 'status is an HTTP status';
     END IF;
     UPDATE estorno_idempotency SET status = the_status, body = the_body, begun = NULL
-    WHERE `key` = CAST(the_key AS binary) AND scope = CAST(the_scope AS binary) AND status IS NULL AND claim IS NULL;
+    WHERE `key` = the_key AND scope = the_scope AND status IS NULL AND claim IS NULL;
     IF row_count() < 1 THEN
         SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT = 'idempotency_finish must follow an idempotency_begin that said run, in the same transaction';
+    END IF;
+END//
+
+-- MariaDB's json_valid passes numbers and escapes that are not JSON, so there each token is checked too.
+DROP PROCEDURE IF EXISTS estorno_check_json//
+CREATE PROCEDURE estorno_check_json(the_text LONGTEXT CHARSET utf8mb4)
+SQL SECURITY INVOKER BEGIN
+    DECLARE is_valid BOOLEAN DEFAULT octet_length(the_text) <= 1048576 AND json_valid(the_text);
+    IF is_valid AND version() LIKE '%MariaDB%' THEN
+        SET is_valid = CAST(the_text AS binary) REGEXP replace(
+            '^(?:[~s~[~]{},:]++|true|false|null|-?(?:0|[1-9]~d*+)(?!~d)(?:~.~d++)?(?:[eE][+-]?~d++)?|"(?:[^"~~]++|~~["~~/bfnrt]|~~u[[:xdigit:]]{4})*+")*+$',
+            '~', char(92));
+    END IF;
+    IF is_valid IS NOT TRUE THEN
+        SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT = 'an input or a signal is JSON of up to 1 MiB, and of under 32 levels on MariaDB';
     END IF;
 END//
 
@@ -475,10 +524,10 @@ SQL SECURITY INVOKER BEGIN
     DECLARE is_new BOOLEAN DEFAULT false;
     IF (octet_length(the_name) BETWEEN 1 AND 64 AND octet_length(the_id) BETWEEN 1 AND 255
         AND coalesce(octet_length(the_correlation_id), 0) <= 1024
-        AND concat(the_name, the_id, coalesce(the_correlation_id, '')) NOT REGEXP '[[:cntrl:]]'
-        AND octet_length(the_input) <= 1048576 AND json_valid(the_input)) IS NOT TRUE THEN
-        SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT = 'saga_start takes a name, an id of 1 to 255 bytes, and JSON of up to 1 MiB';
+        AND concat(the_name, the_id, coalesce(the_correlation_id, '')) NOT REGEXP '[[:cntrl:]]') IS NOT TRUE THEN
+        SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT = 'saga_start takes a name, and an id of 1 to 255 bytes, with no control character';
     END IF;
+    CALL estorno_check_json(the_input);
     SELECT max(input) INTO earlier FROM estorno_sagas WHERE name = CAST(the_name AS binary) AND id = CAST(the_id AS binary);
     IF earlier IS NULL THEN
         BEGIN
@@ -510,9 +559,10 @@ CREATE PROCEDURE estorno_saga_signal(the_name LONGTEXT CHARSET utf8mb4, the_id L
 SQL SECURITY INVOKER BEGIN
     DECLARE found BIGINT;
     SET the_body = coalesce(the_body, '{}');
-    IF (octet_length(the_signal) BETWEEN 1 AND 64 AND octet_length(the_body) <= 1048576 AND json_valid(the_body)) IS NOT TRUE THEN
-        SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT = 'saga_signal takes a saga''s name and id, a signal''s name, and JSON of up to 1 MiB';
+    IF (octet_length(the_signal) BETWEEN 1 AND 64) IS NOT TRUE THEN
+        SIGNAL SQLSTATE '45000' SET MESSAGE_TEXT = 'a signal''s name has 1 to 64 bytes';
     END IF;
+    CALL estorno_check_json(the_body);
     SELECT count(*) INTO found FROM estorno_sagas WHERE name = CAST(the_name AS binary) AND id = CAST(the_id AS binary);
     -- The saga may be newer than this transaction's snapshot.
     IF found = 0 THEN
@@ -526,6 +576,25 @@ SQL SECURITY INVOKER BEGIN
         '{"id":"', left(sha2(concat(uuid(), rand()), 256), 16), '","sent_at":"', date_format(utc_timestamp(6), '%Y-%m-%dT%H:%i:%s.%fZ'),
         '","content":{"signal":{"name":', json_quote(the_signal), ',"body":', the_body, '}}}'
     ));
+END//
+
+-- Estorno's own. On MariaDB, an INSERT that has a SELECT would hold up the application's inserts.
+DROP PROCEDURE IF EXISTS estorno_emit_if//
+CREATE PROCEDURE estorno_emit_if(
+    is_due BOOLEAN, the_id LONGBLOB, the_topic LONGBLOB, the_key LONGBLOB, the_type LONGBLOB, the_headers LONGBLOB,
+    the_correlation_id LONGBLOB, the_causation_id LONGBLOB, the_payload LONGBLOB
+)
+SQL SECURITY INVOKER BEGIN
+    DECLARE namesakes INT;
+    IF is_due THEN
+        -- An insert that meets its id would lock the gap beside it.
+        SELECT count(*) INTO namesakes FROM estorno_outbox WHERE id = convert(the_id USING utf8mb4)
+            /*!80017 COLLATE utf8mb4_0900_bin */ /*M!100600 COLLATE utf8mb4_nopad_bin */;
+        IF namesakes = 0 THEN
+            INSERT IGNORE INTO estorno_outbox (id, topic, `key`, type, headers, correlation_id, causation_id, payload)
+            VALUES (the_id, the_topic, the_key, the_type, the_headers, the_correlation_id, the_causation_id, the_payload);
+        END IF;
+    END IF;
 END//
 
 INSERT IGNORE INTO estorno_migrations (version) VALUES (2)//

@@ -9,7 +9,7 @@ use crate::{
         conditions::{HAS_NO_HELD_ROW, beyond, owed, pattern},
         database::MySql,
     },
-    relay::{NewRoute, RouteStore, SignalRouteStore},
+    relay::{NewRoute, RouteStore, SignalRouteStore, SourceProgress},
     sql::{Connection, Statement, sql, to_json},
 };
 
@@ -44,6 +44,14 @@ impl RouteStore for MySql {
 
 #[async_trait]
 impl SignalRouteStore for MySql {
+    async fn source_progress(&self) -> Result<Option<SourceProgress>> {
+        self.read(sql!(
+            "SELECT caught_up_at, copied_at FROM estorno.capture WHERE EXISTS (SELECT 1 FROM estorno.sources)"
+        ))
+        .await?
+        .optional()
+    }
+
     async fn oldest_unread(&self, route: &str) -> Result<Option<Timestamp>> {
         let is_owed = format!("r.name = $1 AND {} AND {HAS_NO_HELD_ROW}", owed());
         let unread = beyond(

@@ -18,7 +18,7 @@ use super::{
     status::{self, IS_CONFIGURED, configured},
 };
 use crate::{
-    capture::{CaptureStatus, CaptureStore, Capturer, SourceCleanup, SourceStatus},
+    capture::{CaptureStatus, CaptureStore, Capturer, SourceCleanup, SourceStatus, still_configured},
     crash_point::CrashPoint,
     postgres::database::Postgres,
     sql::{Connection, sql},
@@ -73,10 +73,7 @@ impl CaptureStore for Postgres {
             configured(config),
             self.source_id(table).await?
         );
-        let why = "remove it first, or the next `estorno run` would begin again at its `start`";
-        let kept =
-            || Kind::Refused.error(format!("the source `{table}` is still in the configuration: {why}"));
-        self.write(forget).await?.first().map(drop).ok_or_else(kept)
+        self.write(forget).await?.first().map(drop).ok_or_else(|| still_configured(table))
     }
 }
 

@@ -11,6 +11,7 @@ use jiff::Timestamp;
 use super::{catalog::Table, layout::Layout};
 use crate::{
     access::{Access, LONGEST_DEADLINE},
+    capture::maybe_renamed,
     error::stale,
     postgres::{database::Postgres, tail::Snapshot},
     sql::{Connection, Param, Statement, sql, to_json},
@@ -66,13 +67,7 @@ impl Source {
                 Self::register(store, &table).await?;
                 store.read(find()).await?.one()?
             }
-            (None, Some(left)) => {
-                return Err(Kind::Refused.error(format!(
-                    "the source {} is new and {left} has left the configuration. If that is one table under a new name, \
-                     mind that its `start` applies again. To go on, run `estorno sources forget '{left}'`",
-                    table.name
-                )));
-            }
+            (None, Some(left)) => return Err(maybe_renamed(&table.name, left)),
         };
         let mut source = Self {
             id: row.get("id")?,
