@@ -70,7 +70,8 @@ impl Connector {
 fn check_version(version: &str) -> Result<bool> {
     let numbers = Vec::from_iter(version.split(['.', '-']).map_while(|part| part.parse::<u32>().ok()));
     let is_mariadb = version.contains("MariaDB");
-    if numbers >= Vec::from(if is_mariadb { [10, 6, 0] } else { [8, 0, 17] }) {
+    let oldest = if is_mariadb { [10, 6, 0] } else { [8, 0, 17] };
+    if numbers[..] >= oldest[..] {
         return Ok(is_mariadb);
     }
     Err(Kind::Setup
