@@ -72,7 +72,9 @@ class Amqp:
 
         self.channel.confirm_delivery()
         headers = {b"x-\xff": [{b"\xfe": 1}], "x-own": b"\xff\x00"}
-        self.channel.basic_publish("", self.name, ODD, pika.BasicProperties(message_id=b"\xff", headers=headers))
+        self.channel.basic_publish(
+            "", self.name, ODD, pika.BasicProperties(message_id=b"\xff", headers=headers)
+        )
 
     def delete(self):
         self.channel.queue_delete(self.name)
