@@ -73,6 +73,13 @@ fn is_mysql(session: &Session) -> bool {
     matches!(session, Session::MySql(_))
 }
 
+/// There a begin needs a transaction before all else, and an error does not end it.
+async fn satisfy_mysql(session: &Session) {
+    if is_mysql(session) {
+        session.run("BEGIN").await;
+    }
+}
+
 async fn first_row(session: &Session, sql: &str) -> Result<String, String> {
     Ok(session.try_rows(sql).await?[0].join(" ").trim().to_owned())
 }
@@ -264,10 +271,11 @@ async fn a_compensation_waits_for_an_action_in_flight_and_then_undoes_it() {
 
 async fn the_step_guard_refuses_misuse(database: Database) {
     let app = with_effects(&database).await;
-    app.run("BEGIN;").await;
+    satisfy_mysql(&app).await;
     assert_has(step_begin(&app, "s", "undo").await.unwrap_err(), "action or compensate");
     assert_has(step_begin(&app, "", "action").await.unwrap_err(), "Saga-Step-Id");
     assert_has(step_finish(&app, "s", "action", 200).await.unwrap_err(), "must follow a step_begin");
+    app.run("BEGIN;").await;
     step_begin(&app, "s", "action").await.unwrap();
     assert_has(step_finish(&app, "s", "action", 500).await.unwrap_err(), "roll back");
     app.run("ROLLBACK").await;
@@ -281,7 +289,7 @@ async fn a_key_replays_its_answer_and_refuses_another_request(database: Database
     assert_eq!(key_begin(&app, "k", "a").await.unwrap(), "run");
     key_finish(&app, "k", 201).await.unwrap();
     app.run("COMMIT").await;
-    app.run("BEGIN;").await;
+    satisfy_mysql(&app).await;
     assert_eq!(key_finish(&app, "k", 500).await.is_ok(), database.kind == Kind::Sqlite);
     assert_eq!(key_begin(&app, "k", "a").await.unwrap(), "replay 201 answer");
     assert_has(key_begin(&app, "k", "b").await.unwrap(), "mismatch");
