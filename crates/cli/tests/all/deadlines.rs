@@ -77,6 +77,20 @@ async fn a_route_reads_again_after_its_brokers_connections_go_silent(kind: Broke
     endpoint.wait(|calls| calls.iter().any(|call| number(call) == 2)).await;
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn a_pull_that_nats_forgets_is_made_again_on_the_same_connection() {
+    let (broker, endpoint) = (Broker::any(BrokerKind::Nats).await, Endpoint::accepting());
+    let ends_a_pull = |packet: &[u8]| String::from_utf8_lossy(packet).contains("NATS/1.0 408");
+    let wire = Wire::losing(&broker.url(), ends_a_pull).await;
+    let (mut project, _) = reading(&broker, &endpoint.url, "").await;
+    project.environment.push(("BROKER", wire.url.clone()));
+    let node = project.start().await;
+    eventually("two pulls have no end", async || *wire.lost.borrow() >= 2).await;
+    assert!(!node.log().contains("cannot read"), "{}", node.log());
+    broker.write([message("a", 1)]).await;
+    endpoint.wait_for_calls(1).await;
+}
+
 /// With a proxy, a saga and routes, under a role that may have this many connections.
 async fn limited(endpoint: &Endpoint, connections: i32, routes: usize) -> (Project, Session) {
     let (mut project, app) = shop(Database::new(Kind::Postgres).await, endpoint, &order("")).await;

@@ -303,12 +303,22 @@ impl Pulls<'_> {
         if self.expected == 0 {
             return Ok(None);
         }
-        let answer = tokio::time::timeout(SILENCE, self.answers.next()).await.ok().flatten();
+        let answer = tokio::time::timeout(PULL_EXPIRY * 2, self.answers.next()).await;
+        if answer.is_err() {
+            // Older servers may drop a request just as it expires, and so may a new leader. To connect again would
+            // repeat every message in work, so this only checks that the server still answers.
+            self.consumer.get_info().await.map_err(unavailable)?;
+        }
         // The client reconnects by itself, and the server may have restarted with less than it had.
         let is_same_connection = self.connection.client.statistics().connects.load(Relaxed) == 1;
-        let message = answer
-            .filter(|_| is_same_connection)
-            .ok_or_else(|| Kind::Unavailable.error("the connection was lost"))?;
+        let message = match answer {
+            Ok(Some(message)) if is_same_connection => message,
+            Err(_) if is_same_connection => {
+                self.expected = 0;
+                return Ok(None);
+            }
+            _ => return Err(Kind::Unavailable.error("the connection was lost")),
+        };
         match message.status.unwrap_or(StatusCode::OK) {
             StatusCode::OK => self.delivery(message).map(Some),
             StatusCode::TIMEOUT => {
