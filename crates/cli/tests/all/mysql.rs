@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use estorno_core::relay::Room;
+use estorno_core::{config::Retention, relay::Room};
 
 use crate::{
-    conformance::{is_stale, own, route},
+    conformance::{KEEP_NO_EVENTS, is_stale, own, route},
     guards::{GUARDS, Guard, step_begin, with_effects},
     support::*,
 };
@@ -16,6 +16,9 @@ on_each!(
     a_number_that_has_no_row_yet_is_not_given_up,
     the_numbers_of_rollbacks_are_given_up,
     a_number_that_is_given_out_again_is_read,
+    numbers_that_are_given_out_again_beside_older_events_are_owed_and_read,
+    retention_repeats_no_event_that_it_keeps_and_leaves_no_empty_run,
+    a_page_is_in_the_order_of_commits_across_runs_and_gaps,
     a_node_that_outlasts_the_loss_of_positions_skips_nothing,
     ids_are_compared_byte_by_byte_under_any_settings,
     a_guard_refuses_autocommit_and_remembers_a_missing_finish,
@@ -103,6 +106,73 @@ async fn a_number_that_is_given_out_again_is_read(database: Database) {
     app.emit("again", "k").await;
     assert_eq!(app.number("SELECT seq FROM estorno.outbox").await, 1);
     endpoint.wait_for_event("again").await;
+}
+
+async fn numbers_that_are_given_out_again_beside_older_events_are_owed_and_read(database: Database) {
+    let (project, app, endpoint) = routing(database).await;
+    app.emit_many("e", 40, 1).await;
+    let node = project.start().await;
+    project.wait_until_drained().await;
+    node.stop().await;
+    app.run("DELETE FROM estorno.outbox WHERE seq > 31; ALTER TABLE estorno.outbox AUTO_INCREMENT = 1").await;
+    app.emit("again", "k").await;
+    assert_eq!(app.number("SELECT max(seq) FROM estorno.outbox").await, 32);
+    assert_eq!(project.json("routes list").await[0]["pending"], 1);
+    let _node = project.start().await;
+    assert_eq!(endpoint.wait_for_event("again").await.len(), 41);
+}
+
+async fn retention_repeats_no_event_that_it_keeps_and_leaves_no_empty_run(database: Database) {
+    let store = database.store().await;
+    let app = database.session().await;
+    let (mut session, _) = own(&store, &route("main", "")).await;
+    let room = Room { events: 1000, bytes: 1 << 20 };
+    app.emit_many("e", 100, 1).await;
+    assert_eq!(session.read(room).await.unwrap().events.len(), 100);
+    app.run("UPDATE estorno.routes SET last_position = 100; UPDATE estorno.outbox SET created_at = '2001-01-01' WHERE seq NOT IN (3, 70)").await;
+    assert_eq!(
+        store.purge(Retention { outbox: Duration::from_secs(3600), ..KEEP_NO_EVENTS }).await.unwrap(),
+        98
+    );
+    app.run("ALTER TABLE estorno.outbox AUTO_INCREMENT = 1").await;
+    app.emit("again", "k").await;
+    let mut read = Vec::new();
+    for _ in 0..3 {
+        read.extend(session.read(room).await.unwrap().events.into_iter().map(|(event, _)| event.seq));
+    }
+    assert_eq!(read, [71]);
+    assert_eq!(
+        app.column("SELECT first_seq FROM estorno.positions ORDER BY position").await,
+        ["1", "64", "71"]
+    );
+}
+
+async fn a_page_is_in_the_order_of_commits_across_runs_and_gaps(database: Database) {
+    let store = database.store().await;
+    let (app, late) = (database.session().await, database.session().await);
+    let route = route("main", "");
+    let (mut first, token) = own(&store, &route).await;
+    late.run("BEGIN").await;
+    late.emit("late", "k").await;
+    app.emit_many("e", 199, 1).await;
+    app.run("SET TRANSACTION ISOLATION LEVEL READ COMMITTED; DELETE FROM estorno.outbox WHERE seq > 100 AND seq % 3 = 0").await;
+    let all = Room { events: 1000, bytes: 1 << 20 };
+    let mut expected =
+        Vec::from_iter(first.read(all).await.unwrap().events.into_iter().map(|(event, _)| event.seq));
+    assert_eq!(expected, Vec::from_iter((2..=200).filter(|seq| *seq <= 100 || seq % 3 != 0)));
+    late.run("COMMIT").await;
+    assert_eq!(first.read(all).await.unwrap().events.len(), 1);
+    expected.push(1);
+    for events in [1000, 7] {
+        let mut session = store.open_route(&route, token).await.unwrap();
+        let mut read = Vec::new();
+        for _ in 0..30 {
+            let page = session.read(Room { events, ..all }).await.unwrap();
+            assert!(page.events.len() <= events);
+            read.extend(page.events.into_iter().map(|(event, _)| event.seq));
+        }
+        assert_eq!(read, expected);
+    }
 }
 
 /// A replica is promoted that has the events, and neither their positions nor any later write.

@@ -2,16 +2,14 @@
 
 use estorno_core::{leases::Token, relay::Unseen};
 
-use super::driver::stale_unless;
+use super::{
+    driver::stale_unless,
+    positions::{events_beyond, has_a_position, is_up_to},
+};
 use crate::{
     relay::{EventFilter, IS_HELD, IS_REPLAYING},
     sql::{Statement, sql},
 };
-
-/// The event has a position, and it is at most `mark`.
-pub(super) fn is_up_to(mark: &str) -> String {
-    format!("EXISTS (SELECT 1 FROM estorno.positions n WHERE n.seq = o.seq AND n.position <= {mark})")
-}
 
 /// The column is in one of the gaps.
 pub(super) fn is_in_a_gap(unseen: &Unseen, column: &str) -> String {
@@ -22,10 +20,7 @@ pub(super) fn is_in_a_gap(unseen: &Unseen, column: &str) -> String {
 /// The event has no position yet.
 pub(super) fn is_unnumbered(unseen: &Unseen) -> String {
     let highest = unseen.highest;
-    format!(
-        "(o.seq > {highest} OR {}) AND NOT EXISTS (SELECT 1 FROM estorno.positions n WHERE n.seq = o.seq)",
-        is_in_a_gap(unseen, "o.seq")
-    )
+    format!("(o.seq > {highest} OR {}) AND NOT {}", is_in_a_gap(unseen, "o.seq"), has_a_position())
 }
 
 /// The stored cursor has passed the event.
@@ -78,10 +73,10 @@ pub(super) fn beyond(
 ) -> String {
     let reader = if reader.is_empty() { String::new() } else { format!("estorno.{reader} r STRAIGHT_JOIN") };
     format!(
-        "(SELECT {columns} FROM {reader} estorno.positions later FORCE INDEX (PRIMARY) STRAIGHT_JOIN estorno.outbox o ON o.seq = later.seq
-          WHERE later.position > {mark} AND {condition} ORDER BY later.position LIMIT {limit})
+        "(SELECT {columns} FROM {reader} {} AND {condition} ORDER BY later.position LIMIT {limit})
          UNION ALL (SELECT {columns} FROM {reader} estorno.outbox o FORCE INDEX (PRIMARY)
           WHERE {} AND {condition} ORDER BY o.seq LIMIT {limit})",
+        events_beyond(mark),
         is_unnumbered(unseen)
     )
 }
@@ -121,9 +116,4 @@ pub(super) fn fits(filter: &EventFilter, id: Option<&str>, statement: &mut State
     conditions.extend(filter.key.as_deref().map(|key| format!("o.key = {}", statement.bind(key))));
     conditions.extend(filter.route_and_times(statement));
     conditions.join(" AND ")
-}
-
-/// Deletes those of these events for which `condition` holds. A range would wait for the application's open inserts in it.
-pub(super) fn delete_events(seqs: &[i64], condition: &str) -> Statement {
-    sql!("DELETE FROM estorno.outbox AS o FORCE INDEX (PRIMARY) WHERE o.seq = ANY ($1) AND {condition}", seqs)
 }

@@ -12,6 +12,7 @@ mod database;
 mod driver;
 mod flows;
 mod keys;
+mod positions;
 mod relay;
 mod reports;
 mod retention;

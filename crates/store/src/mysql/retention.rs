@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use estorno_core::{config::Retention, error::Result};
 
 use super::{
-    conditions::{IS_ROUTED, delete_events, is_passed_by_all},
+    conditions::{IS_ROUTED, is_passed_by_all},
     database::MySql,
 };
 use crate::{
@@ -44,12 +44,12 @@ impl RetentionStore for MySql {
             last
         );
         let seqs: Vec<i64> = self.read(select).await?.values()?;
-        Ok(self.transact(vec![delete_events(&seqs, &is_deletable), delete_discards(after, last)]).await?[0]
-            .count())
+        self.delete_events(&seqs, &is_deletable, Some(delete_discards(after, last))).await
     }
 
     /// Mail has no foreign key, which would keep a saga's row locked until a signal's transaction ends.
     async fn purge_own_tables(&self, _: Retention) -> Result<()> {
+        self.purge_empty_runs().await?;
         let is_orphan =
             sql!("NOT EXISTS (SELECT 1 FROM estorno.sagas s WHERE s.name = t.name AND s.id = t.id)");
         self.purge_rows("mail", "seq", is_orphan).await.map(drop)

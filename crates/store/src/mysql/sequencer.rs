@@ -19,8 +19,12 @@ use estorno_core::{
 use super::{
     conditions::{is_in_a_gap, is_unnumbered},
     database::MySql,
+    positions::{HAS_VOID, HIGHEST, delete_void_runs, has_a_position, insert_runs},
 };
-use crate::sql::{Connection, FromRow, Row, Statement, sql, to_json};
+use crate::{
+    error::stale,
+    sql::{Connection, FromRow, Row, Statement, sql, to_json},
+};
 
 const NUMBERED_AT_ONCE: usize = 8192;
 const EXAMINED_AT_ONCE: usize = 50_000;
@@ -34,12 +38,22 @@ pub(super) struct Sequencer {
     pub unseen: Unseen,
     /// The highest `seq` that has committed.
     newest: i64,
+    pub has_void: bool,
 }
 
 impl Sequencer {
     /// SQL: what is read of the sequencer's row `s`.
-    pub const COLUMNS: &str = "s.version AS sequencer_version, s.last_position AS numbered, s.gaps,
-        coalesce((SELECT max(seq) FROM estorno.positions), 0) AS highest, coalesce((SELECT max(seq) FROM estorno.outbox), 0) AS newest";
+    pub fn columns() -> String {
+        format!(
+            "s.version AS sequencer_version, s.last_position AS numbered, s.gaps, {HIGHEST} AS highest, {HAS_VOID} AS has_void,
+             coalesce((SELECT max(seq) FROM estorno.outbox), 0) AS newest"
+        )
+    }
+
+    /// Fails as stale if the sequencer's row has changed since it was read.
+    fn store(&self, last_position: i64, unseen: &Unseen) -> Statement {
+        sql!("UPDATE estorno.sequencer SET version = version + 1, last_position = $2, gaps = $3 WHERE version = $1", self.version, last_position, to_json(&unseen.gaps)).required()
+    }
 }
 
 impl FromRow for Sequencer {
@@ -49,18 +63,19 @@ impl FromRow for Sequencer {
             last_position: row.get("numbered")?,
             unseen: Unseen::new(row.json("gaps")?, row.get("highest")?),
             newest: row.get("newest")?,
+            has_void: row.get("has_void")?,
         })
     }
 }
 
 impl MySql {
     pub async fn sequencer(&self) -> Result<Sequencer> {
-        let columns = Sequencer::COLUMNS;
+        let columns = Sequencer::columns();
         self.read(sql!("SELECT {columns} FROM estorno.sequencer s")).await?.only()
     }
 
     /// Numbers the next events. If there are any, it commits `beside` with their positions, and returns the last of
-    /// those. It fails as stale if another process has numbered them first.
+    /// those. It fails as stale if another process has numbered them first, or if it had to drop void runs.
     pub async fn number_next(
         &self,
         sequencer: &Sequencer,
@@ -68,6 +83,14 @@ impl MySql {
         examined_at: &mut Option<Instant>,
     ) -> Result<Option<i64>> {
         let mut unseen = sequencer.unseen.clone();
+        if sequencer.has_void {
+            self.transact(vec![
+                sequencer.store(sequencer.last_position, &unseen),
+                delete_void_runs(unseen.highest),
+            ])
+            .await?;
+            return Err(stale());
+        }
         let is_due =
             unseen.gaps.len() >= MANY_GAPS || examined_at.is_none_or(|at| at.elapsed() >= EXAMINE_EVERY);
         if is_due && !unseen.gaps.is_empty() {
@@ -88,14 +111,8 @@ impl MySql {
         }
         let last = sequencer.last_position + seqs.len() as i64;
         let mut statements = Vec::from_iter(beside.filter(|_| !seqs.is_empty()));
-        statements.push(sql!("UPDATE estorno.sequencer SET version = version + 1, last_position = $2, gaps = $3 WHERE version = $1", sequencer.version, last, to_json(&unseen.gaps)).required());
-        if !seqs.is_empty() {
-            let rows = (sequencer.last_position + 1..)
-                .zip(&seqs)
-                .map(|(position, seq)| format!("({position},{seq})"));
-            let rows = Vec::from_iter(rows).join(",");
-            statements.push(sql!("INSERT INTO estorno.positions (position, seq) VALUES {rows}"));
-        }
+        statements.push(sequencer.store(last, &unseen));
+        statements.extend((!seqs.is_empty()).then(|| insert_runs(sequencer.last_position + 1, &seqs)));
         self.transact(statements).await?;
         Ok((!seqs.is_empty()).then_some(last))
     }
@@ -129,12 +146,13 @@ impl MySql {
             return Ok(unseen);
         }
         let is_in_a_gap = is_in_a_gap(&unseen, "seq");
-        let first = format!("WHERE {is_in_a_gap} ORDER BY seq LIMIT {EXAMINED_AT_ONCE}");
+        let first = format!("{is_in_a_gap} ORDER BY seq LIMIT {EXAMINED_AT_ONCE}");
+        let has_a_position = has_a_position();
         let statements = [
             sql!("SET TRANSACTION ISOLATION LEVEL READ UNCOMMITTED"),
-            sql!("SELECT seq FROM estorno.outbox FORCE INDEX (PRIMARY) {first}"),
+            sql!("SELECT seq FROM estorno.outbox FORCE INDEX (PRIMARY) WHERE {first}"),
             // This one is not dirty, since another process's numbering may yet roll back.
-            sql!("SELECT seq FROM estorno.positions {first}"),
+            sql!("SELECT seq FROM estorno.outbox o FORCE INDEX (PRIMARY) WHERE {has_a_position} AND {first}"),
         ];
         let mut results = self.client.run(&statements, false).await?;
         let numbered = HashSet::<i64>::from_iter(results.remove(2).values()?);

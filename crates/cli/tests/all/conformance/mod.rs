@@ -28,7 +28,7 @@ use crate::support::*;
 
 const HOUR: Duration = Duration::from_secs(3600);
 const AMPLE: Room = Room { events: 2048, bytes: 1 << 20 };
-const KEEP_NO_EVENTS: Retention =
+pub const KEEP_NO_EVENTS: Retention =
     Retention { outbox: Duration::ZERO, inbox: HOUR, sagas: HOUR, steps: None, idempotency: HOUR };
 const LONG_AGO: &str = "'2001-01-01T00:00:00.000Z'";
 

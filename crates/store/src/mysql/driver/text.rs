@@ -34,8 +34,11 @@ fn write_with_params(text: &mut String, sql: &str, params: &[Param]) {
     text.extend(parts.next());
     for part in parts {
         let rest = part.trim_start_matches(|c: char| c.is_ascii_digit());
-        let number: usize = part[..part.len() - rest.len()].parse().expect("a `$` starts a placeholder");
-        write_param(text, &params[number - 1]);
+        match part[..part.len() - rest.len()].parse::<usize>() {
+            Ok(number) => write_param(text, &params[number - 1]),
+            // It starts a JSON path.
+            Err(_) => text.push('$'),
+        }
         text.push_str(rest);
     }
 }

@@ -94,12 +94,19 @@ CREATE TABLE IF NOT EXISTS estorno_leases (
     UNIQUE KEY token (token)
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC//
 
--- The order in which routes read the committed events. The foreign key also keeps TRUNCATE from reusing a seq.
+-- The order in which routes read the committed events. A row is a run of them: the first has the position, and the
+-- others follow it. The foreign key also keeps TRUNCATE from reusing a seq.
 CREATE TABLE IF NOT EXISTS estorno_positions (
-    position BIGINT NOT NULL PRIMARY KEY,
-    seq      BIGINT NOT NULL,
-    UNIQUE KEY seq (seq),
-    FOREIGN KEY (seq) REFERENCES estorno_outbox (seq) ON DELETE CASCADE
+    position  BIGINT NOT NULL PRIMARY KEY,
+    first_seq BIGINT NOT NULL,
+    last_seq  BIGINT NOT NULL,
+    -- seq DIV 32, which is the same for all of a run, so that an event's run is found by an equality.
+    block     BIGINT NOT NULL,
+    -- last_seq, for as long as that event exists.
+    anchor    BIGINT,
+    KEY block (block, first_seq, last_seq),
+    KEY anchor (anchor),
+    FOREIGN KEY (anchor) REFERENCES estorno_outbox (seq) ON DELETE SET NULL
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC//
 
 -- One row.

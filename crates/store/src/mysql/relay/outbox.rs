@@ -1,5 +1,7 @@
 //! Reading the outbox in the order of positions.
 
+use std::collections::HashMap;
+
 use async_trait::async_trait;
 use estorno_core::{
     error::{Kind, Result},
@@ -10,8 +12,9 @@ use estorno_core::{
 
 use crate::{
     mysql::{
-        conditions::{is_up_to, matches, owed, start_of},
+        conditions::{matches, owed, start_of},
         database::MySql,
+        positions::{is_among, is_up_to},
         sequencer::Sequencer,
     },
     relay::{
@@ -21,6 +24,9 @@ use crate::{
     sql::{Connection, FromRow, sql},
 };
 
+/// A usual page.
+const SIZED_AT_ONCE: usize = 2048;
+
 /// SQL: the route `$1` owes the event `o`, whose position is beyond `$2` and whose key is within the limit.
 fn is_unread() -> String {
     format!(
@@ -29,6 +35,40 @@ fn is_unread() -> String {
         owed(),
         limits::ATTRIBUTE_BYTES
     )
+}
+
+impl MySql {
+    /// The `seq` of each event of the page, with its position and its size.
+    async fn choose_page(
+        &self,
+        &PageQuery { range, selection, start_at, room, .. }: &PageQuery<'_>,
+    ) -> Result<HashMap<i64, (i64, usize)>> {
+        let mut chosen = HashMap::new();
+        let mut bytes = 0;
+        for positions in self.positions_in(range).await?.chunks(SIZED_AT_ONCE) {
+            let mut select = sql!("", start_at);
+            let is_selected = match selection {
+                Selection::Topics(topics) => matches(topics, &mut select),
+                Selection::Kind(kind) => format!("{KIND} = {}", select.bind(kind.as_str())),
+            };
+            select.sql = format!(
+                "SELECT o.seq, {ROW_SIZE} AS size FROM estorno.outbox o FORCE INDEX (PRIMARY)
+                 WHERE {} AND {is_selected} AND ($1 IS NULL OR o.created_at >= $1)",
+                is_among(positions.iter().map(|(_, seq)| *seq))
+            );
+            let sizes = self.read(select).await?.decode(|row| Ok((row.get("seq")?, row.get("size")?)))?;
+            let sizes = HashMap::<i64, usize>::from_iter(sizes);
+            for &(position, seq) in positions {
+                let Some(&size) = sizes.get(&seq) else { continue };
+                chosen.insert(seq, (position, size));
+                bytes += size;
+                if chosen.len() >= room.events || bytes >= room.bytes {
+                    return Ok(chosen);
+                }
+            }
+        }
+        Ok(chosen)
+    }
 }
 
 #[async_trait]
@@ -41,11 +81,11 @@ impl OutboxStore for MySql {
     /// lacks that version too, so the reader starts again from its stored cursor.
     async fn poll(&self, owner: Owner, cursor: &Cursor) -> Result<Polled> {
         let (table, revision) = owner.reader.table_and_revision();
-        let columns = Sequencer::COLUMNS;
+        let columns = Sequencer::columns();
         let look = sql!(
-            "SELECT {revision} AS revision, {columns}, (SELECT min(position) FROM estorno.positions WHERE position > $3) AS next_position
+            "SELECT {revision} AS revision, {columns}, (SELECT min(position) FROM estorno.positions) AS lowest
              FROM {table} r, estorno.sequencer s WHERE r.id = $1 AND r.version = $2",
-            owner.id, owner.version, cursor.position
+            owner.id, owner.version
         );
         let mut row = self.read(look).await?.one()?;
         let revision = row.get("revision")?;
@@ -56,7 +96,10 @@ impl OutboxStore for MySql {
             owner.version
         )
         .required();
-        let range = if let Some(first) = row.get("next_position")? {
+        let first = row.get::<Option<i64>>("lowest")?.map(|lowest| lowest.max(cursor.position + 1));
+        let range = if let Some(first) =
+            first.filter(|&first| first <= sequencer.last_position && !sequencer.has_void)
+        {
             self.write(raise).await?;
             Some((first, sequencer.last_position))
         } else if let Ok(mut examined_at) = self.numbering.try_lock() {
@@ -74,30 +117,27 @@ impl OutboxStore for MySql {
         })
     }
 
-    async fn read_page(
-        &self,
-        PageQuery { range, selection, start_at, room, .. }: PageQuery<'_>,
-    ) -> Result<Vec<PageRow>> {
-        let mut page = sql!("", range.0, range.1, room.bytes, room.events, start_at);
-        let is_selected = match selection {
-            Selection::Topics(topics) => matches(topics, &mut page),
-            Selection::Kind(kind) => format!("{KIND} = {}", page.bind(kind.as_str())),
-        };
-        let rows = format!(
-            "estorno.positions n FORCE INDEX (PRIMARY) STRAIGHT_JOIN estorno.outbox o ON o.seq = n.seq
-             WHERE {is_selected} AND ($5 IS NULL OR o.created_at >= $5) AND n.position BETWEEN $1 AND $2"
-        );
-        let sizes = format!("SELECT n.position, {ROW_SIZE} AS size FROM {rows} ORDER BY n.position LIMIT $4");
-        // Most pages fit, so the running total is worked out only for one that does not.
-        page.sql = format!(
-            "SELECT n.position, {ROW_SIZE} AS size, {} FROM {rows} AND n.position <= CASE
-                 WHEN (SELECT coalesce(sum(size), 0) FROM ({sizes}) sizes) < $3 THEN $2
-                 ELSE (SELECT min(position) FROM (SELECT position, sum(size) OVER (ORDER BY position) AS total FROM ({sizes}) sizes) totals
-                       WHERE total >= $3) END
-             ORDER BY n.position LIMIT $4",
-            event_columns(start_of)
-        );
-        self.read(page).await?.all()
+    async fn read_page(&self, query: PageQuery<'_>) -> Result<Vec<PageRow>> {
+        loop {
+            let chosen = self.choose_page(&query).await?;
+            if chosen.is_empty() {
+                return Ok(Vec::new());
+            }
+            let columns = event_columns(start_of);
+            let is_chosen = is_among(chosen.keys().copied());
+            let select =
+                sql!("SELECT {columns} FROM estorno.outbox o FORCE INDEX (PRIMARY) WHERE {is_chosen}");
+            let events = self.read(select).await?.decode(outbox_event)?;
+            // A page that has lost an event would not look full, and the rest of its range would be skipped.
+            if events.len() == chosen.len() {
+                let mut page = Vec::from_iter(events.into_iter().map(|event| {
+                    let (position, size) = chosen[&event.seq];
+                    PageRow { position, size, event }
+                }));
+                page.sort_unstable_by_key(|row| row.position);
+                return Ok(page);
+            }
+        }
     }
 
     async fn events_by_seq(&self, seqs: &[i64]) -> Result<Vec<Event>> {

@@ -12,8 +12,9 @@ use super::routes::insert_patterns;
 use crate::{
     cluster::ClusterStore,
     mysql::{
-        conditions::{MATCHED, MATCHES, is_up_to, matches, passed, since_start},
+        conditions::{MATCHED, MATCHES, matches, passed, since_start},
         database::MySql,
+        positions::is_up_to,
     },
     relay::{
         Chunk, ClaimedRoute, Cursor, HELD_COLUMNS, HeldStore, MESSAGE_COLUMNS, Owner, REPAIRS_AT_ONCE,

@@ -5,7 +5,7 @@ use estorno_core::{error::Result, relay::discard_position};
 
 use crate::{
     mysql::{
-        conditions::{HAS_NO_HELD_ROW, IS_ROUTED, MATCHES, delete_events, fits, owed, passed},
+        conditions::{HAS_NO_HELD_ROW, IS_ROUTED, MATCHES, fits, owed, passed},
         database::MySql,
     },
     relay::{
@@ -92,6 +92,6 @@ impl RepairStore for MySql {
             fits(filter, None, &mut select)
         );
         let seqs: Vec<i64> = self.read(select).await?.values()?;
-        Ok(self.write(delete_events(&seqs, &is_unrouted)).await?.count())
+        self.delete_events(&seqs, &is_unrouted, None).await
     }
 }

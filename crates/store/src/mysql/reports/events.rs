@@ -7,6 +7,7 @@ use crate::{
     mysql::{
         conditions::{HAS_NO_HELD_ROW, fits, owed, passed, start_of},
         database::MySql,
+        positions::BLOCK,
     },
     relay::{DeliveryState, IS_REPLAYING},
     reports::{DeliveryQuery, EventReports, EventSummary, UnroutedReports},
@@ -21,7 +22,7 @@ impl MySql {
         let unseen = self.sequencer().await?.unseen;
         let select = sql!(
             "SELECT least($2, coalesce((SELECT min(seq) FROM estorno.replays), $2), coalesce((
-                 SELECT min(seq + 0) FROM estorno.positions WHERE position > (SELECT min(last_position) FROM {CHOSEN_ROUTES})), $2))",
+                 SELECT min(first_seq) FROM estorno.positions FORCE INDEX (PRIMARY) WHERE position > (SELECT min(last_position) FROM {CHOSEN_ROUTES}) - {BLOCK}), $2))",
             route,
             unseen.gaps.first().map_or(unseen.highest, |(first, _)| *first)
         );

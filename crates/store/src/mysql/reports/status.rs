@@ -5,8 +5,9 @@ use estorno_core::error::Result;
 
 use crate::{
     mysql::{
-        conditions::{HAS_NO_HELD_ROW, IS_ROUTED, beyond, is_up_to, owed},
+        conditions::{HAS_NO_HELD_ROW, IS_ROUTED, beyond, owed},
         database::MySql,
+        positions::is_up_to,
     },
     reports::{MOST_UNROUTED, RouteReports, RouteStatus, SagaReports, UnroutedReports, UnroutedScan},
     sql::{Connection, Statement, sql},
