@@ -18,6 +18,7 @@ on_each!(
     a_number_that_is_given_out_again_is_read,
     numbers_that_are_given_out_again_beside_older_events_are_owed_and_read,
     retention_repeats_no_event_that_it_keeps_and_leaves_no_empty_run,
+    a_full_batch_of_retention_does_not_wait_for_an_open_insert,
     a_page_is_in_the_order_of_commits_across_runs_and_gaps,
     a_node_that_outlasts_the_loss_of_positions_skips_nothing,
     ids_are_compared_byte_by_byte_under_any_settings,
@@ -145,6 +146,18 @@ async fn retention_repeats_no_event_that_it_keeps_and_leaves_no_empty_run(databa
         app.column("SELECT first_seq FROM estorno.positions ORDER BY position").await,
         ["1", "64", "71"]
     );
+}
+
+async fn a_full_batch_of_retention_does_not_wait_for_an_open_insert(database: Database) {
+    let store = database.store().await;
+    let (app, open) = (database.session().await, database.session().await);
+    let (mut session, _) = own(&store, &route("main", "")).await;
+    app.emit_many("e", 1000, 1).await;
+    assert_eq!(session.read(Room { events: 1000, bytes: 1 << 20 }).await.unwrap().events.len(), 1000);
+    app.run("UPDATE estorno.routes SET last_position = 1000").await;
+    open.run("BEGIN").await;
+    open.emit("open", "k").await;
+    assert_eq!(store.purge(KEEP_NO_EVENTS).await.unwrap(), 1000);
 }
 
 async fn a_page_is_in_the_order_of_commits_across_runs_and_gaps(database: Database) {

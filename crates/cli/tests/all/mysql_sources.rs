@@ -15,6 +15,8 @@ on_each!(
     equal_ids_are_two_events_and_a_row_that_is_read_again_is_one,
     debeziums_table_is_read_under_its_converters,
     a_changed_column_loses_nothing_and_an_odd_row_stops_no_other,
+    rows_of_one_second_keep_their_order,
+    a_source_whose_rows_cannot_be_deleted_stops_no_other,
 );
 
 async fn apply_printed_ddl(project: &Project, app: &Session) {
@@ -201,4 +203,31 @@ async fn a_changed_column_loses_nothing_and_an_odd_row_stops_no_other(database: 
         BTreeSet::from_iter(endpoint.calls().iter().map(|call| &call.body[..])),
         [&b"meanwhile"[..], b"\xff\0"].into()
     );
+}
+
+async fn rows_of_one_second_keep_their_order(database: Database) {
+    let table =
+        "CREATE TABLE outbox (id char(1) PRIMARY KEY, at datetime, owner text DEFAULT ('k'), body text)";
+    let settings = "start = 'earliest'\ndelete_when_sent = true\ncolumns.order = 'at'\ncolumns.key = 'owner'";
+    let (project, app, endpoint) = with_tables(database, table, &source("outbox", settings)).await;
+    apply_printed_ddl(&project, &app).await;
+    for id in ["c", "a", "b"] {
+        app.run(&format!("INSERT INTO outbox (id, at, body) VALUES ('{id}', '2026-01-01', '1')")).await;
+    }
+    let _node = project.start().await;
+    endpoint.wait_for_calls(3).await;
+    assert_eq!(endpoint.ids(), ["c", "a", "b"]);
+}
+
+async fn a_source_whose_rows_cannot_be_deleted_stops_no_other(database: Database) {
+    let tables = "CREATE TABLE kept (id serial, body text); CREATE TABLE free (id serial, body text);
+        CREATE TABLE child (parent bigint unsigned, FOREIGN KEY (parent) REFERENCES kept (id))";
+    let sources = ["kept", "free"].map(|table| source(table, "start = 'earliest'\ndelete_when_sent = true"));
+    let (project, app, endpoint) = with_tables(database, tables, &sources.concat()).await;
+    app.run("INSERT INTO kept VALUES (1, '1'); INSERT INTO child VALUES (1)").await;
+    let node = project.start().await;
+    eventually("the delete is refused", async || node.log().contains("for the source kept")).await;
+    app.run("INSERT INTO free VALUES (1, '2')").await;
+    endpoint.wait_for_calls(2).await;
+    wait_for_rows(&app, "SELECT count(*) FROM free", &["0"]).await;
 }

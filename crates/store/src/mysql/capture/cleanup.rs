@@ -31,11 +31,11 @@ pub(super) struct Cleanup {
 #[async_trait]
 impl SourceCleanup for Cleanup {
     async fn mark_sent(&self) -> Result<bool> {
-        let mut found = false;
+        let mut outcome = Ok(false);
         for source in &self.sources {
-            found |= self.mark(source).await.map_err(|error| source.blame(error))?;
+            outcome = source.add_outcome(outcome, self.mark(source).await);
         }
-        Ok(found)
+        outcome
     }
 
     fn retention(&self) -> Option<Duration> {
@@ -43,13 +43,13 @@ impl SourceCleanup for Cleanup {
     }
 
     async fn prune(&self) -> Result<bool> {
-        let mut found = false;
+        let mut outcome = Ok(false);
         for source in &self.sources {
             if let Some(retention) = source.table.mapping.retention {
-                found |= self.delete_older(source, retention).await.map_err(|error| source.blame(error))?;
+                outcome = source.add_outcome(outcome, self.delete_older(source, retention).await);
             }
         }
-        Ok(found)
+        outcome
     }
 }
 

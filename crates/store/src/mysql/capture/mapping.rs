@@ -30,7 +30,7 @@ impl Table {
         self.columns
             .keys()
             .copied()
-            .filter(|role| !["id", "payload", "created_at", "order", "published"].contains(role))
+            .filter(|role| !["id", "payload", "created_at", "order", "counter", "published"].contains(role))
     }
 
     /// SQL: what [`Self::read_row`] takes. A value is cut just past its limit, which parks its event.

@@ -143,11 +143,11 @@ impl Capturer for Poller<'_> {
     async fn scan(&mut self) -> Result<bool> {
         let mut outcome = Ok(false);
         for source in &mut self.sources {
-            let scanned = source.scan(&self.database).await.map_err(|error| source.blame(error));
+            let scanned = source.scan(&self.database).await;
             if scanned == Ok(true) {
                 CrashPoint::SourceRowsCopied.reach();
             }
-            outcome = outcome.and_then(|found| Ok(found | scanned?));
+            outcome = source.add_outcome(outcome, scanned);
         }
         outcome
     }

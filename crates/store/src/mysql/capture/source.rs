@@ -64,7 +64,7 @@ impl Source {
         loop {
             let columns = &self.table.columns;
             let (id, payload, order) =
-                (columns["id"].bytes(), columns["payload"].value(), columns["order"].value());
+                (columns["id"].bytes(), columns["payload"].value(), self.table.order());
             let (name, is_owed) = (quote(&self.table.name), self.table.is_owed());
             let list = sql!(
                 "SELECT {id} AS id, coalesce(octet_length({payload}), 0) AS size FROM {name} t WHERE {is_owed} ORDER BY {order} LIMIT {FOUND_AT_ONCE}",
@@ -110,7 +110,7 @@ impl Source {
             table.by_id(),
             table.has_id(ids, &mut select),
             table.is_owed(),
-            table.columns["order"].value()
+            table.order()
         );
         let rows = database.read(select).await?.decode(|row| table.read_row(row))?;
         if rows.is_empty() {
@@ -189,12 +189,13 @@ impl Source {
         (free.unwrap_or_else(|| format!("{}-{:012x}", ids[0], rand::random::<u64>() >> 16)), false)
     }
 
-    pub fn blame(&self, error: Error) -> Error {
-        if error.is(Kind::Rejected) {
-            error.context(format_args!("for the source {}", self.table.name))
-        } else {
-            error
-        }
+    /// Whether this source or an earlier one had work, or the first error. So one that fails stops no other.
+    pub fn add_outcome(&self, earlier: Result<bool>, own: Result<bool>) -> Result<bool> {
+        let blame = |error: Error| match error.is(Kind::Rejected) {
+            true => error.context(format_args!("for the source {}", self.table.name)),
+            false => error,
+        };
+        Ok(earlier? | own.map_err(blame)?)
     }
 }
 

@@ -25,7 +25,8 @@ const OWN_FLAG: &str = "estorno_sent";
 pub(super) struct Table {
     pub mapping: Mapping,
     pub name: String,
-    /// By role. It always has `id`, `order` and `payload`, and `published` unless rows are deleted.
+    /// By role. It always has `id`, `order` and `payload`, and `published` unless rows are deleted. A `counter`
+    /// settles ties in the order.
     pub columns: BTreeMap<&'static str, Column>,
     /// Of a `DATETIME` column.
     zone: TimeZone,
@@ -110,6 +111,14 @@ impl Table {
             "EXISTS (SELECT 1 FROM estorno.imports i WHERE i.source = $1 AND i.row_id = {} AND {condition})",
             self.columns["id"].bytes()
         )
+    }
+
+    /// SQL for an `ORDER BY`.
+    pub fn order(&self) -> String {
+        Vec::from_iter(
+            ["order", "counter"].iter().filter_map(|role| self.columns.get(role)).map(Column::value),
+        )
+        .join(", ")
     }
 
     pub fn is_unsent(&self) -> String {
@@ -207,15 +216,19 @@ fn choose_columns(mapping: &Mapping, table: &str, all: &[Column]) -> Result<BTre
         columns.entry("id").or_insert_with(|| id.clone());
     }
     if let Some(order) = counter.or(columns.get("id").filter(|id| id.kind == ColumnType::Integer)).cloned() {
-        columns.entry("order").or_insert(order);
+        columns.entry("order").or_insert_with(|| order.clone());
+        columns.insert("counter", order);
     }
+    // Two transactions of one key can fall in the same second, or millisecond.
+    let is_coarse = |order: &Column| order.kind == ColumnType::Time && !order.shown_type.contains("(6)");
+    let lacks_order = !columns.contains_key("counter") && columns.get("order").is_none_or(is_coarse);
     let mut changes = Vec::new();
     if !columns.contains_key("id") && counter.is_some() {
         return Err(Kind::Refused.error(
             "to find a row again, Estorno needs a column that is unique by itself: set `columns.id`",
         ));
     }
-    if !columns.contains_key("id") || !columns.contains_key("order") {
+    if !columns.contains_key("id") || lacks_order {
         changes.push("ADD estorno_seq BIGINT NOT NULL AUTO_INCREMENT INVISIBLE UNIQUE".to_owned());
     }
     if !columns.contains_key("published") && !mapping.delete_when_sent {

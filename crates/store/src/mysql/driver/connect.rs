@@ -22,7 +22,8 @@ const SETTINGS: &str = "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED;
         optimizer_switch = 'semijoin=off,materialization=off'";
 /// Estorno has deadlines of its own.
 const OF_MYSQL: &str = "SET max_execution_time = 0";
-const OF_MARIADB: &str = "SET max_statement_time = 0, optimizer_switch = 'exists_to_in=off'";
+/// It would also turn a long list of values into a subquery, and then read the whole table.
+const OF_MARIADB: &str = "SET max_statement_time = 0, optimizer_switch = 'exists_to_in=off', in_predicate_conversion_threshold = 0";
 
 pub(super) struct Connector(pub MySqlConnectOptions);
 

@@ -92,6 +92,8 @@ impl RepairStore for MySql {
             fits(filter, None, &mut select)
         );
         let seqs: Vec<i64> = self.read(select).await?.values()?;
+        // One that got its position during the delete could leave its run void.
+        self.number_all().await?;
         self.delete_events(&seqs, &is_unrouted, None).await
     }
 }
