@@ -16,18 +16,20 @@ mod writer;
 
 use futures_util::future::LocalBoxFuture;
 
+use crate::site::Store;
+
 type Part = (&'static str, fn() -> LocalBoxFuture<'static, ()>);
 
-const PARTS: [Part; 21] = [
+const PARTS: [Part; 26] = [
     ("sagas", || Box::pin(sagas::against_peers())),
     ("sagas-alone", || Box::pin(sagas::alone())),
     ("sagas-released", || Box::pin(sagas::against_the_release())),
     ("saga-history", || Box::pin(sagas::history())),
     ("saga-nodes", || Box::pin(sagas::nodes())),
-    ("drain", || Box::pin(relay::drain())),
+    ("drain", || Box::pin(relay::drain(Store::Postgres))),
     ("drain-released", || Box::pin(relay::against_the_release())),
-    ("latency", || Box::pin(relay::latency())),
-    ("writer", || Box::pin(writer::commits())),
+    ("latency", || Box::pin(relay::latency(Store::Postgres))),
+    ("writer", || Box::pin(writer::commits(Store::Postgres))),
     ("destinations", || Box::pin(relay::destinations())),
     ("shapes", || Box::pin(relay::shapes())),
     ("open-transaction", || Box::pin(relay::open_transaction())),
@@ -36,6 +38,11 @@ const PARTS: [Part; 21] = [
     ("guards", || Box::pin(guards::cost())),
     ("upgrade", || Box::pin(upgrade::pause())),
     ("steady", || Box::pin(relay::steady())),
+    ("mysql-drain", || Box::pin(relay::drain(Store::MySQL))),
+    ("mysql-latency", || Box::pin(relay::latency(Store::MySQL))),
+    ("mysql-sagas", || Box::pin(sagas::on_mysql())),
+    ("mysql-writer", || Box::pin(writer::commits(Store::MySQL))),
+    ("mysql-snapshot", || Box::pin(relay::snapshot_and_rollbacks())),
     ("capture", || Box::pin(process::script("capture"))),
     ("outage", || Box::pin(process::script("outage"))),
     ("audit", || Box::pin(process::script("audit"))),

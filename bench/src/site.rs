@@ -5,13 +5,14 @@ use std::{fs, process::Command};
 use sqlx::{AnyConnection, AssertSqlSafe, Connection, Row};
 use tempfile::TempDir;
 
-use crate::process::{Process, in_project};
+use crate::process::{Process, in_project, until};
 
 const FIRST_PORT: usize = 7070;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Store {
     Postgres,
+    MySQL,
     SQLite,
 }
 
@@ -29,7 +30,7 @@ fn server() -> String {
 pub struct Site {
     pub url: String,
     pub name: String,
-    store: Store,
+    pub store: Store,
     pub build: Build,
     folder: TempDir,
 }
@@ -42,6 +43,10 @@ impl Site {
             Store::Postgres => {
                 psql(&format!("CREATE DATABASE {name}"));
                 format!("{}/{name}", server().rsplit_once('/').unwrap().0)
+            }
+            Store::MySQL => {
+                mysql(&format!("CREATE DATABASE {name}"));
+                format!("mysql://root@127.0.0.1:{}/{name}", mysql_port())
             }
         };
         Self { url, name, store, build: Build::Present, folder }
@@ -99,7 +104,7 @@ impl Site {
 
     pub fn in_dialect(&self, sql: &str) -> AssertSqlSafe<String> {
         AssertSqlSafe(
-            sql.replace("estorno.", if self.store == Store::SQLite { "estorno_" } else { "estorno." }),
+            sql.replace("estorno.", if self.store == Store::Postgres { "estorno." } else { "estorno_" }),
         )
     }
 
@@ -111,11 +116,36 @@ impl Site {
         sqlx::raw_sql(self.in_dialect(sql)).fetch_one(&mut self.connect().await).await.unwrap().get(0)
     }
 
+    /// Runs `statements` in a loop on the server, with `n` from 0. Their commits are not flushed one by one.
+    pub async fn repeat(&self, statements: &str, times: usize) {
+        self.run(&match self.store {
+            Store::MySQL => format!(
+                "CREATE PROCEDURE fill() BEGIN DECLARE n INT DEFAULT 0; WHILE n < {times} DO {statements}; SET n = n + 1; END WHILE; END;
+                 SET GLOBAL sync_binlog = 0, innodb_flush_log_at_trx_commit = 0; SET autocommit = 0; CALL fill();
+                 SET GLOBAL sync_binlog = 1, innodb_flush_log_at_trx_commit = 1; DROP PROCEDURE fill"
+            ),
+            _ => format!(
+                "DO $$ BEGIN SET synchronous_commit = off; FOR n IN 0..{times} - 1 LOOP {statements}; END LOOP; END $$"
+            ),
+        })
+        .await;
+    }
+
     /// Does now the upkeep that a bulk write would otherwise cause during the measurement.
     pub async fn settle(&self) {
-        if self.store == Store::Postgres {
-            self.run("VACUUM ANALYZE").await;
-            self.run("CHECKPOINT").await;
+        match self.store {
+            Store::Postgres => {
+                self.run("VACUUM ANALYZE").await;
+                self.run("CHECKPOINT").await;
+            }
+            Store::MySQL => {
+                let dirty = "SELECT CAST(sum(modified_database_pages) AS signed) FROM information_schema.innodb_buffer_pool_stats";
+                self.run("SET GLOBAL innodb_max_dirty_pages_pct_lwm = 0, innodb_max_dirty_pages_pct = 0")
+                    .await;
+                until("the changed pages are written", async || self.number(dirty).await < 100).await;
+                self.run("SET GLOBAL innodb_max_dirty_pages_pct = DEFAULT, innodb_max_dirty_pages_pct_lwm = DEFAULT").await;
+            }
+            Store::SQLite => {}
         }
     }
 }
@@ -124,10 +154,23 @@ fn psql(command: &str) {
     assert!(Command::new("psql").args(["-q", &server(), "-c", command]).status().unwrap().success());
 }
 
+pub fn mysql_port() -> String {
+    let url = std::env::var("ESTORNO_TEST_MYSQL").expect("bench/run names a MySQL");
+    url.rsplit([':', '/']).nth(1).unwrap().to_owned()
+}
+
+fn mysql(command: &str) {
+    let arguments = ["--no-defaults", "-uroot", "-h127.0.0.1", "-P", &mysql_port(), "-e", command];
+    assert!(Command::new("mysql").args(arguments).status().unwrap().success());
+}
+
 impl Drop for Site {
     fn drop(&mut self) {
-        if self.store == Store::Postgres && !std::thread::panicking() {
-            psql(&format!("DROP DATABASE {} WITH (FORCE)", self.name));
+        match self.store {
+            _ if std::thread::panicking() => {}
+            Store::Postgres => psql(&format!("DROP DATABASE {} WITH (FORCE)", self.name)),
+            Store::MySQL => mysql(&format!("DROP DATABASE {}", self.name)),
+            Store::SQLite => {}
         }
     }
 }

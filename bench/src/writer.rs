@@ -1,5 +1,9 @@
 //! What the outbox costs the application's own transactions.
 
+use std::time::Instant;
+
+use futures_util::future::join_all;
+use sqlx::{AnyConnection, AssertSqlSafe, Connection};
 use tokio::process::Command;
 
 use crate::{
@@ -8,21 +12,68 @@ use crate::{
     site::{Site, Store},
 };
 
-const SECONDS: &str = "4";
+const SECONDS: u64 = 4;
+
 /// What a polling relay needs of an outbox.
-const CONVENTIONAL: &str =
-    "ALTER TABLE outbox ADD created_at timestamptz NOT NULL DEFAULT now(), ADD published_at timestamptz;
-    CREATE INDEX ON outbox (created_at) WHERE published_at IS NULL";
+fn conventional_columns(store: Store) -> &'static str {
+    match store {
+        Store::MySQL => {
+            "ALTER TABLE outbox ADD created_at datetime(6) NOT NULL DEFAULT now(6), ADD published_at datetime(6),
+             ADD INDEX (published_at, created_at)"
+        }
+        _ => {
+            "ALTER TABLE outbox ADD created_at timestamptz NOT NULL DEFAULT now(), ADD published_at timestamptz;
+             CREATE INDEX ON outbox (created_at) WHERE published_at IS NULL"
+        }
+    }
+}
+
+async fn by_prepared_statements(site: &Site, table: Table, writers: usize) -> f64 {
+    let event = table.insert(site.store, "'orders'", "?", "1000");
+    let connections = join_all((0..writers).map(|_| site.connect())).await;
+    let began = Instant::now();
+    let write = async |mut connection: AnyConnection| {
+        let mut commits = 0;
+        while began.elapsed().as_secs() < SECONDS {
+            let number = (uuid::Uuid::new_v4().as_u128() % 1_000_000) as i32;
+            let mut transaction = connection.begin().await.unwrap();
+            sqlx::query("INSERT INTO orders (cents) VALUES (?)")
+                .bind(number)
+                .execute(&mut *transaction)
+                .await
+                .unwrap();
+            sqlx::query(AssertSqlSafe(&*event))
+                .bind(number)
+                .bind(number)
+                .execute(&mut *transaction)
+                .await
+                .unwrap();
+            transaction.commit().await.unwrap();
+            commits += 1;
+        }
+        commits
+    };
+    let commits: u32 = join_all(connections.into_iter().map(write)).await.into_iter().sum();
+    f64::from(commits) / began.elapsed().as_secs_f64()
+}
 
 async fn commits_a_second(site: &Site, table: Table, writers: usize) -> f64 {
-    let (script, event) = (tempfile::NamedTempFile::new().unwrap(), table.insert("'orders'", ":n", "1000"));
+    match site.store {
+        Store::MySQL => by_prepared_statements(site, table, writers).await,
+        _ => by_pgbench(site, table, writers).await,
+    }
+}
+
+async fn by_pgbench(site: &Site, table: Table, writers: usize) -> f64 {
+    let (script, event) =
+        (tempfile::NamedTempFile::new().unwrap(), table.insert(site.store, "'orders'", ":n", "1000"));
     let text = format!(
         "\\set n random(1, 1000000)\nBEGIN;\nINSERT INTO orders (cents) VALUES (:n);\n{event};\nCOMMIT;"
     );
     std::fs::write(&script, text).unwrap();
     let mut pgbench = Command::new("pgbench");
     pgbench
-        .args(["-n", "-M", "prepared", "-T", SECONDS, "-c", &writers.to_string(), "-f"])
+        .args(["-n", "-M", "prepared", "-T", &SECONDS.to_string(), "-c", &writers.to_string(), "-f"])
         .arg(script.path());
     let output = pgbench.arg(&site.url).output().await.unwrap();
     assert!(output.status.success(), "{output:?}");
@@ -30,13 +81,13 @@ async fn commits_a_second(site: &Site, table: Table, writers: usize) -> f64 {
     report.split_once("tps = ").and_then(|(_, rest)| rest.split(' ').next()).unwrap().parse().unwrap()
 }
 
-pub async fn commits() {
+pub async fn commits(store: Store) {
     let sink = Sink::start_http().await;
     let route = format!("[[route]]\nname = 'all'\nto = '{}'", sink.url());
-    let (conventional, bare) = (Site::empty(Store::Postgres), Site::empty(Store::Postgres));
-    let (stopped, running) = (Site::new(Store::Postgres, ""), Site::new(Store::Postgres, &route));
-    conventional.run(&format!("{}; {CONVENTIONAL}", Table::DEBEZIUMS)).await;
-    bare.run(Table::DEBEZIUMS).await;
+    let (conventional, bare) = (Site::empty(store), Site::empty(store));
+    let (stopped, running) = (Site::new(store, ""), Site::new(store, &route));
+    conventional.run(&format!("{}; {}", Table::create_debeziums(store), conventional_columns(store))).await;
+    bare.run(&Table::create_debeziums(store)).await;
     let cases = [
         ("Conventional", &conventional, Table::Debeziums),
         ("Debezium's", &bare, Table::Debeziums),
@@ -44,7 +95,8 @@ pub async fn commits() {
         ("Estorno's, relay running", &running, Table::Estornos),
     ];
     for (_, site, _) in cases {
-        site.run("CREATE TABLE orders (id bigserial PRIMARY KEY, cents bigint NOT NULL)").await;
+        let id = if store == Store::MySQL { "bigint AUTO_INCREMENT" } else { "bigserial" };
+        site.run(&format!("CREATE TABLE orders (id {id} PRIMARY KEY, cents bigint NOT NULL)")).await;
     }
     let _node = running.start(0).await;
     let mut paces = Vec::<[_; 4]>::new();

@@ -1,4 +1,4 @@
-//! Estorno and Debezium, on the same Postgres and the same Kafka.
+//! Estorno and Debezium, on the same database and the same Kafka.
 
 use std::time::Instant;
 
@@ -11,7 +11,10 @@ use super::{
     table::KEYS,
     warm_kafka,
 };
-use crate::{figures::Latency, site::Site};
+use crate::{
+    figures::Latency,
+    site::{Site, Store},
+};
 
 const BACKLOG: usize = 1_000_000;
 const RATE: usize = 1000;
@@ -21,23 +24,28 @@ const CASES: [(&str, Table, &str); 3] = [
     ("Estorno, Debezium's table from the WAL", Table::Debeziums, "wal"),
 ];
 
+/// MySQL is only polled.
+fn cases(store: Store) -> impl Iterator<Item = (&'static str, Table, &'static str)> {
+    CASES.into_iter().filter(move |&(.., capture)| store == Store::Postgres || capture == "poll")
+}
+
 async fn fill(sink: &Sink, site: &Site, table: Table, events: usize) -> String {
     let topic = sink.new_topic().await;
     table.fill(site, &format!("'{topic}'"), events, KEYS).await;
     topic
 }
 
-async fn warm_debezium(sink: &Sink, tuning: &[(&str, &str)], events: usize) -> Debezium {
-    let debezium = Debezium::start(tuning).await;
+async fn warm_debezium(store: Store, sink: &Sink, tuning: &[(&str, &str)], events: usize) -> Debezium {
+    let debezium = Debezium::start(store, tuning).await;
     let topic = fill(sink, &debezium.site, Table::Debeziums, events).await;
     sink.until_it_has(&topic, events).await;
     debezium
 }
 
-pub async fn drain() {
+pub async fn drain(store: Store) {
     // Kafka speeds up over its first million events of each shape, so each side sends as many before either is timed.
     let sink = warm_kafka(BACKLOG).await;
-    let debezium = warm_debezium(&sink, FOR_THROUGHPUT, BACKLOG).await;
+    let debezium = warm_debezium(store, &sink, FOR_THROUGHPUT, BACKLOG).await;
     debezium.stop().await;
     let topic = fill(&sink, &debezium.site, Table::Debeziums, BACKLOG).await;
     debezium.resume().await;
@@ -50,8 +58,8 @@ pub async fn drain() {
     println!("| Debezium | {theirs:.0} | 1 | {:.0} MB |", debezium.process.peak_megabytes());
     drop(debezium);
 
-    for (name, table, capture) in CASES {
-        let site = site_for(&sink, table, capture).await;
+    for (name, table, capture) in cases(store) {
+        let site = site_for(store, &sink, table, capture).await;
         let topic = fill(&sink, &site, table, BACKLOG).await;
         let (pace, megabytes) = drain_backlog(&site, 1, &sink, &topic, BACKLOG).await;
         read_all(&topic, BACKLOG).await;
@@ -67,9 +75,9 @@ async fn commit_to_arrival(sink: &Sink, site: &Site, table: Table) -> Latency {
     Latency::of(&arrivals.await[events / 4..])
 }
 
-pub async fn latency() {
+pub async fn latency(store: Store) {
     let sink = Sink::start_kafka().await;
-    let debezium = warm_debezium(&sink, FOR_LATENCY, 300_000).await;
+    let debezium = warm_debezium(store, &sink, FOR_LATENCY, 300_000).await;
     // Kafka's own code for single events must be warm too, or the first case would pay for it.
     commit_to_arrival(&sink, &debezium.site, Table::Debeziums).await;
     let theirs = commit_to_arrival(&sink, &debezium.site, Table::Debeziums).await;
@@ -77,8 +85,8 @@ pub async fn latency() {
     println!("| Debezium | {theirs} | 1, 1 | {:.0} MB |", debezium.process.peak_megabytes());
     drop(debezium);
 
-    for (name, table, capture) in CASES {
-        let site = site_for(&sink, table, capture).await;
+    for (name, table, capture) in cases(store) {
+        let site = site_for(store, &sink, table, capture).await;
         let node = site.start(0).await;
         let ours = commit_to_arrival(&sink, &site, table).await;
         let (p50, p99) = (ours.p50 / theirs.p50, ours.p99 / theirs.p99);

@@ -16,7 +16,7 @@ const RATE: usize = 1000;
 pub async fn destinations() {
     println!("| Destination | Events/s | On one key | Peak memory |");
     let report = async |name: &str, sink: Sink| {
-        let site = site_for(&sink, Table::Estornos, "poll").await;
+        let site = site_for(Store::Postgres, &sink, Table::Estornos, "poll").await;
         let (pace, megabytes) = fill_and_drain(&sink, &site, EVENTS, KEYS).await;
         let (on_one_key, _) = fill_and_drain(&sink, &site, EVENTS / 40, 1).await;
         println!("| {name} | {pace:.0} | {on_one_key:.0} | {megabytes:.0} MB |");
@@ -55,7 +55,7 @@ pub async fn shapes() {
     }
     let mut sites = Vec::new();
     for stored in [300_000, 3_000_000] {
-        sites.push(site_for(&sink, Table::Estornos, "poll").await);
+        sites.push(site_for(Store::Postgres, &sink, Table::Estornos, "poll").await);
         fill_and_drain(&sink, &sites[sites.len() - 1], stored, KEYS).await;
     }
     let [less, more] =
@@ -69,11 +69,14 @@ pub async fn shapes() {
 /// Two sites get the same traffic. In one, a transaction that has written an event stays open.
 pub async fn open_transaction() {
     let sink = warm_kafka(EVENTS).await;
-    let sites =
-        [site_for(&sink, Table::Estornos, "poll").await, site_for(&sink, Table::Estornos, "poll").await];
+    let sites = [
+        site_for(Store::Postgres, &sink, Table::Estornos, "poll").await,
+        site_for(Store::Postgres, &sink, Table::Estornos, "poll").await,
+    ];
     let (mut connection, late_topic) = (sites[1].connect().await, sink.new_topic().await);
     let mut open = connection.begin().await.unwrap();
-    let late = sqlx::AssertSqlSafe(Table::Estornos.insert(&format!("'{late_topic}'"), "0", "1"));
+    let late =
+        sqlx::AssertSqlSafe(Table::Estornos.insert(Store::Postgres, &format!("'{late_topic}'"), "0", "1"));
     sqlx::raw_sql(late).execute(&mut *open).await.unwrap();
 
     let five_minutes = async |case: usize| {

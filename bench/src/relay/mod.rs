@@ -1,9 +1,10 @@
-//! The outbox, from Postgres to its destinations.
+//! The outbox, from the database to its destinations.
 
 mod against_debezium;
 mod alone;
 mod debezium;
 mod kafka;
+mod mysql;
 mod sink;
 mod table;
 
@@ -12,18 +13,19 @@ use std::time::Instant;
 pub use self::{
     against_debezium::{drain, latency},
     alone::{against_the_release, destinations, open_transaction, shapes, steady},
+    mysql::snapshot_and_rollbacks,
     sink::Sink,
     table::Table,
 };
 use crate::site::{Site, Store};
 
 /// A site with one route, which has run once, as a site with a backlog has.
-async fn site_for(sink: &Sink, table: Table, capture: &str) -> Site {
+async fn site_for(store: Store, sink: &Sink, table: Table, capture: &str) -> Site {
     let mut config =
         format!("outbox.capture = '{capture}'\n[[route]]\nname = 'all'\nto = '{}'\n", sink.url());
-    let site = Site::empty(Store::Postgres);
+    let site = Site::empty(store);
     if table == Table::Debeziums {
-        site.run(Table::DEBEZIUMS).await;
+        site.run(&Table::create_debeziums(store)).await;
         config += "[[source]]\ntable = 'outbox'\npreset = 'debezium'\nstart = 'now'\nkey_converter = 'string'\nvalue_converter = 'string'";
     }
     let site = site.with_estorno(&config);
@@ -48,6 +50,12 @@ async fn fill_and_drain(sink: &Sink, site: &Site, events: usize, keys: usize) ->
 
 async fn warm_kafka(events: usize) -> Sink {
     let sink = Sink::start_kafka().await;
-    fill_and_drain(&sink, &site_for(&sink, Table::Estornos, "poll").await, events, table::KEYS).await;
+    fill_and_drain(
+        &sink,
+        &site_for(Store::Postgres, &sink, Table::Estornos, "poll").await,
+        events,
+        table::KEYS,
+    )
+    .await;
     sink
 }

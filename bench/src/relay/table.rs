@@ -9,7 +9,7 @@ use futures_util::future::join_all;
 use sqlx::AssertSqlSafe;
 use tokio::time::{Instant, sleep_until};
 
-use crate::site::Site;
+use crate::site::{Site, Store};
 
 pub const KEYS: usize = 1000;
 const WRITERS: usize = 8;
@@ -21,11 +21,19 @@ pub enum Table {
 }
 
 impl Table {
-    pub const DEBEZIUMS: &str = "CREATE TABLE outbox (id uuid PRIMARY KEY DEFAULT gen_random_uuid(),
-        aggregatetype varchar(255) NOT NULL, aggregateid varchar(255) NOT NULL, type varchar(255) NOT NULL, payload jsonb)";
+    pub fn create_debeziums(store: Store) -> String {
+        let (id, payload) = match store {
+            Store::MySQL => ("char(36) PRIMARY KEY DEFAULT (uuid())", "text"),
+            _ => ("uuid PRIMARY KEY DEFAULT gen_random_uuid()", "jsonb"),
+        };
+        format!(
+            "CREATE TABLE outbox (id {id}, aggregatetype varchar(255) NOT NULL, aggregateid varchar(255) NOT NULL,
+                 type varchar(255) NOT NULL, payload {payload})"
+        )
+    }
 
-    /// The arguments are SQL.
-    pub fn insert(self, topic: &str, number: &str, keys: &str) -> String {
+    /// The other arguments are SQL.
+    pub fn insert(self, store: Store, topic: &str, number: &str, keys: &str) -> String {
         let (into, topic, kind) = match self {
             Self::Estornos => ("estorno.outbox (topic, key, type, payload)", topic.to_owned(), "text"),
             Self::Debeziums => (
@@ -34,6 +42,15 @@ impl Table {
                 "jsonb",
             ),
         };
+        if store == Store::MySQL {
+            let into = into.replace('.', "_").replace("key", "`key`");
+            let micros = "floor(unix_timestamp(now(6)) * 1000000)";
+            let payload =
+                format!(r#"concat(rpad(concat('[', {number}, ', ', {micros}, ', "'), 198, 'x'), '"]')"#);
+            return format!(
+                "INSERT INTO {into} VALUES ({topic}, {number} % {keys}, 'OrderPlaced', {payload})"
+            );
+        }
         let micros = "(extract(epoch FROM clock_timestamp()) * 1e6)::bigint";
         let payload =
             format!(r#"(rpad('[' || {number}::int || ', ' || {micros} || ', "', 198, 'x') || '"]')::{kind}"#);
@@ -42,23 +59,25 @@ impl Table {
 
     /// One transaction each. They are not flushed one by one, which changes nothing for a reader.
     pub async fn fill(self, site: &Site, topic: &str, events: usize, keys: usize) {
-        let insert = self.insert(topic, "n", &keys.to_string());
-        site.run(&format!(
-            "DO $$ BEGIN SET synchronous_commit = off; FOR n IN 0..{events} - 1 LOOP {insert}; COMMIT; END LOOP; END $$"
-        ))
-        .await;
+        let insert = self.insert(site.store, topic, "n", &keys.to_string());
+        site.repeat(&format!("{insert}; COMMIT"), events).await;
         site.settle().await;
     }
 
     /// Commits `rate` events a second, each by itself. A key always has the same writer, so it has an order.
     pub async fn trickle(self, site: &Site, topic: &str, rate: usize, events: usize) {
-        let (insert, began) = (self.insert(&format!("'{topic}'"), "$1", &KEYS.to_string()), Cell::new(None));
+        let placeholder = if site.store == Store::MySQL { "?" } else { "$1" };
+        let insert = self.insert(site.store, &format!("'{topic}'"), placeholder, &KEYS.to_string());
+        let began = Cell::new(None);
         let writer = async |first| {
             let mut connection = site.connect().await;
             began.set(began.get().or(Some(Instant::now() + Duration::from_millis(200))));
             for number in (first..events).step_by(WRITERS) {
                 sleep_until(began.get().unwrap() + Duration::from_secs(number as u64) / rate as u32).await;
-                let insert = sqlx::query(AssertSqlSafe(&*insert)).bind(number as i32);
+                let mut insert = sqlx::query(AssertSqlSafe(&*insert)).bind(number as i32);
+                if site.store == Store::MySQL {
+                    insert = insert.bind(number as i32);
+                }
                 insert.execute(&mut connection).await.unwrap();
             }
         };

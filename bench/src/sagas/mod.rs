@@ -57,11 +57,18 @@ fn one_node(store: Store) -> System {
     System::Estorno { store, nodes: 1 }
 }
 
+/// Asking often costs dtmrs time, and asking seldom leaves it idle. Which is best depends on the machine.
+fn dtmrs(store: Store) -> [System; 3] {
+    [50, 100, 200].map(|millis| System::Dtmrs { store, poll: Duration::from_millis(millis) })
+}
+
 pub async fn against_peers() {
-    // Asking often costs dtmrs time, and asking seldom leaves it idle. Which is best depends on the machine.
-    let dtmrs = [50, 100, 200].map(|millis| System::Dtmrs { poll: Duration::from_millis(millis) });
-    compare(&[&dtmrs[..], &[System::Restate, System::Dbos]].concat(), &STORES.map(one_node), System::name)
-        .await;
+    let peers = [&dtmrs(Store::Postgres)[..], &[System::Restate, System::Dbos]].concat();
+    compare(&peers, &STORES.map(one_node), System::name).await;
+}
+
+pub async fn on_mysql() {
+    compare(&dtmrs(Store::MySQL), &[one_node(Store::MySQL)], System::name).await;
 }
 
 pub async fn alone() {

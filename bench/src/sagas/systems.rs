@@ -21,6 +21,7 @@ pub enum System {
     },
     /// It has no call that waits, so under load the client asks this often.
     Dtmrs {
+        store: Store,
         poll: Duration,
     },
     Restate,
@@ -36,7 +37,7 @@ impl System {
     pub fn name(self) -> String {
         match self {
             Self::Estorno { store, .. } => format!("Estorno, {store:?}"),
-            Self::Dtmrs { poll } => format!("dtmrs, Postgres, asked every {poll:?}"),
+            Self::Dtmrs { store, poll } => format!("dtmrs, {store:?}, asked every {poll:?}"),
             Self::Restate => "Restate".into(),
             Self::Dbos => "DBOS, Postgres".into(),
         }
@@ -45,6 +46,7 @@ impl System {
     pub async fn start(self) -> Running {
         let site = match self {
             Self::Estorno { store, .. } => Site::new(store, ""),
+            Self::Dtmrs { store, .. } => Site::empty(store),
             _ => Site::empty(Store::Postgres),
         };
         let (url, mut processes) = (&site.url, Vec::new());
@@ -90,7 +92,7 @@ impl System {
             }
             Self::Restate => send("POST", &format!("{PEER}/Order/{id}/run"), input).await,
             Self::Dbos => send("POST", PEER, input).await,
-            Self::Dtmrs { poll } => {
+            Self::Dtmrs { poll, .. } => {
                 let gap = if in_flight == 1 { Duration::from_millis(1) } else { poll };
                 return run_on_dtmrs(order, gap).await.to_owned();
             }

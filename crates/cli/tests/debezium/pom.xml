@@ -1,4 +1,4 @@
-<!-- The jars of Kafka Connect and Debezium, with which the tests compare the preset. -->
+<!-- The jars of Kafka Connect and Debezium, with which the tests compare the preset, and the benchmarks the pace. -->
 <project xmlns="http://maven.apache.org/POM/4.0.0">
   <modelVersion>4.0.0</modelVersion>
   <groupId>estorno</groupId>
@@ -13,6 +13,11 @@
     <dependency>
       <groupId>io.debezium</groupId>
       <artifactId>debezium-connector-postgres</artifactId>
+      <version>3.7.1.Final</version>
+    </dependency>
+    <dependency>
+      <groupId>io.debezium</groupId>
+      <artifactId>debezium-connector-mysql</artifactId>
       <version>3.7.1.Final</version>
     </dependency>
     <dependency>
