@@ -25,7 +25,9 @@ def run(folder: Path, options: argparse.Namespace) -> int:
             folder, Path(os.environ["ESTORNO"]).resolve(), options.database, options.capture, cleanup
         )
         with Load(system, folder / "journal.jsonl", options.rate):
-            counts = Faults(system, random.Random(options.seed)).run(options.seconds, options.gap)
+            counts = Faults(system, random.Random(options.seed)).run(
+                options.seconds, options.gap, options.harsh
+            )
         print(f"{counts.total()} faults: {dict(sorted(counts.items()))}", flush=True)
         deadline = time.monotonic() + SETTLING_SECONDS
         while not system.is_settled() and time.monotonic() < deadline:
@@ -50,6 +52,9 @@ def main() -> int:
     parser.add_argument("--rate", type=float, default=60, help="the most transfers in a second (60)")
     parser.add_argument("--database", choices=["postgres", "mysql", "mariadb"], default="postgres")
     parser.add_argument("--capture", choices=["poll", "wal"], default="poll")
+    parser.add_argument(
+        "--harsh", action="store_true", help="ends each round with 9,000 failing events and a silence"
+    )
     parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="chooses the faults")
     options = parser.parse_args()
     if options.capture == "wal" and options.database != "postgres":

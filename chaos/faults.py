@@ -61,7 +61,7 @@ class Faults:
         self.system, self.dice = system, dice
         to_database = [links["DATABASE"] for links in system.links]
         to_others = [link for links in system.links for link in links.values() if link not in to_database]
-        stalls = Stalls(system, random.Random(dice.random()))
+        self.stalls = stalls = Stalls(system, random.Random(dice.random()))
         self.kinds: dict[str, tuple[Callable[[Any, float], None], Sequence[object]]] = {
             "kill -9 of a node": (kill, system.nodes),
             "SIGTERM of a node": (terminate, system.nodes),
@@ -99,12 +99,14 @@ class Faults:
             if database.ends_within(1):
                 database.start()
 
-    def run(self, seconds: float, gap: float) -> Counter[str]:
+    def run(self, seconds: float, gap: float, is_harsh: bool) -> Counter[str]:
         """Faults come in rounds that have each kind once, and a calm follows each round."""
         end, counts = time.monotonic() + seconds, Counter[str]()
         while time.monotonic() < end:
             counts.update(self.kinds.keys())
             self.play_round(gap)
+            if is_harsh:
+                self.stalls.be_harsh()
             with (self.system.folder / "calms.log").open("a") as calms:
                 print(time.time(), file=calms)
             time.sleep(CALM_SECONDS)

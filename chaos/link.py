@@ -1,5 +1,6 @@
 """A network between one node and one server, which can be broken."""
 
+import random
 import socket
 import threading
 from collections.abc import Callable
@@ -29,8 +30,8 @@ class Link:
             with suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
 
-    def silence(self) -> None:
-        self.silenced |= self.sockets
+    def silence(self, share: float = 1) -> None:
+        self.silenced |= {end for end in list(self.sockets) if random.random() < share}
 
     def accept(self) -> None:
         while True:

@@ -86,18 +86,29 @@ class Stalls:
 
         retry(lift_the_limit, ERRORS)
 
+    def be_harsh(self) -> None:
+        """It ends a round, so no other fault can mend it by chance. A node's lease may well outlive the silence."""
+        self.insert_bad_events(500, keys=150, each=60)
+        for links in self.system.links:
+            links["DATABASE"].silence(0.5)
+        # What is written meanwhile is earlier work, for the check.
+        time.sleep(3)
+
     def add_bad_keys(self, _: object, seconds: float) -> None:
         """The bank refuses their events until the run ends, so they are parked, retried and parked again."""
-        status, prefix = self.dice.choice([400, 404, 429, 500, 503]), f"bad {uuid.uuid4().hex}"
+        self.insert_bad_events(self.dice.choice([400, 404, 429, 500, 503]), keys=BAD_KEYS, each=5)
+        time.sleep(seconds)
+        self.estorno("events", "retry", "--route", "parcels")
+
+    def insert_bad_events(self, status: int, keys: int, each: int) -> None:
+        prefix = f"bad {uuid.uuid4().hex}"
         rows = (
             f"('parcels', '{prefix} {key}', '{json.dumps({'gets': status, 'number': number})}')"
-            for number in range(1, 6)
-            for key in range(BAD_KEYS)
+            for number in range(1, each + 1)
+            for key in range(keys)
         )
         with suppress(*ERRORS), self.connect() as database:
             database.run(f"INSERT INTO estorno.outbox (topic, key, payload) VALUES {', '.join(rows)}")
-        time.sleep(seconds)
-        self.estorno("events", "retry", "--route", "parcels")
 
     def replay(self, _: object, __: float) -> None:
         route = self.dice.choice(["by-http", "to-nats", "to-redis", "of-tables", "sagas"])

@@ -95,8 +95,8 @@ class System:
             else f"postgres://{NODE_ROLE}@{address}/postgres?application_name={name}"
         )
         if number == 0:
-            # The slot must exist before the bank deletes its first row.
-            environment = os.environ | variables
+            # The slot must exist before the bank deletes its first row. A node may not make its publication.
+            environment = os.environ | variables | {"DATABASE_URL": self.urls[0]}
             subprocess.run(
                 [estorno, "migrate"], cwd=self.folder, env=environment, check=True, capture_output=True
             )
