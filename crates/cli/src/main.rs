@@ -42,7 +42,7 @@ enum Command {
     Init(init::Args),
     /// Install or upgrade the tables, and set up the replication slot and the sources
     Migrate(migrate::Args),
-    /// Validate the configuration and the files of sagas and flows, offline
+    /// Validate the configuration and the files of sagas and flows, and try each source on its table
     Check,
     /// Run saga tests, and explore what else can go wrong, with no database or network
     Test(test::Args),

@@ -42,14 +42,10 @@ impl Options {
         with_program(text, &self.program())
     }
 
-    pub fn report(&self, value: &impl Serialize, for_people: impl FnOnce() -> String) -> Outcome {
-        self.report_verbatim(value, || self.with_config(&for_people()))
-    }
-
-    /// For a report whose JSON suggests commands too.
+    /// For a report that is all Estorno's own advice. Its JSON suggests commands too.
     pub fn report_advice(&self, value: &impl Serialize, for_people: impl FnOnce() -> String) -> Outcome {
         if !self.json {
-            return self.report(value, for_people);
+            return print(&self.with_config(&for_people()));
         }
         let program = serde_json::json!(self.program()).to_string();
         print(&with_program(
@@ -58,8 +54,7 @@ impl Options {
         ))
     }
 
-    /// For a report that has an event's own text.
-    pub fn report_verbatim(&self, value: &impl Serialize, for_people: impl FnOnce() -> String) -> Outcome {
+    pub fn report(&self, value: &impl Serialize, for_people: impl FnOnce() -> String) -> Outcome {
         print(&if self.json {
             serde_json::to_string_pretty(value).doing("write JSON")?
         } else {

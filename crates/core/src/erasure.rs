@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use crate::{
     error::Result,
     invalid,
-    saga::{Inputs, NONCE_LENGTH, check_id},
+    saga::{Inputs, NONCE_LENGTH, Phase, Place, check_id},
     text::{normalized, one_line},
 };
 
@@ -93,19 +93,22 @@ pub struct LinkedSaga {
     pub nonce: String,
     pub correlation_id: String,
     pub started_at: Timestamp,
+    pub steps: usize,
     pub inputs: Inputs,
     pub has_ended: bool,
     pub is_erased: bool,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Linked {
     pub events: Vec<LinkedEvent>,
     pub sagas: Vec<LinkedSaga>,
+    /// More than these share their correlation ids.
+    pub is_partial: bool,
 }
 
 /// The nonce of the saga that made this id, if one did.
-pub fn nonce_in(id: &str) -> &str {
+fn nonce_in(id: &str) -> &str {
     id.get(..NONCE_LENGTH).unwrap_or_default()
 }
 
@@ -116,68 +119,122 @@ impl LinkedEvent {
     }
 }
 
+/// What some sagas have written and copied.
+#[derive(Default)]
+struct Traces<'a> {
+    nonces: HashSet<&'a str>,
+    inputs: HashSet<&'a String>,
+}
+
+impl<'a> Traces<'a> {
+    fn of(sagas: impl IntoIterator<Item = &'a LinkedSaga>) -> Self {
+        let mut traces = Self::default();
+        sagas.into_iter().for_each(|saga| traces.add(saga));
+        traces
+    }
+
+    fn add(&mut self, saga: &'a LinkedSaga) {
+        self.nonces.insert(&saga.nonce);
+        self.inputs.extend(saga.inputs.events());
+    }
+
+    fn cover(&self, event: &LinkedEvent) -> bool {
+        self.inputs.contains(&event.id) || event.is_from(&self.nonces)
+    }
+}
+
+impl LinkedSaga {
+    /// The ids that its steps' commands have or had, which their replies name. Those of items are left out.
+    pub fn command_ids(&self) -> impl Iterator<Item = String> {
+        (0..self.steps).flat_map(|step| {
+            [Phase::Action, Phase::Compensate].map(|phase| Place::from(step).call_key(&self.nonce, phase))
+        })
+    }
+}
+
 impl Linked {
-    /// Splits what shares a correlation id with the subject into what is the subject's, and the rest. One correlation id
-    /// may cover many people, as that of an import does, so in doubt a thing belongs to the rest.
-    pub fn split(mut self, subject: &Subject) -> (Self, Self) {
+    pub fn correlation_ids(&self) -> Vec<String> {
+        let of_sagas = self.sagas.iter().map(|saga| &saga.correlation_id);
+        self.events.iter().map(|event| &event.correlation_id).chain(of_sagas).cloned().collect()
+    }
+
+    /// Splits what is linked to the subject into what is the subject's, and the rest. One correlation id may cover many
+    /// people, as that of an import does, so in doubt a thing belongs to the rest. The sagas with a nonce in `taken` are
+    /// known to be the subject's.
+    pub fn split(&self, subject: &Subject, taken: &HashSet<String>) -> (Self, Self) {
         let key = match subject {
-            Subject::Correlation(_) => return (self, Self::default()),
+            Subject::Correlation(_) => return (self.clone(), Self::default()),
             Subject::Key(key) => Some(key),
             Subject::Saga { .. } => None,
         };
-        let has_the_key = |event: &LinkedEvent| key.is_some() && event.key.as_ref() == key;
         let key_hash = key.map(|key| Inputs::hash_of(key));
-        // So that a saga comes after the one whose event started it.
-        self.sagas.sort_by_key(|saga| saga.started_at);
-        let all_nonces = HashSet::from_iter(self.sagas.iter().map(|saga| &*saga.nonce));
-        let private = self.private_correlation_ids(has_the_key, &all_nonces);
+        // Order 7 need not be customer 7's. Its events have that key all the same.
+        let is_namesake = |saga: &LinkedSaga| {
+            Some(&saga.id) == key && saga.inputs.key_hash.is_some() && saga.inputs.key_hash != key_hash
+        };
+        let namesakes = Traces::of(self.sagas.iter().filter(|saga| is_namesake(saga)));
+        let has_the_key =
+            |event: &LinkedEvent| key.is_some() && event.key.as_ref() == key && !namesakes.cover(event);
+        let all = Traces::of(&self.sagas);
+        let private = self.private_correlation_ids(has_the_key, &all.nonces);
         let by_id = HashMap::<_, _>::from_iter(self.events.iter().map(|event| (&event.id, event)));
 
-        let (mut nonces, mut inputs, mut about) = (HashSet::new(), HashSet::new(), HashSet::new());
-        for saga in &self.sagas {
+        // So that a saga comes after the one whose event started it.
+        let mut sagas = Vec::from_iter(&self.sagas);
+        sagas.sort_by_key(|saga| saga.started_at);
+        let (mut own, mut about) = (Traces::default(), HashSet::new());
+        for saga in sagas {
             let is_named = match subject {
                 Subject::Saga { name, id } => (&saga.name, &saga.id) == (name, id),
-                _ => Some(&saga.id) == key || saga.inputs.key_hash == key_hash,
+                _ => saga.inputs.key_hash == key_hash || (Some(&saga.id) == key && !is_namesake(saga)),
             };
-            let follows = match &saga.inputs.start_event {
+            let start_event = saga.inputs.start_event.as_ref();
+            let follows = match start_event {
                 Some(id) => {
-                    nonces.contains(nonce_in(id))
-                        || by_id.get(id).is_some_and(|event| has_the_key(event) || event.is_from(&nonces))
+                    own.nonces.contains(nonce_in(id))
+                        || by_id.get(id).is_some_and(|event| has_the_key(event) || event.is_from(&own.nonces))
                 }
                 None => private.contains(&*saga.correlation_id),
             };
-            if is_named || follows {
-                nonces.insert(&*saga.nonce);
-                inputs.extend(saga.inputs.events());
+            // Its start event has the key because a namesake wrote or took it.
+            let is_a_namesakes = start_event.is_some_and(|id| {
+                namesakes.nonces.contains(nonce_in(id))
+                    || by_id.get(id).is_some_and(|event| namesakes.cover(event))
+            });
+            if follows || (is_named && !is_a_namesakes) || taken.contains(&saga.nonce) {
+                own.add(saga);
                 about.insert((&saga.correlation_id, Some(&saga.id)));
             }
         }
         let is_own = |event: &LinkedEvent| {
             has_the_key(event)
-                || inputs.contains(&event.id)
-                || event.is_from(&nonces)
-                || (about.contains(&(&event.correlation_id, event.key.as_ref()))
-                    && !event.is_from(&all_nonces))
+                || own.cover(event)
+                || (about.contains(&(&event.correlation_id, event.key.as_ref())) && !all.cover(event))
         };
         let (events, other_events) = self.events.iter().cloned().partition(is_own);
-        let (sagas, other_sagas) = self.sagas.iter().cloned().partition(|saga| nonces.contains(&*saga.nonce));
-        (Self { events, sagas }, Self { events: other_events, sagas: other_sagas })
+        let (sagas, other_sagas) =
+            self.sagas.iter().cloned().partition(|saga| own.nonces.contains(&*saga.nonce));
+        (Self { events, sagas, ..*self }, Self { events: other_events, sagas: other_sagas, ..*self })
     }
 
-    /// Those that an event of the key names, with no sign of another person: no event of another key but the sagas' own, and
-    /// one saga id among the sagas that no route started.
+    /// Those that an event of the key names, with no sign of another person: no event of another key, but for those
+    /// that sagas wrote under their own ids, and one saga id among the sagas that no route started.
     fn private_correlation_ids(
         &self,
         has_the_key: impl Fn(&LinkedEvent) -> bool,
         nonces: &HashSet<&str>,
     ) -> HashSet<&str> {
+        if self.is_partial {
+            return HashSet::new();
+        }
+        let saga_ids = HashSet::<_>::from_iter(self.sagas.iter().map(|saga| &saga.id));
+        let is_anothers = |event: &&LinkedEvent| {
+            let is_a_sagas_own = |key| event.is_from(nonces) && saga_ids.contains(key);
+            !has_the_key(event) && event.key.as_ref().is_some_and(|key| !is_a_sagas_own(key))
+        };
         let named = self.events.iter().filter(|event| has_the_key(event) && event.correlation_id != event.id);
         let mut private = HashSet::from_iter(named.map(|event| &*event.correlation_id));
-        for event in self
-            .events
-            .iter()
-            .filter(|event| event.key.is_some() && !has_the_key(event) && !event.is_from(nonces))
-        {
+        for event in self.events.iter().filter(is_anothers) {
             private.remove(&*event.correlation_id);
         }
         let mut ids = HashMap::new();
@@ -218,26 +275,35 @@ mod tests {
         };
         let saga = |text: &&str| {
             let words = Vec::from_iter(text.split([' ', '/']));
-            let mut events = words[3..].iter().map(|event| id(event));
+            let mut inputs = words[3..].iter().map(|event| id(event));
+            let start_key = words
+                .get(3)
+                .and_then(|id| events.iter().find_map(|event| event.strip_prefix(id)?.split(' ').nth(1)));
             LinkedSaga {
                 name: words[1].into(),
                 id: words[2].into(),
                 nonce: id(words[0]),
                 correlation_id: "import".into(),
                 started_at: Timestamp::UNIX_EPOCH,
+                steps: 0,
                 inputs: Inputs {
-                    start_event: events.next(),
-                    key_hash: None,
-                    signal_events: events.collect(),
+                    start_event: inputs.next(),
+                    key_hash: start_key.map(Inputs::hash_of),
+                    signal_events: inputs.collect(),
+                    ..Inputs::default()
                 },
                 has_ended: true,
                 is_erased: false,
             }
         };
         let [key, name] = [false, true].map(|is_saga| (subject.contains('/') == is_saga).then_some(subject));
-        let all =
-            Linked { events: events.iter().map(event).collect(), sagas: sagas.iter().map(saga).collect() };
-        let (Linked { events, sagas }, _) = all.split(&Subject::one_of(key, None, name).unwrap());
+        let all = Linked {
+            events: events.iter().map(event).collect(),
+            sagas: sagas.iter().map(saga).collect(),
+            is_partial: false,
+        };
+        let (Linked { events, sagas, .. }, _) =
+            all.split(&Subject::one_of(key, None, name).unwrap(), &HashSet::new());
         let events =
             events.iter().map(|event| event.id.get(NONCE_LENGTH - 1..).unwrap_or(&event.id).to_owned());
         Vec::from_iter(sagas.iter().map(|saga| format!("{}/{}", saga.name, saga.id)).chain(events)).join(" ")
@@ -256,6 +322,18 @@ mod tests {
         assert_eq!(taken("ana", &["e1 ana", "A-0 o1"], &["A order/o1"]), "order/o1 e1 A-0");
         assert_eq!(taken("ana", &["e1 ana", "e2 rui"], &["A order/o1"]), "e1");
         assert_eq!(taken("ana", &["e1 ana"], &["A refund/ana", "B refund/rui"]), "refund/ana e1");
+    }
+
+    #[test]
+    fn a_saga_that_serves_many_people_loses_only_the_command_of_the_key() {
+        assert_eq!(taken("ana", &["A-0.0 ana", "A-0.1 rui"], &["A payroll/jan"]), "A-0.0");
+    }
+
+    #[test]
+    fn a_customer_and_an_order_with_one_number_are_told_apart() {
+        let events = ["e1 7", "e2 8", "e3 9", "C-0 7", "paid 7", "C-end 7"];
+        let sagas = ["A order/8 e1", "B order/500 e2", "C order/7 e3 paid", "D mail/m C-end"];
+        assert_eq!(taken("7", &events, &sagas), "order/8 e1");
     }
 
     #[test]

@@ -85,3 +85,13 @@ pub const ERROR_CHARS: usize = 500;
 pub const RETRY_AFTER: Duration = Duration::from_secs(3600);
 /// Keeps every sum of a time and a duration far from overflow.
 pub const DURATION: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
+
+/// An operator's note. A blank one is none.
+pub fn checked_note(note: Option<&str>) -> crate::error::Result<Option<&str>> {
+    match note.filter(|note| !note.trim().is_empty()) {
+        Some(note) if note.chars().count() > ERROR_CHARS => {
+            Err(crate::invalid!("a note has at most {ERROR_CHARS} characters"))
+        }
+        note => Ok(note),
+    }
+}

@@ -28,7 +28,7 @@ pub async fn examine(
     }
     let participants = BTreeSet::from_iter(project.sagas.values().flat_map(|saga| saga.hosts(environment)));
     for origin in participants {
-        checks.push(async move { vec![knock("participant", &origin).await] }.boxed());
+        checks.push(async move { vec![knock("participant", &origin, Path::AsCalls).await] }.boxed());
     }
     let routes = project.config.routes.iter();
     let of_routes =
@@ -45,8 +45,10 @@ pub async fn examine(
     }
     for proxy in &project.config.proxies {
         checks.push(
-            async move { vec![knock(&format!("proxy {}", proxy.name), proxy.upstream.as_str()).await] }
-                .boxed(),
+            async move {
+                vec![knock(&format!("proxy {}", proxy.name), proxy.upstream.as_str(), Path::Direct).await]
+            }
+            .boxed(),
         );
     }
     stream::iter(checks).buffered(AT_ONCE).concat().await
@@ -66,7 +68,7 @@ async fn examine_route(
         findings.extend(disorder(&check, &intake.broker, keyed.cloned().collect()));
     }
     match &route.to {
-        Destination::Http { url, .. } => findings.push(knock(&check, url.as_str()).await),
+        Destination::Http { url, .. } => findings.push(knock(&check, url.as_str(), Path::AsCalls).await),
         Destination::Broker(broker) => {
             let recent = recent_topics.iter().filter(|(topic, _)| route.takes_from_outbox(topic));
             let topics = named.chain(recent.clone().map(|(topic, _)| topic));
@@ -132,13 +134,25 @@ async fn try_credentials(check: &str, origin: &str, caller: &Caller) -> Finding 
     }
 }
 
+enum Path {
+    /// Through `HTTPS_PROXY` and its kin, where they apply.
+    AsCalls,
+    Direct,
+}
+
 /// Only opens a connection, since any request might have an effect.
-async fn knock(check: &str, url: &str) -> Finding {
+async fn knock(check: &str, url: &str, path: Path) -> Finding {
     let host_and_port = |url: url::Url| Some(format!("{}:{}", url.host()?, url.port_or_known_default()?));
     let address = url.parse().ok().and_then(host_and_port).unwrap_or_default();
-    let cause = match timeout(PATIENCE, TcpStream::connect(&address)).await {
-        Ok(Ok(_)) => return Grade::Ok.of(check, format!("{address} takes connections")),
-        Ok(Err(error)) => error.to_string(),
+    let connect = async {
+        match path {
+            Path::AsCalls => estorno_transport::reach(url.parse().map_err(|_| "the URL is invalid")?).await,
+            Path::Direct => TcpStream::connect(&address).await.map(drop).map_err(|error| error.to_string()),
+        }
+    };
+    let cause = match timeout(PATIENCE, connect).await {
+        Ok(Ok(())) => return Grade::Ok.of(check, format!("{address} takes connections")),
+        Ok(Err(cause)) => cause,
         Err(_) => format!("no answer within {PATIENCE:?}"),
     };
     Grade::Problem

@@ -7,7 +7,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use estorno_core::{leases::Trouble, text::one_line};
+use estorno_core::{
+    leases::{Trouble, is_saga_work},
+    text::one_line,
+};
 use jiff::Timestamp;
 
 /// Beyond this, a further saga's trouble is left out until one of these ends.
@@ -38,7 +41,7 @@ impl Subject {
     }
 
     fn is_saga(&self) -> bool {
-        self.work.starts_with("saga:")
+        is_saga_work(&self.work)
     }
 }
 

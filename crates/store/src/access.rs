@@ -3,10 +3,12 @@
 use std::{
     collections::HashMap,
     sync::{Mutex, MutexGuard},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use estorno_core::text::stable_hash;
+use estorno_core::{error::Result, text::stable_hash};
+
+use crate::error::unavailable;
 
 /// For a statement of a running node, and for a free connection.
 pub const DEADLINE: Duration = Duration::from_secs(15);
@@ -55,15 +57,27 @@ impl Deadlines {
         own.map_or(usual, |own| usual.max(*own))
     }
 
-    pub fn extend(&self, sql: &str, missed: Duration) {
+    /// Fails unless `job`, which runs `sql`, ends in time.
+    pub async fn limit<T>(&self, sql: &str, usual: Duration, job: impl Future<Output = T>) -> Result<T> {
+        let deadline = self.of(sql, usual);
+        let started = Instant::now();
+        let Ok(outcome) = tokio::time::timeout(deadline, job).await else {
+            self.extend(sql, deadline);
+            return Err(unavailable(format!(
+                "no answer within {deadline:.0?}: a lock may be in the way, or the connection has gone silent"
+            )));
+        };
+        if deadline > usual && started.elapsed() < usual / 2 {
+            self.extended().remove(&stable_hash(sql.as_bytes()));
+        }
+        Ok(outcome)
+    }
+
+    fn extend(&self, sql: &str, missed: Duration) {
         let mut extended = self.extended();
         if extended.len() >= REMEMBERED {
             extended.clear();
         }
         extended.insert(stable_hash(sql.as_bytes()), LONGEST_DEADLINE.min(2 * missed));
-    }
-
-    pub fn reset(&self, sql: &str) {
-        self.extended().remove(&stable_hash(sql.as_bytes()));
     }
 }

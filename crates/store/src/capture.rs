@@ -77,6 +77,28 @@ pub(crate) fn misfit(table: &str, cause: impl std::fmt::Display) -> Error {
     Kind::Refused.error(format!("the source `{table}`: {cause}"))
 }
 
+/// Names the source in an error that its table may have caused.
+pub(crate) fn blame(table: &str, error: Error) -> Error {
+    if error.is(Kind::Rejected) { error.context(format_args!("for the source {table}")) } else { error }
+}
+
+/// Whether a source or an earlier one had work, or the first error. So one that fails stops no other.
+pub(crate) fn add_outcome(earlier: Result<bool>, own: Result<bool>) -> Result<bool> {
+    Ok(earlier? | own?)
+}
+
+pub(crate) fn no_source(table: &str) -> Error {
+    Kind::NotFound.error(format!("no source reads the table `{table}`: see `estorno sources list`"))
+}
+
+pub(crate) fn no_gap(table: &str) -> Error {
+    Kind::Refused.error(format!("the source `{table}` has no gap"))
+}
+
+pub(crate) fn read_twice(table: &str) -> Error {
+    Kind::Refused.error(format!("two sources read the table {table}"))
+}
+
 pub(crate) fn maybe_renamed(new: &str, left: &str) -> Error {
     Kind::Refused.error(format!(
         "the source {new} is new and {left} has left the configuration. If that is one table under a new name, mind that its \

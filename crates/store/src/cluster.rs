@@ -22,7 +22,11 @@ pub trait ClusterStore: Connection {
     /// False if the node had expired. An expired node must never come back, since others may hold its leases.
     async fn renew(&self, node: &str, term: Duration) -> Result<bool>;
 
-    async fn live_nodes(&self) -> Result<u64>;
+    async fn live_nodes(&self) -> Result<u64> {
+        self.read(sql!("SELECT count(*) FROM estorno.nodes WHERE expires_at > estorno.clock(0)"))
+            .await?
+            .value()
+    }
 
     /// Takes a lease unless a live node holds it. It succeeds only after every fenced write of the last holder has
     /// ended, so whatever the new holder then reads is final. It gives up rather than wait long for those.

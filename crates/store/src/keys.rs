@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use crate::{
     page_token::{Listed, PageToken},
-    sql::{Connection, Statement, sql},
+    sql::{Connection, Param, Statement, millis, sql},
 };
 
 /// One request's hold on a key. Only it can settle the key, so one that has lost the key changes nothing.
@@ -78,11 +78,11 @@ impl Listed for KeySummary {
 }
 
 /// SQL: the rows `i` in other scopes that stand in the way of a request with this key.
-pub(crate) fn rivals(columns: &str, [key, rival_scope, format_1_scopes]: [&str; 3]) -> String {
+pub(crate) fn rivals(columns: &str, [key, rival_scope, rival_scopes_like]: [&str; 3]) -> String {
     format!(
         "SELECT {columns} FROM estorno.idempotency i WHERE i.key = {key} AND i.scope = {rival_scope}
-         UNION ALL SELECT {columns} FROM estorno.idempotency i WHERE {format_1_scopes} IS NOT NULL AND i.key = {key}
-             AND i.scope LIKE {format_1_scopes} AND i.fingerprint NOT LIKE '%._%'"
+         UNION ALL SELECT {columns} FROM estorno.idempotency i WHERE {rival_scopes_like} IS NOT NULL AND i.key = {key}
+             AND i.scope LIKE {rival_scopes_like} AND i.fingerprint NOT LIKE '%._%'"
     )
 }
 
@@ -127,7 +127,7 @@ pub trait KeyStore: Connection {
             identity.key.as_str(),
             identity.scope.as_str(),
             identity.rival_scope.as_deref(),
-            identity.format_1_scopes.as_deref()
+            identity.rival_scopes_like.as_deref()
         );
         let Some(mut row) = self.read(select).await?.first() else { return Ok(None) };
         let claim = Claim { key: identity.key.clone(), scope: row.get("scope")?, token: row.get("claim")? };
@@ -182,5 +182,48 @@ pub trait KeyStore: Connection {
         let conditions = filter.conditions(&mut delete);
         delete.sql = format!("DELETE FROM estorno.idempotency AS i WHERE {conditions}");
         Ok(self.write(delete).await?.count())
+    }
+}
+
+/// For a database that takes each write of a group as a statement of its own.
+pub(crate) fn key_statement(KeyWrite { claim, change }: &KeyWrite) -> Statement {
+    let claimed = "WHERE key = $1 AND scope = $2 AND claim = $3 AND status IS NULL";
+    let key = claim.key.as_str();
+    let scope = claim.scope.as_str();
+    let token = claim.token;
+    let rivals = rivals("1", ["$1", "$8", "$9"]);
+    match change {
+        KeyChange::Take { identity, request, node, at_most } => sql!(
+            "INSERT INTO estorno.idempotency (key, scope, claim, fingerprint, request, node, running_until)
+             SELECT $1, $2, $3, $4, $5, $6, estorno.clock($7) FROM (SELECT 1) one WHERE NOT EXISTS ({rivals}) ON CONFLICT DO NOTHING",
+            key,
+            scope,
+            token,
+            identity.fingerprint.as_str(),
+            request.as_str(),
+            node.as_str(),
+            millis(*at_most),
+            identity.rival_scope.as_deref(),
+            identity.rival_scopes_like.as_deref()
+        ),
+        KeyChange::Finish(stored) => sql!(
+            "UPDATE estorno.idempotency SET status = $4, headers = $5, body_bytes = $6, running_until = NULL {claimed}",
+            key,
+            scope,
+            token,
+            i64::from(stored.status),
+            stored.headers.as_deref(),
+            Param::Blob(Some(stored.body.to_vec()))
+        ),
+        KeyChange::Abandon(error) => {
+            sql!(
+                "UPDATE estorno.idempotency SET error = $4, running_until = NULL {claimed}",
+                key,
+                scope,
+                token,
+                error.as_str()
+            )
+        }
+        KeyChange::Release => sql!("DELETE FROM estorno.idempotency {claimed}", key, scope, token),
     }
 }

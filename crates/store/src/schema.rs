@@ -107,10 +107,10 @@ fn check_format(found: usize, known: usize) -> Result<()> {
         _ if found == known => return Ok(()),
         0 => Kind::Setup.error("this database has no Estorno tables yet").with_fix(migrate),
         _ if found < known => {
-            Kind::Setup.error(format!("the tables are at version {found}, not {known}")).with_fix(migrate)
+            Kind::Setup.error(format!("the tables are of format {found}, not {known}")).with_fix(migrate)
         }
         _ => Kind::Superseded
-            .error(format!("the tables are at version {found}, newer than this binary's {known}"))
+            .error(format!("the tables are of format {found}, newer than this binary's {known}"))
             .with_fix("upgrade Estorno"),
     })
 }

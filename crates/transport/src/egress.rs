@@ -36,6 +36,12 @@ pub(crate) fn proxy_for(target: &Uri) -> Option<Intercept> {
     PROXIES.intercept(target).filter(|_| !(is_plain(target) && target.host().is_some_and(is_local)))
 }
 
+/// Opens a connection to `target` as a request would, and sends nothing on it.
+pub async fn reach(target: Uri) -> Result<(), String> {
+    let link = Egress(crate::client::tcp(None)).call(target).await;
+    link.map(drop).map_err(|error| crate::client::root_cause(&*error))
+}
+
 pub(crate) fn is_plain(target: &Uri) -> bool {
     target.scheme() == Some(&Scheme::HTTP)
 }

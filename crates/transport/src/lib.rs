@@ -22,6 +22,7 @@ mod webhook_batch;
 pub use broker::{Interest, Places, Subscribe, Subscription, publisher, subscriber};
 pub use caller::{Caller, Callers, Turns};
 pub use client::HttpClient;
+pub use egress::reach;
 pub use envelope::Envelope;
 pub use server::{Listener, make_room_for_connections, serve};
 pub use stdout::Stdout;

@@ -12,14 +12,10 @@ use utoipa::ToSchema;
 use super::{
     Answer,
     extract::Sent,
-    paging::{Listing, Page, Paging},
+    paging::{Listing, NoFilter, Page, Paging},
     problem::Problem,
 };
 use crate::operator::{Operator, erasure::obstacles};
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct NoFilter {}
 
 /// It has exactly one of `key`, `correlation_id` and `saga`.
 #[derive(Deserialize, ToSchema)]

@@ -24,6 +24,11 @@ pub struct Paging {
     cursor: Option<String>,
 }
 
+/// Refuses a filter, which would otherwise seem to have worked.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NoFilter {}
+
 #[derive(Serialize, ToSchema)]
 pub struct Page<T> {
     pub items: Vec<T>,

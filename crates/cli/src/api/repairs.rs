@@ -238,6 +238,7 @@ pub async fn many(
     }
     let limit = within("limit", limit.unwrap_or(Repair::USUAL_SAGAS), limits::LISTED)?;
     let repair = requested.repair(&engine, name.as_deref()).await?;
+    let repair = if id.is_none() { repair.by_filter() } else { repair };
     let sagas = match (name, id) {
         (name, None) => {
             let filter = SagaFilter { name, state, stuck, open: true, ..SagaFilter::default() };

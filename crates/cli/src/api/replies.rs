@@ -12,17 +12,12 @@ use estorno_core::encoding::Declared;
 use estorno_engine::{Engine, orchestrator::Replied};
 use estorno_store::{Store, Stray};
 use percent_encoding::percent_decode;
-use serde::Deserialize;
 
 use super::{
     Answer,
-    paging::{Listing, Page, Paging},
+    paging::{Listing, NoFilter, Page, Paging},
     problem::Problem,
 };
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct NoFilter {}
 
 impl Listing<NoFilter> {
     pub async fn find(&self, store: &Store) -> Result<Page<Stray>, Problem> {

@@ -10,7 +10,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::{
     Answer,
     extract::{Asked, Named, Sent},
-    paging::Page,
+    paging::{NoFilter, Page},
 };
 use crate::operator::{
     Operator,
@@ -41,11 +41,6 @@ pub struct Confirmation {
     #[serde(default)]
     yes: bool,
 }
-
-/// Refuses a filter, which would otherwise seem to have worked.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct NoFilter {}
 
 /// List routes
 #[utoipa::path(get, path = "/v1/routes", operation_id = "list_routes", tag = "routes",

@@ -96,7 +96,7 @@ async fn database(operator: &Operator) -> (Vec<Finding>, bool) {
         Err(error) => vec![with_its_own_fix("tables", &error)],
     };
     let has_tables = problems.is_empty();
-    findings.extend(or_ok("tables", problems, "they are all there, at this binary's version"));
+    findings.extend(or_ok("tables", problems, "they are all there, in this binary's format"));
     (findings, has_tables)
 }
 
@@ -170,9 +170,9 @@ async fn peers(operator: &Operator) -> Vec<Finding> {
             .await
         {
             Ok(_) => Grade::Ok.of(&check, "its outbox and inbox can be read"),
-            Err(unknown) => Grade::Problem.of(&check, unknown.cause).fix(
-                "correct its `database`, and give the role `SELECT` on the tables in the schema `estorno`",
-            ),
+            Err(unknown) => Grade::Problem
+                .of(&check, unknown.cause)
+                .fix("correct its `database`, and give the role `SELECT` on Estorno's tables"),
         }
     });
     join_all(checks).await

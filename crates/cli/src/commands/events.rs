@@ -133,7 +133,7 @@ pub async fn run(options: &Options, command: Command) -> Outcome {
         }
         Command::Show { id } => {
             let event = operator.event(&id).await?;
-            return options.report_verbatim(&event, || describe(&event));
+            return options.report(&event, || describe(&event));
         }
         Command::Retry(selection) => (EventRepair::Retry, selection),
         Command::Replay { selection, filtered: true } => (EventRepair::ReplayFiltered, selection),

@@ -62,7 +62,7 @@ pub async fn run(options: &Options, args: Args) -> Outcome {
 
     let outbox = format!("{}outbox", basics.database.table_prefix);
     let key = if basics.database.reserves_key { "`key`" } else { "key" };
-    options.report(&json!({"written": written}), || {
+    options.report_advice(&json!({"written": written}), || {
         format!(
             "Wrote {}, and installed the tables.\n\nNext, start `estorno run`, and commit an event to see it printed:\n\n  \
              INSERT INTO {outbox} (topic, {key}, payload) VALUES ('orders', '42', '{{\"id\": 42}}');",

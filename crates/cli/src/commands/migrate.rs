@@ -41,11 +41,12 @@ pub async fn run(options: &Options, args: Args) -> Outcome {
         Err(error) if error.is(Kind::Refused) => return Err(Failure::usage(error)),
         set_up => set_up?.map(|warning| warning.to_string()),
     };
-    options.report(&json!({"changed": changed, "warnings": Vec::from_iter(&warning)}), || {
+    options.report_advice(&json!({"changed": changed, "warnings": Vec::from_iter(&warning)}), || {
         let summary = match from {
             _ if !changed => "The tables are up to date.".to_owned(),
             1.. if from < format => format!("Upgraded the tables from format {from} to {format}."),
-            _ => "Installed the tables.".to_owned(),
+            1.. => "This database is a copy, such as a restored dump. The routes have found their places in it, and some events may be sent again.".to_owned(),
+            0 => "Installed the tables.".to_owned(),
         };
         warning.as_ref().map_or(summary.clone(), |warning| format!("{summary}\nWarning: {warning}"))
     })

@@ -213,11 +213,11 @@ fn describe(checks: &[Check]) -> String {
             one_line(happened)
         ));
     }
-    let number = |word: &str| checks.iter().filter(|check| result(check).starts_with(word)).count();
-    let passed = number("ok");
-    let broken = number("BROKEN");
-    let failed = number("FAILED");
-    let unjudged = number("not judged");
+    let number = |is: fn(&Finding) -> bool| checks.iter().filter(|check| is(&check.result)).count();
+    let passed = number(|result| matches!(result, Finding::Passed));
+    let broken = number(|result| matches!(result, Finding::Broken { .. }));
+    let failed = number(|result| matches!(result, Finding::Failed { .. }));
+    let unjudged = number(|result| matches!(result, Finding::Unjudged { .. }));
     parts.push(format!(
         "{} passed, {broken} broken, {failed} failed, {unjudged} not judged.",
         count(passed, "check")

@@ -49,7 +49,8 @@ pub async fn run(options: &Options, command: Command) -> Outcome {
     let (name, change) = match command {
         Command::List => {
             let routes = operator.routes().await?;
-            let none = || "This database has no routes yet: `estorno run` registers them.".to_owned();
+            let none =
+                || options.with_config("This database has no routes yet: `estorno run` registers them.");
             return options.report(&routes, || if routes.is_empty() { none() } else { describe(&routes) });
         }
         Command::Pause { name } => (name, RouteChange::Pause),

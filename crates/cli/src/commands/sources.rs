@@ -33,8 +33,9 @@ pub async fn run(options: &Options, command: Command) -> Outcome {
         Command::List => {
             let sources = super::operator(options).await?.sources().await?;
             let none = || {
-                "This database has no sources yet: `estorno migrate` or `estorno run` registers them."
-                    .to_owned()
+                options.with_config(
+                    "This database has no sources yet: `estorno migrate` or `estorno run` registers them.",
+                )
             };
             return options.report(&sources, || describe(&sources).unwrap_or_else(none));
         }

@@ -56,10 +56,11 @@ fn describe(status: &Status) -> String {
             .map(|flow| format!("Flow `{}`: {} open, {} overdue.", flow.name, flow.open, flow.overdue)),
     );
     parts.extend(status.warnings.iter().map(|warning| format!("Warning: {warning}")));
-    parts.push(if status.problems.is_empty() {
-        "Nothing needs attention.".to_owned()
-    } else {
-        Vec::from_iter(status.problems.iter().map(ToString::to_string)).join("\n")
+    parts.push(match (status.problems.len(), status.warnings.len()) {
+        (0, 0) if !status.nodes.is_empty() => "Nothing needs attention.".to_owned(),
+        (0, 0) => "No problems.".to_owned(),
+        (0, warnings) => format!("No problems, {}.", count(warnings, "warning")),
+        _ => Vec::from_iter(status.problems.iter().map(ToString::to_string)).join("\n"),
     });
     parts.join("\n\n")
 }

@@ -70,7 +70,7 @@ pub(super) async fn run(options: &Options, table: &str) -> Outcome {
                 Some("set `capture = \"wal\"` under [outbox], or `deleted_by_application = false` if the rows stay".into())
             } else {
                 let capture = Capture { sources: vec![mapping], ..basics.capture };
-                tables.check_tables(&capture).await.err().map(|error| error.to_string())
+                tables.check_tables(&capture).await.err().map(|error| options.with_config(&error.to_string()))
             };
         }
     }

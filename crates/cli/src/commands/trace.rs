@@ -8,6 +8,7 @@ use estorno_engine::trace::{By, Moment, RouteState, Trace, What};
 use crate::{
     failure::{Failure, Outcome},
     operator::Operator,
+    operator::saga_words::entry_row,
     options::Options,
     output::{duration, table, word},
 };
@@ -65,7 +66,7 @@ pub(super) fn describe(id: &str, trace: &Trace) -> String {
                 rows.push(row(format!("saga {} {} started", saga.name, saga.id), String::new()))
             }
             What::SagaStep { saga, entry } => {
-                let [_, step, what, _, detail] = super::sagas::entry_row(entry);
+                let [_, step, what, _, detail] = entry_row(entry);
                 let step = if step.is_empty() { step } else { step + " " };
                 rows.push(row(format!("saga {} {}: {step}{what}", saga.name, saga.id), detail));
             }

@@ -10,7 +10,7 @@ use estorno_core::saga::{Entry, Happening};
 use maud::{Markup, html};
 
 use super::parts::{ago, prose};
-use crate::{commands::sagas::entry_row, output::count};
+use crate::{operator::saga_words::entry_row, output::count};
 
 /// Of the different answers that a line's items got.
 const SHOWN_DETAILS: usize = 3;

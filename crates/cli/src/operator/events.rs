@@ -52,6 +52,10 @@ pub enum EventRepair {
     ReplayFiltered,
 }
 
+fn states_to_discard<'a>(filter: &EventFilter, named: Option<&'a [DeliveryState]>) -> &'a [DeliveryState] {
+    named.unwrap_or(if filter.ids.is_empty() { &[DeliveryState::Parked] } else { &UNDELIVERED })
+}
+
 impl Operator {
     pub async fn event(&self, id: &str) -> Outcome<EventReport> {
         let missing = || Failure::Missing(format!("no stored event has the id `{}`", one_line(id)));
@@ -87,8 +91,7 @@ impl Operator {
         filter: &EventFilter,
         states: Option<&[DeliveryState]>,
     ) -> Outcome {
-        let states =
-            states.unwrap_or(if filter.ids.is_empty() { &[DeliveryState::Parked] } else { &UNDELIVERED });
+        let states = states_to_discard(filter, states);
         match self.store().deliveries(filter, states, most.saturating_add(1)).await?.len() > most {
             true => Err(Failure::Failed(format!(
                 "more than {} match, so none is discarded",
@@ -125,16 +128,13 @@ impl Operator {
                 }
                 ("deleted", "unrouted", store.discard_unrouted(filter).await?)
             }
-            EventRepair::Discard if states.is_none() && filter.ids.is_empty() => (
-                "discarded",
-                "parked (`--state` chooses others, and unrouted ones have a repair of their own)",
-                store.discard_events(filter, &[DeliveryState::Parked]).await?,
-            ),
-            EventRepair::Discard => (
-                "discarded",
-                "in a state for that (unrouted ones have a repair of their own)",
-                store.discard_events(filter, states.unwrap_or(&UNDELIVERED)).await?,
-            ),
+            EventRepair::Discard => {
+                let wanted = match states.is_none() && filter.ids.is_empty() {
+                    true => "parked (`--state` chooses others, and `--unrouted` those that match no route)",
+                    false => "in a state for that (one that matches no route needs `--unrouted`)",
+                };
+                ("discarded", wanted, store.discard_events(filter, states_to_discard(filter, states)).await?)
+            }
         };
         match changed {
             0 => Err(Failure::Failed(format!(

@@ -7,6 +7,7 @@ pub mod events;
 pub mod flows;
 pub mod keys;
 pub mod routes;
+pub mod saga_words;
 pub mod sagas;
 pub mod scheduled;
 pub mod stalls;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use estorno_core::{
-    leases::{Roster, route_lease},
+    leases::{Roster, route_lease, saga_work},
     retry::until,
 };
 use jiff::Timestamp;
@@ -63,7 +63,7 @@ impl Operator {
             }
         }
         if let Some((saga, since)) = self.store().longest_due(now - patience).await? {
-            let work = format!("saga:{}", saga.name);
+            let work = saga_work(&saga.name);
             let error =
                 error_of(&work).or_else(|| error_of("sagas")).unwrap_or_else(|| match roster.nodes.len() {
                     0 => unexplained(false),

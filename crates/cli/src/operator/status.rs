@@ -36,7 +36,7 @@ pub struct Status {
     pub routes: Vec<RouteReport>,
     /// In the configuration, and not run yet.
     pub new_routes: Vec<String>,
-    /// On Postgres.
+    /// On Postgres and MySQL.
     pub capture: Option<CaptureReport>,
     /// Counted up to 100,000.
     pub unrouted: u64,
@@ -87,7 +87,7 @@ impl Operator {
     /// It fails rather than wait long, since a table that is locked stops the nodes too.
     pub async fn status(&self) -> Outcome<Status> {
         let late = || {
-            Failure::Failed(format!(
+            Failure::Unavailable(format!(
                 "the status is unknown, since the database did not answer within {PATIENCE:?}: look for a lock on Estorno's tables"
             ))
         };

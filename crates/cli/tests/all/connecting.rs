@@ -189,4 +189,7 @@ async fn calls_take_the_proxy_that_the_variables_name() {
             .any(|call| call.header("host") == host && call.header("proxy-authorization") == "Basic bWU6cHc=")
     };
     proxy.wait(|calls| has(calls, "secure.invalid:443") && has(calls, "plain.invalid")).await;
+    let report = project.estorno("doctor").await.stdout;
+    assert_has(&report, "plain.invalid:80 takes connections");
+    assert_has(&report, "secure.invalid:443: through the proxy");
 }

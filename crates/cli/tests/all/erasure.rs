@@ -18,7 +18,7 @@ fn data(name: &str) -> String {
 }
 
 /// In one form or another, every byte that the database has.
-async fn contents(project: &Project) -> String {
+pub async fn contents(project: &Project) -> String {
     let database = &project.database;
     let dump = match database.kind {
         Kind::Postgres => format!("PGOPTIONS=-cbytea_output=escape pg_dump {}", database.url),
@@ -32,7 +32,7 @@ async fn contents(project: &Project) -> String {
 }
 
 #[track_caller]
-fn assert_lacks(contents: &str, text: &str) {
+pub fn assert_lacks(contents: &str, text: &str) {
     let place = contents.find(text).map(|at| &contents[at.saturating_sub(300)..at + text.len()]);
     assert_eq!(place, None, "`{text}` is still stored");
 }

@@ -170,6 +170,10 @@ async fn a_dump_restored_into_another_cluster_loses_no_event(
         project.estorno(command).await.fails(1, "was copied from another");
     }
 
+    if ids_used_by_the_target == 0 {
+        assert_has(project.estorno("migrate").await.ok(), "This database is a copy");
+    }
+
     let (mut down, earlier) = (down, up.calls().len());
     down.listen();
     up.answer(|_| Reply::OK);

@@ -23,7 +23,7 @@ async fn the_printed_upgrade_applies_whole_or_not_at_all_and_fences_older_nodes(
     let join =
         "INSERT INTO estorno.nodes (id, offer, expires_at) VALUES ('old', '{}', '2999-01-01T00:00:00Z')";
     app.run(&format!("{join}; INSERT INTO estorno.leases VALUES ('sagas:0', 'old', 1)")).await;
-    project.estorno("run").await.fails(1, "at version 1, not 2: run `estorno migrate`");
+    project.estorno("run").await.fails(1, "of format 1, not 2: run `estorno migrate`");
     project.estorno("migrate --print --from 3").await.fails(2, "there is no format 3");
     assert_has(project.estorno("migrate --print --from 2").await.ok(), "nothing to upgrade");
     project.write("upgrade.sql", project.estorno("migrate --print --from 1").await.ok());

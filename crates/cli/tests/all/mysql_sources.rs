@@ -236,7 +236,7 @@ async fn a_source_whose_rows_cannot_be_deleted_stops_no_other(database: Database
 
 async fn a_status_that_a_check_constraint_forbids_is_refused(database: Database) {
     let table = "CREATE TABLE outbox (id serial, body text CHECK (body <> ''),
-        state varchar(9) CHECK (state IN ('NEW', 'DONE')), CHECK (state <> 'NEW' OR body IS NOT NULL))";
+        state varchar(9) CHECK (state IN ('NEW', 'DONE', '$1', 'key')), CHECK (state <> 'NEW' OR body IS NOT NULL))";
     let marked = |sent| {
         source(
             "outbox",

@@ -121,6 +121,7 @@ async fn what_it_cannot_see_or_call_is_never_called_sound() {
         ("SELECT now()", "changes by itself"),
         ("SELECT * FROM absent", "does not exist"),
         ("DELETE FROM wallet", "read-only"),
+        ("COMMIT; DELETE FROM wallet", "multiple commands"),
     ] {
         wallet.set_up("sound", &format!("[[probe]]\nname = 'a'\nsql = '{query}'\n"));
         rehearse().await.fails(1, cause);

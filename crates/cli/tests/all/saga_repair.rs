@@ -95,7 +95,13 @@ async fn stuck_sagas_are_resolved_and_retried_one_at_a_time_or_by_filter(databas
 
     node.post("/v1/saga-repairs/retry", "").await.assert_problem(400, "choose the sagas");
     node.post("/v1/saga-repairs/retry?name=order&stuk=true", "").await.assert_problem(400, "stuk");
-    let receipts = node.post("/v1/saga-repairs/retry?stuck=true", r#"{"note": "it is back"}"#).await.json();
+    let calls = endpoint.calls().len();
+    project.estorno("sagas retry --stuck").await.fails(1, "may act twice");
+    let receipts = node.post("/v1/saga-repairs/retry?stuck=true", "").await.json();
+    assert_eq!((&receipts["items"][0]["result"], endpoint.calls().len()), (&json!("ignored"), calls));
+    for id in ["a", "b"] {
+        project.estorno(&format!("sagas retry order {id} --note 'it is back'")).await.ok();
+    }
     assert_eq!(
         [&receipts["items"][0]["id"], &receipts["items"][1]["id"], &receipts["items"][2]],
         [&json!("b"), &json!("a"), &json!(null)]

@@ -175,3 +175,22 @@ async fn a_backlog_from_the_wal_keeps_its_order_and_the_rows_whose_ids_are_taken
     assert_eq!(app.number("SELECT count(*) FROM estorno.outbox WHERE id NOT LIKE '%-%'").await, 2000);
     assert_eq!(app.number("SELECT count(*) FROM estorno.imports WHERE event_id IS NOT NULL").await, 2000);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_table_that_refuses_its_marks_stops_neither_marks_nor_pruning_in_another() {
+    let tables = "CREATE TABLE a (id serial PRIMARY KEY, body text, sent bool, at timestamptz DEFAULT now());
+        CREATE TABLE b (LIKE a INCLUDING ALL);
+        CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE division_by_zero; END';
+        CREATE TRIGGER refuse BEFORE UPDATE ON a FOR EACH ROW EXECUTE FUNCTION refuse();
+        INSERT INTO a (body) VALUES ('1'); INSERT INTO b (body) VALUES ('2')";
+    let sources = ["a", "b"].map(|table| {
+        format!(
+            "[[source]]\ntable = '{table}'\nstart = 'earliest'\ntopic = 'orders'\npublished = 'sent'\nretention = '1s'
+             columns = {{ id = 'id', payload = 'body', created_at = 'at' }}\n"
+        )
+    });
+    let (project, app, _endpoint) =
+        with_tables(Database::new(Kind::Postgres).await, tables, &sources.concat()).await;
+    let _node = project.start().await;
+    wait_until_empty(&app, "b").await;
+}

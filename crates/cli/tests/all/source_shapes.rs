@@ -236,18 +236,6 @@ async fn a_counter_in_a_wider_primary_key_serves_a_table_with_no_mark() {
     assert_eq!(Vec::from_iter(endpoint.calls().iter().map(Call::id)), ["b", "a", "c"]);
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn polling_a_table_that_has_no_order_is_warned_of() {
-    let table = "CREATE TABLE t (id uuid PRIMARY KEY, key text, body text, sent bool)";
-    let (project, app, _) = with_tables(Database::new(Kind::Postgres).await, table, "").await;
-    let suggested = project.estorno("sources suggest t").await.ok();
-    assert_has(&suggested, "no column counts its rows");
-    add_source(&project, &suggested);
-    project.estorno("check").await.fails(0, "no column counts its rows");
-    app.run("ALTER TABLE t ADD n bigserial").await;
-    assert!(!project.estorno("check").await.stderr.contains("no column counts"));
-}
-
 async fn the_presets_read_their_projects_tables(database: Database) {
     let tables = "CREATE TABLE message (id varchar(255) PRIMARY KEY, destination text NOT NULL, headers text NOT NULL, payload text NOT NULL,
             published smallint DEFAULT 0, message_partition smallint, creation_time bigint);

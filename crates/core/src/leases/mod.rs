@@ -13,7 +13,8 @@ use jiff::Timestamp;
 pub use member::{Member, Move};
 use serde::{Deserialize, Serialize};
 
-const SHARD_PREFIX: &str = "sagas:";
+pub const SHARD_PREFIX: &str = "sagas:";
+const SAGA_PREFIX: &str = "saga:";
 
 pub fn shard_lease(shard: i64) -> String {
     format!("{SHARD_PREFIX}{shard}")
@@ -21,6 +22,15 @@ pub fn shard_lease(shard: i64) -> String {
 
 pub fn is_shard(lease: &str) -> bool {
     lease.starts_with(SHARD_PREFIX)
+}
+
+/// The sagas of one name, as work that a node offers to do, or has trouble with.
+pub fn saga_work(name: &str) -> String {
+    format!("{SAGA_PREFIX}{name}")
+}
+
+pub fn is_saga_work(work: &str) -> bool {
+    work.starts_with(SAGA_PREFIX)
 }
 
 pub fn flow_lease(flow: &str) -> String {

@@ -31,6 +31,17 @@ impl From<usize> for Place {
     }
 }
 
+impl Place {
+    pub(crate) fn step_id(self, nonce: &str) -> String {
+        let Self { step, item } = self;
+        item.map_or_else(|| format!("{nonce}-{step}"), |item| format!("{nonce}-{step}.{item}"))
+    }
+
+    pub(crate) fn call_key(self, nonce: &str, phase: Phase) -> String {
+        format!("{}-{}", self.step_id(nonce), phase.as_str())
+    }
+}
+
 /// The nonce of the saga that made the call with this key, and which of its calls that is.
 pub(super) fn parse_call_key(key: &str) -> Option<(&str, Place, Phase)> {
     let (step_id, phase) = key.rsplit_once('-')?;

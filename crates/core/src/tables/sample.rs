@@ -80,20 +80,18 @@ impl Sample {
             }
             warnings.push(finding);
         }
-        let has_key_field = !mapping.payload_key.is_empty() || !mapping.header_key.is_empty();
+        let has_key_field = mapping.has_key_field();
         if has_key_field && rows > 0 && previews.iter().all(|preview| preview.event.key.is_none()) {
             warnings.push(
                 "none of its newest rows has the key's field, so they would be sent in any order".into(),
             );
         }
         let columns = mapping.assign(&self.columns)?;
-        let is_counted = columns.contains_key("order")
-            || columns.get("id").is_some_and(|id| id.kind == ColumnType::Integer)
-            || self.columns.iter().any(|column| column.is_counter || column.name == "estorno_seq");
-        if (has_key_field || columns.contains_key("key")) && !is_counted && !reads_wal {
+        let is_by_time = columns.get("order").is_some_and(|order| order.kind == ColumnType::Time);
+        if (has_key_field || columns.contains_key("key")) && is_by_time && !reads_wal {
             warnings.push(
-                "no column counts its rows, so those of one key can swap if they are updated or their transactions \
-                 overlap. Add a column that the database counts up, such as a `bigserial`"
+                "`columns.order` is a time, so two rows of one key can swap if their transactions overlap or their \
+                 writers' clocks differ. A column that the database counts up keeps their order"
                     .into(),
             );
         }

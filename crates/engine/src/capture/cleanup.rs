@@ -28,7 +28,9 @@ pub(super) async fn clean_up(
         let started = Instant::now();
         let done = async {
             let Some(cleanup) = cleanup else { return Ok(false) };
-            let mut has_more = cleanup.mark_sent().await?;
+            // A source whose marking fails must not stop the pruning of others.
+            let marked = cleanup.mark_sent().await;
+            let mut has_more = false;
             if let Some(retention) = cleanup.retention().filter(|_| started >= next_prune) {
                 match cleanup.prune().await? {
                     true => has_more = true,
@@ -38,7 +40,7 @@ pub(super) async fn clean_up(
                     }
                 }
             }
-            Ok::<_, Error>(has_more)
+            Ok::<_, Error>(marked? || has_more)
         };
         let done =
             done.await.inspect_err(|error| throttle.warn(format_args!("cannot mark or prune rows: {error}")));

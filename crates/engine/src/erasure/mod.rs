@@ -10,7 +10,9 @@ use std::{
 use estorno_core::{
     erasure::{Stored, Subject},
     error::Kind,
-    invalid, limits,
+    invalid,
+    leases::saga_work,
+    limits,
     text::one_line,
 };
 use estorno_store::{Amounts, DeliveryState, Erasure, EventFilter, Result, SagaKey, Store};
@@ -79,10 +81,7 @@ impl Consent {
                 "say who erases, in 1 to {NAME_CHARS} characters: `--by`, or `by` over HTTP"
             ));
         }
-        let note = note.filter(|note| !note.trim().is_empty());
-        if note.is_some_and(|note| note.chars().count() > limits::ERROR_CHARS) {
-            return Err(invalid!("a note has at most {} characters", limits::ERROR_CHARS));
-        }
+        let note = limits::checked_note(note)?;
         let names_the_person = |note: &str| {
             note.match_indices(subject.id()).any(|(at, id)| {
                 !note[..at].ends_with(char::is_alphanumeric)
@@ -110,6 +109,12 @@ impl Report {
             "stored answers, signals and sagas that no id links to this person; retention removes them in time",
             "ids, which stay so that a repeat takes effect once: those of events, sagas and correlations, and idempotency keys",
         ];
+        let crowded = found.is_crowded.then(|| {
+            format!(
+                "what only a correlation id links to this person, since over {} events or sagas have that id",
+                limits::ERASED
+            )
+        });
         Self {
             erasure: None,
             found: found.amounts(),
@@ -119,7 +124,7 @@ impl Report {
             left_sagas: found.left_sagas.iter().cloned().collect(),
             shared_correlation_ids: found.shared_correlation_ids.iter().cloned().collect(),
             has_more: found.has_more,
-            out_of_reach: out_of_reach.map(str::to_owned).into(),
+            out_of_reach: crowded.into_iter().chain(out_of_reach.map(str::to_owned)).collect(),
         }
     }
 }
@@ -178,7 +183,7 @@ async fn remove(store: &Store, subject: &Subject, found: &Found) -> Result<()> {
     store.erase_answers(&found.rows).await?;
     store.erase_events(&other).await?;
     for saga in found.own.sagas.iter().rev() {
-        erase_saga(store, &key_of(saga)).await?;
+        erase_saga(store, &key_of(saga), true).await?;
     }
     store.erase_events(&leading).await?;
     store.erase_flows(&found.rows).await
@@ -187,7 +192,7 @@ async fn remove(store: &Store, subject: &Subject, found: &Found) -> Result<()> {
 /// Sagas go first, or one might write its command again.
 async fn give_up(store: &Store, found: &Found) -> Result<()> {
     for saga in found.running() {
-        erase_saga(store, &saga).await?;
+        erase_saga(store, &saga, false).await?;
     }
     let is_delayed = |stored| matches!(stored, Stored::Scheduled { .. });
     let delayed = found.own.events.iter().filter(|event| is_delayed(event.stored));
@@ -210,7 +215,7 @@ async fn give_up(store: &Store, found: &Found) -> Result<()> {
 
 /// Until a node learns what was given up, it goes on sending those events, and its row has the last error of those sagas.
 async fn wait_for_nodes(store: &Store, given_up: &Found) -> Result<()> {
-    let works = HashSet::<_>::from_iter(given_up.running().map(|saga| format!("saga:{}", saga.name)));
+    let works = HashSet::<_>::from_iter(given_up.running().map(|saga| saga_work(&saga.name)));
     let started = Instant::now();
     let mut is_behind = true;
     while is_behind && started.elapsed() < NODES_PATIENCE {
@@ -224,12 +229,12 @@ async fn wait_for_nodes(store: &Store, given_up: &Found) -> Result<()> {
     Ok(())
 }
 
-async fn erase_saga(store: &Store, key: &SagaKey) -> Result<()> {
+async fn erase_saga(store: &Store, key: &SagaKey, is_final: bool) -> Result<()> {
     for _ in 1..TRIES {
-        match store.erase_saga(key).await {
+        match store.erase_saga(key, is_final).await {
             Err(error) if error.is(Kind::Stale) => {}
             erased => return erased,
         }
     }
-    store.erase_saga(key).await
+    store.erase_saga(key, is_final).await
 }

@@ -1,9 +1,9 @@
 //! Following the links from a key, a correlation id or a saga to all that is stored about it.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashSet};
 
 use estorno_core::{
-    erasure::{Linked, LinkedEvent, LinkedSaga, Stored, Subject, nonce_in},
+    erasure::{Linked, LinkedEvent, LinkedSaga, Stored, Subject},
     error::Kind,
     limits,
     text::{hint, one_line},
@@ -39,7 +39,75 @@ pub(super) struct Found {
     pub left_sagas: Vec<SagaKey>,
     pub shared_correlation_ids: BTreeSet<String>,
     pub has_more: bool,
+    /// A correlation id has more than a search reads.
+    pub is_crowded: bool,
     correlation_ids: BTreeSet<String>,
+}
+
+/// What a search has met so far, whether or not it is the subject's.
+struct Search<'a> {
+    store: &'a Store,
+    all: Linked,
+    sagas: BTreeSet<SagaKey>,
+    correlation_ids: BTreeSet<String>,
+    /// The nonces of the sagas whose own events have been read.
+    followed: HashSet<String>,
+    has_more: bool,
+}
+
+impl Search<'_> {
+    /// Says whether there were more than it read.
+    async fn add_events(&mut self, link: Link, values: &[String]) -> Result<bool> {
+        let events = self.store.linked_events(link, values, limits::ERASED).await?;
+        let has_more = events.len() >= limits::ERASED;
+        let mut known = HashSet::<_>::from_iter(self.all.events.iter().map(|event| event.stored));
+        self.all.events.extend(events.into_iter().filter(|event| known.insert(event.stored)));
+        Ok(has_more)
+    }
+
+    /// With the events that they copied. Says whether there may be more.
+    async fn add_sagas(&mut self, keys: Vec<SagaKey>) -> Result<bool> {
+        let mut inputs = Vec::new();
+        for key in &keys {
+            if self.sagas.insert(key.clone())
+                && let Some(saga) = self.store.linked_saga(key).await?
+            {
+                inputs.extend(saga.inputs.events().cloned());
+                self.all.sagas.push(saga);
+            }
+        }
+        for ids in inputs.chunks(limits::ERASED) {
+            self.add_events(Link::Id, ids).await?;
+        }
+        Ok(keys.len() >= limits::ERASED)
+    }
+
+    /// Says whether any id was new.
+    async fn follow_correlation_ids(&mut self, ids: impl IntoIterator<Item = String>) -> Result<bool> {
+        let new = Vec::from_iter(ids.into_iter().filter(|id| self.correlation_ids.insert(id.clone())));
+        let mut sagas = Vec::new();
+        for ids in new.chunks(AT_ONCE) {
+            let room = limits::ERASED.saturating_sub(sagas.len());
+            sagas.extend(self.store.linked_sagas(&[], ids, room).await?.into_iter().map(|(key, _)| key));
+        }
+        self.all.is_partial |=
+            self.add_sagas(sagas).await? | self.add_events(Link::Correlation, &new).await?;
+        Ok(!new.is_empty())
+    }
+
+    /// Adds what these sagas wrote, and the replies, which need no correlation id. Says whether any saga was new.
+    async fn follow_sagas(&mut self, sagas: &[LinkedSaga]) -> Result<bool> {
+        let new = Vec::from_iter(sagas.iter().filter(|saga| self.followed.insert(saga.nonce.clone())));
+        let mut ids = BTreeSet::new();
+        for saga in &new {
+            ids.extend(self.store.ids_made_by(&saga.nonce).await?.into_iter().chain(saga.command_ids()));
+        }
+        for ids in Vec::from_iter(ids).chunks(limits::ERASED) {
+            self.has_more |=
+                self.add_events(Link::Id, ids).await? | self.add_events(Link::Causation, ids).await?;
+        }
+        Ok(!new.is_empty())
+    }
 }
 
 impl Found {
@@ -49,83 +117,62 @@ impl Found {
 
     /// It remembers the sagas and correlation ids, since giving work up may remove what led to them.
     pub async fn search_again(self, store: &Store, subject: &Subject) -> Result<Self> {
-        let mut found = Self { correlation_ids: self.correlation_ids, ..Self::default() };
-        let mut all = Linked { events: Vec::new(), sagas: self.own.sagas };
+        let mut search = Search {
+            store,
+            all: Linked::default(),
+            sagas: BTreeSet::new(),
+            correlation_ids: BTreeSet::new(),
+            followed: HashSet::new(),
+            has_more: false,
+        };
+        search.add_sagas(self.own.sagas.iter().map(key_of).collect()).await?;
         let id = [subject.id().to_owned()];
-        let mut sagas = BTreeSet::from_iter(all.sagas.iter().map(key_of));
         let flows = match subject {
             Subject::Key(key) => {
-                found.add_events(store, &mut all, Link::Key, &id).await?;
-                sagas.extend(
-                    store.linked_sagas(&id, &[], limits::ERASED).await?.into_iter().map(|(key, _)| key),
-                );
-                sagas.extend(store.sagas_started_by(key).await?);
+                let with_the_id = store.linked_sagas(&id, &[], limits::ERASED).await?;
+                search.add_sagas(with_the_id.into_iter().map(|(key, _)| key).collect()).await?;
+                search.has_more = search.add_events(Link::Key, &id).await?
+                    | search.add_sagas(store.sagas_that_copied(key, limits::ERASED).await?).await?;
                 store.flows_of_key(key).await?
             }
             Subject::Correlation(_) => id.to_vec(),
             Subject::Saga { name, id } => {
-                sagas.insert(existing_saga(store, name, id).await?);
+                search.add_sagas(vec![existing_saga(store, name, id).await?]).await?;
                 Vec::new()
             }
         };
-        add_sagas(store, &mut all, &sagas).await?;
-        let of_events = all.events.iter().map(|event| &event.correlation_id);
-        let of_sagas = all.sagas.iter().map(|saga| &saga.correlation_id);
-        found.correlation_ids.extend(of_events.chain(of_sagas).chain(&flows).cloned());
-        found.add_what_shares_a_correlation_id(store, &mut all, sagas).await?;
+        search.follow_correlation_ids(self.correlation_ids.into_iter().chain(flows.clone())).await?;
 
-        let (own, others) = all.split(subject);
+        // Each round follows what is the subject's so far.
+        let taken = HashSet::from_iter(self.own.sagas.into_iter().map(|saga| saga.nonce));
+        let (own, others) = loop {
+            let (own, others) = search.all.split(subject, &taken);
+            let has_new_ids = !matches!(subject, Subject::Correlation(_))
+                && search.follow_correlation_ids(own.correlation_ids()).await?;
+            // Who else shares those ids decides which sagas are the subject's.
+            if !has_new_ids && !search.follow_sagas(&own.sagas).await? {
+                break (own, others);
+            }
+        };
         let other_sagas = others.sagas.iter().filter(|saga| !saga.is_erased);
-        found.left_sagas = other_sagas.clone().map(key_of).collect();
-        found.shared_correlation_ids =
-            others.events.iter().map(|event| event.correlation_id.clone()).collect();
-        let of_others = HashSet::<_>::from_iter(other_sagas.map(|saga| &saga.correlation_id));
-        let unshared = found
-            .correlation_ids
-            .difference(&found.shared_correlation_ids)
-            .filter(|id| !of_others.contains(id));
+        let shared_correlation_ids =
+            BTreeSet::from_iter(others.events.iter().map(|event| event.correlation_id.clone()));
+        let of_others = HashSet::<_>::from_iter(other_sagas.clone().map(|saga| &saga.correlation_id));
+        let unshared = search.correlation_ids.difference(&shared_correlation_ids);
+        let unshared = unshared.filter(|id| !own.is_partial && !of_others.contains(id));
         let flows = Vec::from_iter(unshared.cloned().chain(flows));
-        found.rows = store.linked_rows(&own, subject.id(), &flows).await?;
-        found.owed = owed(store, &own.events).await?;
-        Ok(Self { own, ..found })
-    }
-
-    /// Also the replies and signals of those sagas, which need not have that id.
-    async fn add_what_shares_a_correlation_id(
-        &mut self,
-        store: &Store,
-        all: &mut Linked,
-        known: BTreeSet<SagaKey>,
-    ) -> Result<()> {
-        let correlation_ids = Vec::from_iter(self.correlation_ids.iter().cloned());
-        let mut sagas = BTreeSet::new();
-        for ids in correlation_ids.chunks(AT_ONCE) {
-            let linked = store.linked_sagas(&[], ids, limits::ERASED).await?;
-            self.has_more |= linked.len() >= limits::ERASED;
-            sagas.extend(linked.into_iter().map(|(key, _)| key).filter(|key| !known.contains(key)));
-        }
-        add_sagas(store, all, &sagas).await?;
-        self.add_events(store, all, Link::Correlation, &correlation_ids).await?;
-        let nonces = HashSet::<_>::from_iter(all.sagas.iter().map(|saga| &*saga.nonce));
-        let commands = all.events.iter().filter(|event| nonces.contains(nonce_in(&event.id)));
-        let commands = Vec::from_iter(commands.map(|event| event.id.clone()));
-        self.add_events(store, all, Link::Causation, &commands).await?;
-        let inputs = Vec::from_iter(all.sagas.iter().flat_map(|saga| saga.inputs.events()).cloned());
-        self.add_events(store, all, Link::Id, &inputs).await
-    }
-
-    async fn add_events(
-        &mut self,
-        store: &Store,
-        all: &mut Linked,
-        link: Link,
-        values: &[String],
-    ) -> Result<()> {
-        let events = store.linked_events(link, values, limits::ERASED).await?;
-        self.has_more |= events.len() >= limits::ERASED;
-        let known = HashSet::<_>::from_iter(all.events.iter().map(|event| event.stored));
-        all.events.extend(events.into_iter().filter(|event| !known.contains(&event.stored)));
-        Ok(())
+        // All that has the subject's own correlation id is the subject's, so another erasure gets the rest.
+        let is_correlation = matches!(subject, Subject::Correlation(_));
+        Ok(Self {
+            rows: store.linked_rows(&own, subject.id(), &flows).await?,
+            owed: owed(store, &own.events).await?,
+            left_sagas: other_sagas.map(key_of).collect(),
+            shared_correlation_ids,
+            has_more: search.has_more || (own.is_partial && is_correlation),
+            is_crowded: own.is_partial && !is_correlation,
+            correlation_ids: search.correlation_ids,
+            own,
+        })
     }
 
     pub fn running(&self) -> impl Iterator<Item = SagaKey> {
@@ -176,20 +223,6 @@ async fn existing_saga(store: &Store, name: &str, id: &str) -> Result<SagaKey> {
             hint(name, names.iter().map(String::as_str))
         ),
     }))
-}
-
-/// One that is there already is read again, and keeps the hash of its key, which abandoning it has erased.
-async fn add_sagas(store: &Store, all: &mut Linked, keys: &BTreeSet<SagaKey>) -> Result<()> {
-    let earlier = all.sagas.extract_if(.., |saga| keys.contains(&key_of(saga)));
-    let mut hashes =
-        HashMap::<_, _>::from_iter(earlier.filter_map(|saga| Some((saga.nonce, saga.inputs.key_hash?))));
-    for key in keys {
-        if let Some(mut saga) = store.linked_saga(key).await? {
-            saga.inputs.key_hash = saga.inputs.key_hash.or(hashes.remove(&saga.nonce));
-            all.sagas.push(saga);
-        }
-    }
-    Ok(())
 }
 
 async fn owed(store: &Store, events: &[LinkedEvent]) -> Result<Vec<OwedEvent>> {

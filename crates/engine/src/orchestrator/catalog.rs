@@ -7,9 +7,6 @@ use std::{
 };
 
 use estorno_core::{
-    config::Config,
-    environment::Environment,
-    error::Kind,
     invalid,
     saga::{Definition, Invocation, Outcome},
     text::{normalized, stable_hash},
@@ -19,12 +16,10 @@ use futures_util::future::BoxFuture;
 
 use crate::{
     context::{Context, DATABASE_PAUSE},
-    files::{self, Definitions, Files},
+    files::Definitions,
     troubles::Subject,
 };
 
-/// A change counts once two looks in a row agree, since the start of a half-written file may be a valid saga.
-const LOOK_GAP: Duration = Duration::from_millis(500);
 /// Long enough to store a saga on a definition, or to pin it again.
 pub(super) const SHORTEST_PIN: Duration = Duration::from_secs(10);
 const LONGEST_PIN_GAP: Duration = Duration::from_secs(3600);
@@ -99,14 +94,17 @@ impl Catalog {
         self.known().functions.get(saga)?.get(name).cloned()
     }
 
-    pub(super) async fn pin_all(&self) -> Result<()> {
-        for (name, definition) in self.current() {
-            self.store.pin_definition(&definition, self.kept).await?;
-            if self.known().functions.contains_key(&name) {
-                self.store.publish_definition(&name, &definition.hash, self.kept).await?;
-            }
+    /// Stores the present definitions, and makes those of Rust sagas the ones that other processes start.
+    pub(super) async fn publish_all(&self) -> Result<()> {
+        self.pin_all().await?;
+        for (name, definition) in self.current().iter().filter(|(name, _)| self.is_in_rust(name)) {
+            self.store.publish_definition(name, &definition.hash).await?;
         }
         Ok(())
+    }
+
+    pub(super) fn is_in_rust(&self, name: &str) -> bool {
+        self.known().functions.contains_key(name)
     }
 
     /// Keeps retention from deleting the present definitions. It never returns.
@@ -116,16 +114,16 @@ impl Catalog {
         let mut pause = gap;
         loop {
             tokio::time::sleep(pause).await;
-            let pinned = self.pin_again().await;
+            let pinned = self.pin_all().await;
             context.troubles.note(&subject, &pinned);
             pause = if pinned.is_ok() { gap } else { DATABASE_PAUSE };
         }
     }
 
-    async fn pin_again(&self) -> Result<()> {
+    async fn pin_all(&self) -> Result<()> {
         for (name, definition) in self.current() {
             self.store.pin_definition(&definition, self.kept).await?;
-            if self.known().functions.contains_key(&name) {
+            if self.is_in_rust(&name) {
                 self.store.keep_published(&name, &definition.hash, self.kept).await?;
             }
         }
@@ -148,69 +146,18 @@ impl Catalog {
         Ok(definition)
     }
 
-    /// Never returns.
-    pub(super) async fn follow_files(&self, context: &Context) {
-        let environment = &*context.environment;
-        let mut seen = None;
-        let mut applied = None;
-        let mut configs = context.config.subscribe();
-        loop {
-            tokio::time::sleep(LOOK_GAP).await;
-            // A file that the old routes did not fit may fit the new ones.
-            applied.take_if(|_| configs.has_changed().unwrap_or_default());
-            let config = &*configs.borrow_and_update().clone();
-            let folder = config.sagas.clone();
-            let Ok(look) = tokio::task::spawn_blocking(move || Files::read(&folder)).await else {
-                continue;
-            };
-            let look = Some(look.map_err(|problem| Kind::Invalid.wrap(problem)));
-            if look == seen && look != applied {
-                match &look {
-                    Some(Ok(files)) if self.reload(files, config, environment).await.is_err() => continue,
-                    Some(Err(problem)) => tracing::error!("the sagas stay as they were: {problem}"),
-                    _ => {}
-                }
-                applied.clone_from(&look);
-            }
-            seen = look;
-        }
+    /// Those that came from files.
+    pub(super) fn of_files(&self) -> Definitions {
+        self.current().into_iter().filter(|(name, _)| !self.is_in_rust(name)).collect()
     }
 
-    async fn reload(&self, files: &Files, config: &Config, environment: &Environment) -> Result<()> {
-        let mut gone = self.current();
-        gone.retain(|name, _| !self.known().functions.contains_key(name));
-        for (name, parsed) in files.sagas(Some(environment)) {
-            let old = gone.remove(&name);
-            let parsed = parsed.map_err(|problem| Kind::Invalid.wrap(problem)).and_then(|definition| {
-                if self.known().functions.contains_key(&name) {
-                    return Err(invalid!("this process defines it in Rust"));
-                }
-                files::check_loops(config, &name, &definition).map(|()| definition)
-            });
-            match parsed {
-                Ok(definition) if old.as_ref().is_some_and(|old| old.hash == definition.hash) => {}
-                Ok(definition) => {
-                    self.store.pin_definition(&definition, self.kept).await?;
-                    self.known().current.insert(name.clone(), definition.into());
-                    tracing::info!("new sagas named `{name}` start on its file as it is now");
-                }
-                Err(problem) if old.is_some() => {
-                    tracing::error!("the saga `{name}` stays as it was: {problem}")
-                }
-                Err(problem) => tracing::error!("the saga `{name}` is not loaded: {problem}"),
-            }
-        }
-        for name in gone.keys() {
-            if let Some(route) = files::routes_starting(config, name).next() {
-                tracing::error!(
-                    "the saga `{name}` stays as it was: its file is gone, but the route `{}` starts it",
-                    route.name
-                );
-            } else {
-                self.known().current.remove(name);
-                tracing::info!("the file of the saga `{name}` is gone, so no new one starts");
-            }
-        }
+    pub(super) async fn replace(&self, name: &str, definition: Definition) -> Result<()> {
+        self.store.pin_definition(&definition, self.kept).await?;
+        self.known().current.insert(name.to_owned(), definition.into());
         Ok(())
+    }
+
+    pub(super) fn remove(&self, name: &str) {
+        self.known().current.remove(name);
     }
 }

@@ -9,6 +9,7 @@ mod picker;
 mod placement;
 mod post;
 mod repair;
+mod saga_files;
 mod signal_routes;
 mod start;
 mod task;
@@ -85,7 +86,7 @@ impl Orchestrator {
 
     /// Comes before any saga runs.
     pub(crate) async fn prepare(&self) -> Result<()> {
-        self.catalog.pin_all().await?;
+        self.catalog.publish_all().await?;
         self.refresh().await
     }
 

@@ -2,7 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use estorno_core::{leases::shard_lease, saga::Definition};
+use estorno_core::{
+    leases::{saga_work, shard_lease},
+    saga::Definition,
+};
 use estorno_store::{SHARDS, StoredSaga};
 
 use super::{Orchestrator, catalog::home_shard};
@@ -15,16 +18,12 @@ pub(super) enum Elsewhere {
     Nowhere,
 }
 
-fn saga_ability(name: &str) -> String {
-    format!("saga:{name}")
-}
-
 impl Orchestrator {
     /// The names of this node's sagas and of their variables.
     pub(crate) fn abilities(&self) -> BTreeSet<String> {
         let sagas = self.catalog.current();
         let variables = sagas.values().flat_map(|definition| definition.variables()).map(str::to_owned);
-        sagas.keys().map(|name| saga_ability(name)).chain(variables).collect()
+        sagas.keys().map(|name| saga_work(name)).chain(variables).collect()
     }
 
     pub(super) fn find_node(&self, abilities: &[String]) -> Elsewhere {
@@ -39,7 +38,7 @@ impl Orchestrator {
     /// A saga defined in Rust belongs with its code, and one with no definition with a node that has its file.
     pub(super) fn better_shard(&self, saga: &StoredSaga, definition: &Definition) -> Option<i64> {
         let with_its_file =
-            || match saga.definition.is_empty().then(|| self.find_node(&[saga_ability(&saga.run.name)])) {
+            || match saga.definition.is_empty().then(|| self.find_node(&[saga_work(&saga.run.name)])) {
                 Some(Elsewhere::Shard(shard)) => Some(shard),
                 _ => None,
             };

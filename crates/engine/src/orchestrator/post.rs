@@ -6,7 +6,7 @@ use estorno_core::{
     encoding::Declared,
     error::Kind,
     event::Event,
-    saga::{Content, Mail, Reply, Saga, Unfit, Wakeup},
+    saga::{Content, Inputs, Mail, Reply, Saga, Unfit, Wakeup},
 };
 use estorno_store::{CrashPoint, Error, Letter, SagaAddress, SagaKey};
 use jiff::Timestamp;
@@ -75,6 +75,7 @@ impl Orchestrator {
         let mail = Mail {
             sent_at: event.time.min(mail.sent_at),
             event_id: Some(event.id.clone()),
+            key_hash: event.key.as_deref().map(Inputs::hash_of),
             is_undated: event.is_undated || may_be_a_copy,
             ..mail
         };

@@ -20,7 +20,13 @@ const BATCH: usize = 256;
 /// For the owners of one batch.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-pub struct Repair(Mail);
+const PAST_WITHIN: &str = "`retry.within` has passed, so its participant may act twice: check there, and then resolve this saga or retry it by its id";
+
+pub struct Repair {
+    mail: Mail,
+    /// The operator has not looked at each saga.
+    is_by_filter: bool,
+}
 
 #[derive(Debug, Serialize, utoipa::ToSchema)]
 pub struct Receipt {
@@ -55,16 +61,17 @@ impl Repair {
     pub const USUAL_SAGAS: usize = 10_000;
 
     pub fn new(content: Content, note: Option<&str>) -> Result<Self> {
-        let note = note.filter(|note| !note.trim().is_empty());
-        if note.is_some_and(|note| note.chars().count() > limits::ERROR_CHARS) {
-            return Err(invalid!("a note has at most {} characters", limits::ERROR_CHARS));
-        }
+        let note = limits::checked_note(note)?;
         if note.is_none() && matches!(content, Content::Resolve { .. }) {
             return Err(invalid!(
                 "resolving needs a note that says how you know: `--note`, or `note` over HTTP"
             ));
         }
-        Ok(Self(new_mail(content, note.map(one_line))))
+        Ok(Self { mail: new_mail(content, note.map(one_line)), is_by_filter: false })
+    }
+
+    pub fn by_filter(self) -> Self {
+        Self { is_by_filter: true, ..self }
     }
 
     /// A node passes itself, which spares its own sagas the wait for a poll.
@@ -96,11 +103,16 @@ impl Repair {
                     }
                 };
                 let saga = Saga::new(stored.run, definition, stored.progress);
-                let mail = self.0.clone();
+                let is_blind_retry = self.is_by_filter && matches!(self.mail.content, Content::Retry);
+                if is_blind_retry && saga.may_act_twice_on_retry(self.mail.sent_at) {
+                    receipts.push(Receipt::new(key, RepairResult::Ignored, PAST_WITHIN.to_owned()));
+                    continue;
+                }
+                let mail = self.mail.clone();
                 match crate::effort::evaluate(move || saga.clone().check(&mail)).await {
                     Err(Unfit::Invalid(why)) => receipts.push(Receipt::new(key, RepairResult::Invalid, why)),
                     // A late signal is posted all the same, so that the history shows it.
-                    Err(Unfit::Late(why)) if !matches!(self.0.content, Content::Signal { .. }) => {
+                    Err(Unfit::Late(why)) if !matches!(self.mail.content, Content::Signal { .. }) => {
                         receipts.push(Receipt::new(key, RepairResult::Ignored, why));
                     }
                     checked => {
@@ -112,9 +124,11 @@ impl Repair {
             if addresses.is_empty() {
                 continue;
             }
-            let letters: Vec<_> =
-                addresses.iter().map(|saga| Letter { to: saga.key.clone(), mail: self.0.clone() }).collect();
-            if let Content::Upgrade { definition: Some(definition), .. } = &self.0.content {
+            let letters: Vec<_> = addresses
+                .iter()
+                .map(|saga| Letter { to: saga.key.clone(), mail: self.mail.clone() })
+                .collect();
+            if let Content::Upgrade { definition: Some(definition), .. } = &self.mail.content {
                 store.pin_definition(definition, SHORTEST_PIN).await?;
             }
             let posted = store.post(&letters).await?;
@@ -137,7 +151,7 @@ impl Repair {
             Some(saga) => store.history(&saga).await?,
             None => Vec::new(),
         };
-        let entry = history.into_iter().rfind(|entry| entry.request.as_ref() == Some(&self.0.id));
+        let entry = history.into_iter().rfind(|entry| entry.request.as_ref() == Some(&self.mail.id));
         Ok(match entry.map(|entry| (entry.what, entry.detail)) {
             None => pending("a node runs the saga"),
             Some((Happening::Deferred, _)) => pending("the step is free"),

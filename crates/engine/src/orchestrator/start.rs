@@ -146,7 +146,7 @@ impl NewSaga<'_> {
     }
 }
 
-/// At the precision that both databases keep, so that a saga reads the same from memory and from disk.
+/// At the precision that every database keeps, so that a saga reads the same from memory and from disk.
 pub(super) fn now_in_millis() -> Timestamp {
     Timestamp::from_millisecond(Timestamp::now().as_millisecond()).expect("the present is in range")
 }

@@ -4,7 +4,7 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use estorno_core::{
     error::Kind,
-    leases::shard_lease,
+    leases::{saga_work, shard_lease},
     retry::until,
     saga::{Content, Definition, NEVER, Outcome, Place, Saga, StepProgress, Wakeup},
 };
@@ -270,7 +270,7 @@ impl<'a> Task<'a> {
 }
 
 fn subject(key: &SagaKey, shard: i64) -> Subject {
-    Subject::new(&format!("saga:{}", key.name), &key.id, Some(&shard_lease(shard)))
+    Subject::new(&saga_work(&key.name), &key.id, Some(&shard_lease(shard)))
 }
 
 async fn finish(orchestrator: &Orchestrator, slot: &Slot, shard: i64, result: Result<()>) {

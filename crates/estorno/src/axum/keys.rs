@@ -57,8 +57,8 @@ impl Key {
     }
 
     async fn find_earlier<T: Driver>(&self, tx: &mut T) -> Result<Option<Earlier>, Error> {
-        let Identity { key, scope, rival_scope, format_1_scopes, .. } = &self.0;
-        let params = [Some(key), Some(scope), rival_scope.as_ref(), format_1_scopes.as_ref()];
+        let Identity { key, scope, rival_scope, rival_scopes_like, .. } = &self.0;
+        let params = [Some(key), Some(scope), rival_scope.as_ref(), rival_scopes_like.as_ref()];
         let params = params.map(|text| Param::Text(text.map(String::as_str)));
         let found = match T::SERVER {
             Server::MySql => tx.ask(EARLIER_ON_MYSQL, &params[..3]).await?,

@@ -19,7 +19,7 @@ pub struct Identity {
     /// The request may not run while this scope has its key.
     pub rival_scope: Option<String>,
     /// Nor while a scope that is `LIKE` this has its key from format 1, or from a request with `scope_header`.
-    pub format_1_scopes: Option<String>,
+    pub rival_scopes_like: Option<String>,
     format_1: Format1,
 }
 
@@ -64,7 +64,7 @@ impl Rules {
                 fingerprint: format!("{request}."),
                 // The first attempt may be from before `scope_header` was set.
                 rival_scope: shared_scope,
-                format_1_scopes: (name != header::AUTHORIZATION).then(|| scope_of(&header::AUTHORIZATION)),
+                rival_scopes_like: (name != header::AUTHORIZATION).then(|| scope_of(&header::AUTHORIZATION)),
                 format_1,
             };
         }
@@ -77,7 +77,7 @@ impl Rules {
         };
         Identity {
             key,
-            format_1_scopes: shared_scope.as_ref().map(|_| scope("_".repeat(HASH_CHARS))),
+            rival_scopes_like: shared_scope.as_ref().map(|_| scope("_".repeat(HASH_CHARS))),
             scope: shared_scope.unwrap_or_else(|| scope(caller.credentials_hash())),
             fingerprint: format!("{request}.{}", caller.whole_hash()),
             rival_scope: Some(format_1.scope.clone()),
@@ -161,7 +161,7 @@ mod tests {
     fn told(second: &Identity, scope: &str, fingerprint: &str, headers: &str) -> &'static str {
         let is_found = scope == second.scope
             || second.rival_scope.as_deref() == Some(scope)
-            || (second.format_1_scopes.as_ref().is_some_and(|like| like == scope || like.ends_with("___"))
+            || (second.rival_scopes_like.as_ref().is_some_and(|like| like == scope || like.ends_with("___"))
                 && fingerprint.split_once('.').is_none_or(|(_, caller)| caller.is_empty()));
         let stored = Stored { status: 200, headers: Some(headers.into()), body: Default::default() };
         match second.judge(scope, fingerprint, Earlier::Finished(stored)) {

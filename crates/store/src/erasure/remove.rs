@@ -29,11 +29,15 @@ pub trait ErasureStore: ErasureSearch + ErasureRecords + SagaStore {
     fn leftovers(&self) -> &'static str;
 
     /// Abandons the saga if it has not ended. It raises the saga's version, so its owner commits nothing more, and
-    /// therefore calls nobody. It fails as stale if the owner commits first.
-    async fn erase_saga(&self, key: &SagaKey) -> Result<()> {
+    /// therefore calls nobody. It fails as stale if the owner commits first. Unless this `is_final`, a search for
+    /// the person's key still finds it.
+    async fn erase_saga(&self, key: &SagaKey, is_final: bool) -> Result<()> {
         let Some(saga) = self.saga(key).await? else { return Ok(()) };
         let (name, id, now) = (key.name.as_str(), key.id.as_str(), Timestamp::now());
-        let progress = saga.progress.erased(now);
+        let mut progress = saga.progress.erased(now);
+        if is_final {
+            progress.inputs.forget_keys();
+        }
         let update = sql!(
             "UPDATE estorno.sagas SET version = version + 1, input = $5, progress = $6, state = $7, stuck = NULL,
                  wake_at = NULL, waits_for = NULL, ended_at = coalesce(ended_at, estorno.clock(0))

@@ -132,29 +132,47 @@ pub trait ErasureSearch: CorrelationReports {
             ERASED_JSON
         );
         let Some(mut row) = self.read(select).await?.first() else { return Ok(None) };
+        let progress: Progress = row.json("progress")?;
         Ok(Some(LinkedSaga {
             name: key.name.clone(),
             id: key.id.clone(),
             nonce: row.get("nonce")?,
             correlation_id: row.get("correlation_id")?,
             started_at: row.get("started_at")?,
-            inputs: row.json::<Progress>("progress")?.inputs,
+            steps: progress.steps.len(),
+            inputs: progress.inputs,
             has_ended: row.get("has_ended")?,
             is_erased: row.get("is_erased")?,
         }))
     }
 
-    /// The sagas that a route started from an event of this key. That event may be gone, or have come from a broker, and no index
-    /// has its key, since every start would pay for one. So this reads all sagas.
-    async fn sagas_started_by(&self, key: &str) -> Result<Vec<SagaKey>> {
-        let pattern = format!(r#"%"key_hash":"{}"%"#, Inputs::hash_of(key));
-        let mut found = Vec::new();
-        self.walk_sagas(sql!("progress LIKE $1 AS is_found", pattern), &mut |saga, row| {
-            found.extend(row.get::<bool>("is_found")?.then_some(saga));
+    /// Up to `limit` of the sagas that a route started or signalled from an event of this key. That event may be gone, or have
+    /// come from a broker, and no index has its key, since every start would pay for one. So this reads all sagas.
+    async fn sagas_that_copied(&self, key: &str, limit: usize) -> Result<Vec<SagaKey>> {
+        let hash = Inputs::hash_of(key);
+        let columns = sql!(
+            "progress LIKE $1 AS is_started, progress LIKE $2 AS has_the_key",
+            format!(r#"%"key_hash":"{hash}"%"#),
+            format!(r#"%"{hash}"%"#)
+        );
+        let (mut started, mut signalled) = (Vec::new(), Vec::new());
+        self.walk_sagas(columns, &mut |saga, row| {
+            let found = if row.get("is_started")? { &mut started } else { &mut signalled };
+            if row.get::<bool>("has_the_key")? && found.len() < limit {
+                found.push(saga);
+            }
             Ok(())
         })
         .await?;
-        Ok(found)
+        // The signalled ones may be left alone, so they must not crowd out the others.
+        Ok(started.into_iter().chain(signalled).take(limit).collect())
+    }
+
+    /// The ids of the stored events that the saga with this nonce wrote, erased ones too.
+    async fn ids_made_by(&self, nonce: &str) -> Result<Vec<String>> {
+        let select =
+            sql!("SELECT id FROM estorno.outbox WHERE id BETWEEN $1 AND $2", nonce, format!("{nonce}z"));
+        self.read(select).await?.values()
     }
 
     /// Whether the owner of some route has yet to learn of a discard or a retry.

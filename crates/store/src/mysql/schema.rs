@@ -62,7 +62,9 @@ impl SchemaStore for MySql {
                 }
                 let found = self.schema_version().await?;
                 let present = self.objects().await?;
-                for statement in statements(MIGRATIONS[1]).filter(|_| found <= self.format()) {
+                // A later format must choose its statements here too.
+                let [_, only] = MIGRATIONS;
+                for statement in statements(only).filter(|_| found <= self.format()) {
                     let is_due = match statement
                         .strip_prefix("CREATE PROCEDURE ")
                         .and_then(|rest| rest.split_once('('))

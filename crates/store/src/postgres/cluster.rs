@@ -42,12 +42,6 @@ impl ClusterStore for Postgres {
         Ok(!self.write(renew).await?.is_empty())
     }
 
-    async fn live_nodes(&self) -> Result<u64> {
-        self.read(sql!("SELECT count(*) FROM estorno.nodes WHERE expires_at > estorno.clock(0)"))
-            .await?
-            .value()
-    }
-
     async fn acquire(&self, lease: &str, node: &str) -> Result<Option<Token>> {
         let token = Token(rand::random());
         let take = sql!(

@@ -37,11 +37,11 @@ fn write(writes: &[&KeyWrite]) -> Statement {
             .iter()
             .map(|write| if let KeyChange::Finish(stored) = &write.change { Some(stored) } else { None })
     };
-    let rivals = rivals("1", ["c.key", "c.rival_scope", "c.format_1_scopes"]);
+    let rivals = rivals("1", ["c.key", "c.rival_scope", "c.rival_scopes_like"]);
     sql!(
         "WITH changes AS MATERIALIZED (
              SELECT c.* FROM estorno.fence(NULL), unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)
-                 AS c (key, scope, claim, fingerprint, request, node, at_most, status, headers, body, error, rival_scope, format_1_scopes)
+                 AS c (key, scope, claim, fingerprint, request, node, at_most, status, headers, body, error, rival_scope, rival_scopes_like)
          ), taken AS (
              INSERT INTO estorno.idempotency (key, scope, claim, fingerprint, request, node, running_until)
              SELECT key, scope, claim, fingerprint, request, node, estorno.clock(at_most) FROM changes c
@@ -70,7 +70,7 @@ fn write(writes: &[&KeyWrite]) -> Statement {
         Param::Blobs(answers().map(|stored| Some(stored?.body.to_vec())).collect()),
         texts(|change| if let KeyChange::Abandon(error) = change { Some(error) } else { None }),
         texts(|change| if let KeyChange::Take { identity, .. } = change { identity.rival_scope.as_ref() } else { None }),
-        texts(|change| if let KeyChange::Take { identity, .. } = change { identity.format_1_scopes.as_ref() } else { None }),
+        texts(|change| if let KeyChange::Take { identity, .. } = change { identity.rival_scopes_like.as_ref() } else { None }),
     )
 }
 

@@ -106,7 +106,11 @@ impl SchemaStore for Postgres {
         let sql = format!("BEGIN READ ONLY; {query}\n; ROLLBACK");
         let messages = self
             .client
-            .with_session(&sql, async |session| session.client.simple_query(&sql).await.map_err(failure))
+            .with_session(&sql, async |session| {
+                // Only one statement can be prepared, so the query cannot end the transaction and go on.
+                session.client.prepare(query).await.map_err(failure)?;
+                session.client.simple_query(&sql).await.map_err(failure)
+            })
             .await?;
         let rows = messages.iter().filter_map(|message| match message {
             SimpleQueryMessage::Row(row) => {

@@ -33,7 +33,7 @@ pub(crate) use outbox::{
 pub use ownership::RelayStore;
 pub(crate) use ownership::{ClaimedRoute, REPAIRS_AT_ONCE};
 pub use repairs::RepairStore;
-pub(crate) use repairs::{HeldQuery, RouteRow, tell_owner};
+pub(crate) use repairs::{HeldQuery, RouteRow, discard_where};
 pub(crate) use routes::NewRoute;
 pub use routes::RouteStore;
 pub use scan::Page;

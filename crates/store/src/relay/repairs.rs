@@ -6,16 +6,18 @@ use async_trait::async_trait;
 use estorno_core::{
     error::{Kind, Result},
     event::Medium,
+    relay::discard_position,
 };
 
 use super::{
+    HELD_COLUMNS,
     event_rows::is_erased,
     filter::{Chunk, DeliveryState, EventFilter},
     filtered::IS_FILTERED,
     outbox::OutboxStore,
     routes::RouteStore,
 };
-use crate::sql::{Statement, from_row, sql};
+use crate::sql::{Connection, Statement, from_row, sql};
 
 const MEDIA: [Medium; 2] = [Medium::Outbox, Medium::Broker];
 
@@ -55,11 +57,39 @@ impl HeldChange {
 }
 
 /// It goes first in its transaction. Owners too lock the route before its rows, so there is no deadlock.
-pub(crate) fn tell_owner(route: i64) -> Statement {
+fn tell_owner(route: i64) -> Statement {
     sql!(
         "UPDATE estorno.routes SET revision = revision + 1, moved_at = estorno.clock(0) WHERE id = $1",
         route
     )
+}
+
+/// [`RepairStore::discard_pending`], given the database's SQL for an event `o` that is pending on a route `r`.
+pub(crate) async fn discard_where(
+    store: &impl Connection,
+    route: i64,
+    seqs: &[i64],
+    is_pending: &str,
+) -> Result<usize> {
+    let rows =
+        format!("estorno.routes r, estorno.outbox o WHERE r.id = $1 AND o.seq = ANY ($2) AND {is_pending}");
+    let position = discard_position(1);
+    let statements = vec![
+        tell_owner(route),
+        sql!(
+            "INSERT INTO estorno.repairs (route, lane, seq) SELECT r.id, 0, o.seq FROM {rows} ON CONFLICT DO NOTHING",
+            route,
+            seqs
+        ),
+        sql!(
+            "INSERT INTO estorno.held ({HELD_COLUMNS})
+             SELECT r.id, {position} * o.seq, 0, o.seq, 'discarded', 0, NULL, NULL, false FROM {rows}",
+            route,
+            seqs
+        ),
+        sql!("DELETE FROM estorno.replays WHERE route = $1 AND seq = ANY ($2)", route, seqs),
+    ];
+    Ok(store.transact(statements).await?[2].count())
 }
 
 fn by_route(rows: &[RouteRow]) -> BTreeMap<i64, Vec<i64>> {

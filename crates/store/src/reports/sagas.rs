@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 
 use async_trait::async_trait;
-use estorno_core::{error::Result, saga::SagaState};
+use estorno_core::{error::Result, leases::SHARD_PREFIX, saga::SagaState};
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -186,7 +186,7 @@ pub trait SagaReports: Connection {
             "SELECT ({count} state = 'running') AS running, ({count} state = 'compensating') AS compensating,
                  ({count} stuck IS NOT NULL AND ended_at IS NULL) AS stuck, ({count} waits_for IS NOT NULL) AS queued,
                  ({count} shard >= {SHARDS} AND wake_at IS NOT NULL
-                     AND 'sagas:' || shard NOT IN (SELECT name FROM estorno.leases l WHERE {HOLDER_IS_ALIVE})) AS unowned"
+                     AND '{SHARD_PREFIX}' || shard NOT IN (SELECT name FROM estorno.leases l WHERE {HOLDER_IS_ALIVE})) AS unowned"
         );
         self.read(select).await?.only()
     }

@@ -48,9 +48,8 @@ pub trait DefinitionStore: Connection {
             .map_err(|problem| corrupt(&problem).caused_by(problem))
     }
 
-    /// Makes a pinned definition the one on which a process without its code starts sagas of this name.
-    async fn publish_definition(&self, name: &str, hash: &str, kept: Duration) -> Result<()> {
-        self.keep_published(name, hash, kept).await?;
+    /// After [`Self::keep_published`], makes a definition the one on which a process without its code starts sagas of this name.
+    async fn publish_definition(&self, name: &str, hash: &str) -> Result<()> {
         self.write(sql!("UPDATE estorno.published SET hash = $2 WHERE name = $1", name, hash)).await.map(drop)
     }
 

@@ -18,8 +18,6 @@ use crate::{
     output::{age, table},
 };
 
-pub(crate) use self::show::{call_title, entry_row};
-
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Start a saga. The same id and input is the same saga

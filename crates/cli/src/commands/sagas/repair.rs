@@ -107,6 +107,7 @@ pub async fn run(options: &Options, store: &Store, command: Command) -> Outcome 
     };
     let Common { note, name, state, stuck, limit } = common;
     let repair = content.and_then(|content| Repair::new(content, note.as_deref())).map_err(Failure::usage)?;
+    let repair = if saga.is_empty() { repair.by_filter() } else { repair };
     let sagas = match (&saga[..], name.is_some() || state.is_some() || stuck) {
         ([name, id], false) => vec![SagaKey { name: normalized(name), id: id.clone() }],
         ([], true) => {

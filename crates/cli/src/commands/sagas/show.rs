@@ -2,7 +2,7 @@
 
 use estorno_core::{
     config::Basics,
-    saga::{Entry, Phase, UpcomingCall},
+    saga::{Entry, UpcomingCall},
     text::one_line,
 };
 use estorno_engine::{
@@ -14,6 +14,7 @@ use serde::Serialize;
 
 use crate::{
     failure::{Failure, Outcome},
+    operator::saga_words::{call_title, entry_row},
     operator::sagas::{Outlook, present_definition},
     options::Options,
     output::{fields, quote, table, word},
@@ -41,7 +42,7 @@ pub async fn show(options: &Options, store: &Store, basics: &Basics, key: &SagaK
         outlook: Outlook::of(&saga, store, basics).await?,
         history: store.history(&saga).await?,
     };
-    options.report(&report, || describe(&report, &options.program()))?;
+    options.report(&report, || describe(&report, options))?;
     Ok(saga)
 }
 
@@ -62,7 +63,7 @@ fn print_diagram(options: &Options, diagram: String) -> Outcome {
     options.report(&serde_json::json!({"mermaid": diagram}), || diagram)
 }
 
-fn describe(Report { saga, outlook, history }: &Report, program: &str) -> String {
+fn describe(Report { saga, outlook, history }: &Report, options: &Options) -> String {
     let queued = if saga.queued { ", waiting for room at a participant" } else { "" };
     let facts = fields([
         ("saga", Some(format!("{} {}", saga.name, saga.id))),
@@ -74,12 +75,17 @@ fn describe(Report { saga, outlook, history }: &Report, program: &str) -> String
         ("input", Some(saga.input.to_string())),
         ("output", saga.output.map(ToString::to_string)),
     ]);
-    let steps = saga.steps.iter().flat_map(|step| std::iter::once(step).chain(&step.items)).map(step_row);
+    let steps = saga
+        .steps
+        .iter()
+        .flat_map(|step| std::iter::once(step).chain(&step.items))
+        .map(|step| step_row(step, options));
     let steps = table(["STEP", "STATE", "ATTEMPTS", "NEXT", "ERROR OR OUTPUT"], steps);
     let timeline = table(["TIME", "STEP", "WHAT", "TOOK", "DETAIL"], history.iter().map(entry_row));
     let upgrade = outlook.has_newer_file.then(|| {
         format!(
-            "It runs on an earlier version of its file. To move it: {program} sagas upgrade {} {}",
+            "It runs on an earlier version of its file. To move it: {} sagas upgrade {} {}",
+            options.program(),
             quote(saga.name),
             quote(saga.id)
         )
@@ -96,11 +102,7 @@ fn describe_call(call: &UpcomingCall) -> String {
     )
 }
 
-pub fn call_title(call: &UpcomingCall) -> String {
-    format!("the {} of {}", if call.phase == Phase::Action { "action" } else { "compensation" }, call.step)
-}
-
-fn step_row(step: &StepView) -> [String; 5] {
+fn step_row(step: &StepView, options: &Options) -> [String; 5] {
     let state = word(step.state) + if step.in_doubt { ", in doubt" } else { "" };
     let attempts = match step.compensation_attempts {
         0 => step.attempts.to_string(),
@@ -108,23 +110,11 @@ fn step_row(step: &StepView) -> [String; 5] {
     };
     let next = step.retry_at.map(|time| format!("retry at {time:.0}"));
     let next = next.or(step.waits_until.map(|time| format!("waits until {time:.0}")));
-    let last = step
-        .timeout_held
+    let held = step.timeout_held.map(|cause| options.with_config(cause));
+    let last = held
+        .as_deref()
         .or(step.error)
         .or(step.output.map(|output| output.get()))
         .filter(|_| step.items.is_empty());
     [step.name.to_owned(), state, attempts, next.unwrap_or_default(), last.unwrap_or_default().to_owned()]
-}
-
-pub fn entry_row(entry: &Entry) -> [String; 5] {
-    let what = word(entry.what).replace('_', " ");
-    let what = match entry.phase.zip(entry.attempt) {
-        Some((Phase::Action, attempt)) => format!("action {attempt}: {what}"),
-        Some((Phase::Compensate, attempt)) => format!("compensation {attempt}: {what}"),
-        None => what,
-    };
-    let detail: Vec<_> =
-        entry.note.iter().map(|note| format!("\"{note}\"")).chain(entry.detail.clone()).collect();
-    let took = entry.took_ms.map(|took| format!("{took}ms")).unwrap_or_default();
-    [format!("{:.3}", entry.at), entry.step.clone().unwrap_or_default(), what, took, detail.join(" ")]
 }

@@ -25,12 +25,12 @@ pub fn retry_stuck(name: Option<&str>, stuck: u64) -> Action {
     let filter = link("", [("stuck", "true"), ("name", name.unwrap_or_default())]);
     let taken = stuck.min(Repair::USUAL_SAGAS as u64);
     let action = Action::new(format!("Retry {}", number(taken)), &["saga-repairs", "retry"], "Retrying");
-    // `retry.within` halts a saga because its participant may have forgotten the key.
     action.query(&filter[1..]).in_bulk("saga").primary().ask(
         format!("Retry {}?", amount(taken, "stuck saga")),
         html! {
             @if let Some(name) = name { p { "Only those named " code { (name) } "." } }
             p { "Each makes its failed calls again now, and any call that awaits a reply. " (RETRY_RISK) }
+            p { "Those whose " code { "retry.within" } " has passed are left alone if their call may have taken effect." }
             @if stuck > taken { p { "These are the newest, and more are stuck." } }
         },
     )

@@ -7,7 +7,7 @@ use estorno_store::{Stray, StraySignal};
 use maud::{Markup, html};
 
 use crate::{
-    api::{paging::Listing, replies::NoFilter},
+    api::{paging::Listing, paging::NoFilter},
     console::{
         frame::{Shown, View},
         parts::{ago, block, empty, pager, prose, saga_link, table, trace_link},

@@ -134,3 +134,17 @@ async fn a_saga_and_its_mail_are_flushed_though_the_database_commits_asynchronou
     store.post(&[Letter { to: SagaKey { name: "order".into(), id: "new".into() }, mail }]).await.unwrap();
     assert_eq!(app.column("SELECT mode FROM modes").await, ["on", "on"]);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_event_with_an_infinite_time_counts_as_unread() {
+    let database = Database::new(Kind::Postgres).await;
+    let store = database.store().await;
+    own(&store, &route("main", "")).await;
+    assert_eq!(store.oldest_unread("main").await.unwrap(), None);
+    database
+        .session()
+        .await
+        .run("INSERT INTO estorno.outbox (topic, created_at) VALUES ('orders', '-infinity')")
+        .await;
+    assert!(store.oldest_unread("main").await.unwrap().is_some());
+}

@@ -78,7 +78,7 @@ async fn a_purge_keeps_the_definitions_that_are_pinned_published_or_used(databas
     .await;
     store.keep_definitions(&["pinned".into()], HOUR).await.unwrap();
     store.keep_definitions(&["pinned".into()], Duration::ZERO).await.unwrap();
-    store.publish_definition("alive", "published", HOUR).await.unwrap();
+    store.keep_published("alive", "published", HOUR).await.unwrap();
     assert_eq!(store.purge(KEEP_NO_EVENTS).await.unwrap(), 3);
     assert_eq!(
         app.column("SELECT hash FROM estorno.definitions ORDER BY hash").await,

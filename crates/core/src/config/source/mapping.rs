@@ -68,6 +68,11 @@ impl Mapping {
         self.published.is_some() || self.delete_when_sent
     }
 
+    /// The key is inside the payload or the headers.
+    pub fn has_key_field(&self) -> bool {
+        !self.payload_key.is_empty() || !self.header_key.is_empty()
+    }
+
     pub fn status(&self) -> Option<&Status> {
         self.published.as_ref()?.status.as_ref()
     }

@@ -75,14 +75,9 @@ impl Saga {
         self.definition.steps[place.step].endpoint(phase).expect("only a phase with an endpoint is called")
     }
 
-    fn step_id(&self, Place { step, item }: Place) -> String {
-        let nonce = &self.run.nonce;
-        item.map_or_else(|| format!("{nonce}-{step}"), |item| format!("{nonce}-{step}.{item}"))
-    }
-
     /// The `Idempotency-Key`, a command's id, and what a reply names.
     pub(crate) fn call_key(&self, place: Place, phase: Phase) -> String {
-        format!("{}-{}", self.step_id(place), phase.as_str())
+        place.call_key(&self.run.nonce, phase)
     }
 
     pub(crate) fn idempotency_key(&self, place: Place, phase: Phase) -> String {
@@ -154,7 +149,7 @@ impl Saga {
             ("saga-id", encode_header(&self.run.id)),
             ("saga-step", encode_header(&self.definition.steps[call.place.step].name)),
             ("saga-phase", call.phase.as_str().to_owned()),
-            ("saga-step-id", self.step_id(call.place)),
+            ("saga-step-id", call.place.step_id(&self.run.nonce)),
         ];
         let item = call.place.item.map(|item| ("saga-item", item.to_string()));
         let trace = self.progress.traceparent.clone().map(|parent| (TRACEPARENT, parent));
@@ -214,7 +209,7 @@ impl Saga {
         Invocation {
             run: self.run.clone(),
             step: step.name.clone(),
-            step_id: self.step_id(call.place),
+            step_id: call.place.step_id(&self.run.nonce),
             phase: call.phase,
             in_doubt: self.progress[call.place].doubt,
             item: self.progress[call.place].item.clone(),

@@ -19,7 +19,8 @@ impl Saga {
     /// Applies the mail if it fits, and either way says so in the history.
     pub fn deliver(&mut self, mut mail: Mail, environment: &Environment, now: Timestamp) {
         if let Content::Signal { body, .. } = &mut mail.content {
-            mail.event_id.iter().for_each(|id| self.progress.inputs.note_signal(id));
+            let key_hash = mail.key_hash.as_ref().filter(|_| !self.run.is_erased());
+            self.progress.inputs.note_signal(mail.event_id.as_ref(), key_hash);
             // A sender's retry must not bring back what was erased.
             if self.run.is_erased() {
                 (*body, mail.note) = ((*self.run.input).to_owned(), None);

@@ -217,7 +217,9 @@ impl Saga {
                 continue;
             }
             match self.prepare_next(place, scope) {
-                Ok(call) if self.is_past_within(&call, turn.now) => self.run_out_of_time(place, turn.now),
+                Ok(call) if self.is_past_within(place, call.phase, turn.now) => {
+                    self.run_out_of_time(place, turn.now)
+                }
                 Ok(call) => match self.intend(call, turn) {
                     true => continue,
                     false => return false,
@@ -256,9 +258,9 @@ impl Saga {
         })
     }
 
-    fn is_past_within(&self, call: &Call, now: Timestamp) -> bool {
-        let first_at = self.progress[call.place].made(call.phase).first_at;
-        let limit = first_at.zip(self.definition.steps[call.place.step].within);
+    pub(super) fn is_past_within(&self, place: Place, phase: Phase, now: Timestamp) -> bool {
+        let first_at = self.progress[place].made(phase).first_at;
+        let limit = first_at.zip(self.definition.steps[place.step].within);
         limit.is_some_and(|(first_at, within)| now > after(first_at, within))
     }
 

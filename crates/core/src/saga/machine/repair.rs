@@ -28,6 +28,20 @@ impl Saga {
         }
     }
 
+    /// A retry would repeat a call that may have taken effect, and whose key its participant may have forgotten.
+    pub fn may_act_twice_on_retry(&self, now: Timestamp) -> bool {
+        let halted = self.progress.all().filter(|(_, step)| step.halted);
+        halted.flat_map(|unit| [(unit, Phase::Action), (unit, Phase::Compensate)]).any(
+            |((place, step), phase)| {
+                let is_current = (phase == Phase::Compensate) == (step.compensation.count > 0);
+                let made = step.made(phase);
+                let may_have_acted =
+                    made.count > made.turned_down && !self.definition.steps[place.step].read_only;
+                is_current && may_have_acted && self.is_past_within(place, phase, now)
+            },
+        )
+    }
+
     /// What the saga does next, in a sentence.
     pub(super) fn outlook(mut self, now: Timestamp) -> String {
         self.next(now, |_| false);

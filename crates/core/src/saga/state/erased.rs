@@ -4,12 +4,12 @@ use jiff::Timestamp;
 
 use super::{
     history::{Entry, Happening},
-    inputs::Inputs,
     progress::{Attempts, Progress, SagaState, StepProgress},
 };
 
 impl Progress {
-    /// How far each step came, with no text from outside. One that has not ended is abandoned.
+    /// How far each step came, with no text from outside. One that has not ended is abandoned. It keeps the hashes of
+    /// its inputs' keys, by which an interrupted erasure finds it again.
     pub fn erased(&self, now: Timestamp) -> Self {
         let entry = |Entry { at, what, step, phase, attempt, took_ms, .. }: Entry| Entry {
             at,
@@ -27,7 +27,7 @@ impl Progress {
         Self {
             state: if self.state.has_ended() { self.state } else { SagaState::Abandoned },
             takes_replies: self.takes_replies,
-            inputs: Inputs { key_hash: None, ..self.inputs.clone() },
+            inputs: self.inputs.clone(),
             steps: self.steps.iter().map(StepProgress::erased).collect(),
             history,
             ..Self::default()

@@ -16,6 +16,9 @@ pub struct Inputs {
     /// The ids of the events that routes made its signals from.
     #[serde(skip_serializing_if = "is_default")]
     pub signal_events: Vec<String>,
+    /// Of those events' keys.
+    #[serde(skip_serializing_if = "is_default")]
+    pub signal_key_hashes: Vec<String>,
 }
 
 impl Inputs {
@@ -36,11 +39,14 @@ impl Inputs {
     }
 
     /// The limit leaves room for a signal to every step, and for repeats.
-    pub(crate) fn note_signal(&mut self, event_id: &String) {
-        if self.signal_events.len() < limits::STEPS + limits::DEFERRED
-            && !self.signal_events.contains(event_id)
-        {
-            self.signal_events.push(event_id.clone());
+    pub(crate) fn note_signal(&mut self, event_id: Option<&String>, key_hash: Option<&String>) {
+        for (noted, new) in [(&mut self.signal_events, event_id), (&mut self.signal_key_hashes, key_hash)] {
+            let has_room = noted.len() < limits::STEPS + limits::DEFERRED;
+            noted.extend(new.filter(|new| has_room && !noted.contains(new)).cloned());
         }
+    }
+
+    pub fn forget_keys(&mut self) {
+        (self.key_hash, self.signal_key_hashes) = (None, Vec::new());
     }
 }

@@ -34,6 +34,9 @@ pub struct Mail {
     /// Of the event that a route made this signal from.
     #[serde(default, skip_serializing_if = "is_default")]
     pub event_id: Option<String>,
+    /// Of that event's key.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub key_hash: Option<String>,
     /// Nothing recorded when that event was written, so `sent_at` may be too late.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_undated: bool,
@@ -41,7 +44,7 @@ pub struct Mail {
 
 impl Mail {
     pub fn new(id: String, content: Content, sent_at: Timestamp) -> Self {
-        Self { id, sent_at, note: None, content, event_id: None, is_undated: false }
+        Self { id, sent_at, note: None, content, event_id: None, key_hash: None, is_undated: false }
     }
 
     /// Of the text that it carries.

@@ -18,7 +18,8 @@ use super::{
 };
 use crate::{
     capture::{
-        CaptureStatus, CaptureStore, Capturer, SourceCleanup, SourceStatus, maybe_renamed, still_configured,
+        CaptureStatus, CaptureStore, Capturer, SourceCleanup, SourceStatus, maybe_renamed, no_gap, no_source,
+        read_twice, still_configured,
     },
     crash_point::CrashPoint,
     mysql::database::MySql,
@@ -35,9 +36,7 @@ impl MySql {
     /// The source that an operator means by `table`, even if that table is gone.
     async fn source_named(&self, table: &str) -> Result<String> {
         let find = sql!("SELECT name FROM estorno.sources WHERE name = $1", bare_name(table));
-        let unknown = || {
-            Kind::NotFound.error(format!("no source reads the table `{table}`: see `estorno sources list`"))
-        };
+        let unknown = || no_source(table);
         self.read(find).await?.values()?.pop().ok_or_else(unknown)
     }
 }
@@ -89,7 +88,7 @@ impl CaptureStore for MySql {
     }
 
     async fn accept_gap(&self, table: &str) -> Result<()> {
-        Err(Kind::Refused.error(format!("the source `{}` has no gap", self.source_named(table).await?)))
+        Err(no_gap(&self.source_named(table).await?))
     }
 
     async fn forget_source(&self, table: &str, config: &Capture) -> Result<()> {
@@ -118,7 +117,7 @@ impl Capturer for Poller<'_> {
             let loaded = async {
                 let table = Table::find(&self.database, mapping).await?;
                 if self.sources.iter().any(|source| source.table.name == table.name) {
-                    return Err(Kind::Refused.error(format!("two sources read the table {}", table.name)));
+                    return Err(read_twice(&table.name));
                 }
                 match left.filter(|_| stored.iter().all(|source| source.table != table.name)) {
                     Some(left) => Err(maybe_renamed(&table.name, &left.table)),

@@ -2,11 +2,7 @@
 
 use std::collections::HashMap;
 
-use estorno_core::{
-    config::Start,
-    error::{Error, Kind, Result},
-    tables::ColumnType,
-};
+use estorno_core::{config::Start, error::Result, tables::ColumnType};
 use jiff::Timestamp;
 
 use super::{
@@ -16,6 +12,7 @@ use super::{
 };
 use crate::{
     access::{Access, LONGEST_DEADLINE},
+    capture::{add_outcome, blame},
     mysql::database::MySql,
     sql::{Connection, Param, from_row, sql},
 };
@@ -229,13 +226,8 @@ impl Source {
         (free.unwrap_or_else(|| format!("{}-{:012x}", ids[0], rand::random::<u64>() >> 16)), false)
     }
 
-    /// Whether this source or an earlier one had work, or the first error. So one that fails stops no other.
     pub fn add_outcome(&self, earlier: Result<bool>, own: Result<bool>) -> Result<bool> {
-        let blame = |error: Error| match error.is(Kind::Rejected) {
-            true => error.context(format_args!("for the source {}", self.table.name)),
-            false => error,
-        };
-        Ok(earlier? | own.map_err(blame)?)
+        add_outcome(earlier, own.map_err(|error| blame(&self.table.name, error)))
     }
 }
 

@@ -17,6 +17,7 @@ use super::column::{Column, quote};
 use crate::{
     capture::misfit,
     mysql::database::MySql,
+    mysql::driver::query,
     sql::{Connection, Param, Statement, sql},
 };
 
@@ -113,13 +114,16 @@ impl Table {
         for check in checks {
             for (value, literal) in [(&status.unsent, &literals.0), (&status.sent, &literals.1)] {
                 let name = quote(&column.name);
+                // The user's own SQL, which must reach the server as it is.
+                let test = format!("SELECT 1 FROM (SELECT {literal} AS {name}) t WHERE NOT ({check})");
                 match database
-                    .read(sql!("SELECT 1 FROM (SELECT {literal} AS {name}) t WHERE NOT ({check})"))
+                    .client
+                    .with_own_connection(async |connection| query(connection, &test).await)
                     .await
                 {
                     // It is about other columns too.
                     Err(error) if error.is(Kind::Rejected) => {}
-                    Ok(refused) if !refused.is_empty() => {
+                    Ok(refused) if refused.iter().any(|rows| !rows.is_empty()) => {
                         let cause = format_args!(
                             "`{}` cannot hold `{value}`: a CHECK constraint forbids that",
                             column.name

@@ -55,15 +55,10 @@ impl Client {
     pub async fn run(&self, statements: &[Statement], is_transaction: bool) -> Result<Vec<Rows>> {
         let Some(last) = statements.last() else { return Ok(Vec::new()) };
         let mut session = self.pool.take(self.access.share).await?;
-        let deadline = self.deadlines.of(&last.sql, self.access.deadline);
         let script = Script::new(statements, is_transaction);
-        let Ok(result) = timeout(deadline, script.run_until_no_deadlock(&mut session)).await else {
-            self.deadlines.extend(&last.sql, deadline);
-            self.pool.close_idle();
-            return Err(unavailable(format_args!(
-                "no answer within {deadline:.0?}: a lock may be in the way, or the connection has gone silent"
-            )));
-        };
+        let job = script.run_until_no_deadlock(&mut session);
+        let in_time = self.deadlines.limit(&last.sql, self.access.deadline, job).await;
+        let result = in_time.inspect_err(|_| self.pool.close_idle())?;
         match &result {
             // After a restart or a failover, the idle connections are of no use either.
             Err(error) if error.is(Kind::Unavailable) => self.pool.close_idle(),

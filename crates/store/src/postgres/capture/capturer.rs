@@ -15,6 +15,7 @@ use super::{
     status::{configured, is_configured},
 };
 use crate::{
+    capture::read_twice,
     postgres::{database::Postgres, driver::Address},
     relay::SignalRouteStore,
     sql::{Connection, sql},
@@ -52,7 +53,7 @@ impl<'a> PostgresCapturer<'a> {
             let loaded = async {
                 let table = Table::find(&self.store, mapping, self.config.reads_wal).await?;
                 if self.sources.iter().any(|source| source.table.name == table.name) {
-                    return Err(Kind::Refused.error(format!("two sources read the table {}", table.name)));
+                    return Err(read_twice(&table.name));
                 }
                 Source::load(&self.store, table, left.first().map(|(name, _)| name.as_str())).await
             };

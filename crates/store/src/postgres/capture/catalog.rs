@@ -130,6 +130,14 @@ impl Table {
                 table.stamps(&schema, is_partitioned)
             )));
         }
+        if !reads_wal && table.has_shared_keys() && table.counter().is_none() && !has_seq {
+            return Err(refuse(format!(
+                "no column counts its rows, so polling could swap two rows of one key. Set `capture = \"wal\"` under \
+                 [outbox], or name a column that gives their order in `columns.order`, or run this, which does not \
+                 rewrite the table:\n\n{}",
+                table.stamps(&schema, is_partitioned)
+            )));
+        }
         Ok(table)
     }
 
@@ -147,24 +155,44 @@ impl Table {
         self.columns.get("order").or(self.columns.get("id").filter(|id| id.kind == ColumnType::Integer))
     }
 
-    /// DDL that gives each new row its transaction and its place. Setting a default apart from adding its column
-    /// leaves the old rows alone.
+    pub fn is_ordered_by_seq(&self) -> bool {
+        self.has_seq && self.counter().is_none()
+    }
+
+    /// SQL over the table `t` for what a scan sorts by first, and its type, if that is a column.
+    pub fn first_order(&self) -> Option<(String, String)> {
+        if self.is_ordered_by_seq() {
+            return Some(("t.estorno_seq".into(), "bigint".into()));
+        }
+        let column = self.counter().or(self.columns.get("created_at"))?;
+        Some((format!("t.{}", column.quoted), column.shown_type.clone()))
+    }
+
+    /// Two of its rows may have one key, and so an order.
+    fn has_shared_keys(&self) -> bool {
+        self.mapping.has_key_field() || self.columns.get("key").is_some_and(|key| !key.is_unique)
+    }
+
+    /// DDL that gives each new row its place, and its transaction unless rows are marked. Setting a default apart
+    /// from adding its column leaves the old rows alone.
     fn stamps(&self, schema: &str, is_partitioned: bool) -> String {
         let name = &self.name;
-        let mut before = String::new();
-        let mut changes =
-            "ADD estorno_txid xid8, ALTER estorno_txid SET DEFAULT pg_current_xact_id()".to_owned();
+        let (mut before, mut changes, mut after) = (String::new(), Vec::new(), String::new());
+        if !self.has_txid && !self.mapping.marks_rows() {
+            changes.push(
+                "ADD estorno_txid xid8, ALTER estorno_txid SET DEFAULT pg_current_xact_id()".to_owned(),
+            );
+            let concurrently = if is_partitioned { "" } else { " CONCURRENTLY" };
+            after = format!("\nCREATE INDEX{concurrently} ON {name} (estorno_txid);");
+        }
         if self.counter().is_none() && !self.has_seq {
             let sequence = format!("{schema}.estorno_seq_{:08x}", stable_hash(name.as_bytes()) as u32);
             before = format!("CREATE SEQUENCE {sequence};\nGRANT USAGE ON SEQUENCE {sequence} TO PUBLIC;\n");
             let literal = sequence.replace('\'', "''");
-            changes +=
-                &format!(",\n    ADD estorno_seq bigint, ALTER estorno_seq SET DEFAULT nextval('{literal}')");
+            changes
+                .push(format!("ADD estorno_seq bigint, ALTER estorno_seq SET DEFAULT nextval('{literal}')"));
         }
-        let concurrently = if is_partitioned { "" } else { " CONCURRENTLY" };
-        format!(
-            "{before}ALTER TABLE {name}\n    {changes};\nCREATE INDEX{concurrently} ON {name} (estorno_txid);"
-        )
+        format!("{before}ALTER TABLE {name}\n    {};{after}", changes.join(",\n    "))
     }
 }
 

@@ -8,6 +8,15 @@ use crate::relay::is_erased;
 
 const CONTENT: &str = "topic, key, type, content_type, headers, correlation_id, causation_id, created_at, payload, payload_bytes";
 
+/// What else may be true of a row whose id is in the outbox.
+#[derive(Default)]
+pub(super) struct Doubts {
+    /// It may have changed since its event was stored, and is still that event's row.
+    pub may_be_updated: bool,
+    /// A source that was forgotten may have read it, even if this one has not.
+    pub may_be_forgotten: bool,
+}
+
 impl Table {
     /// Those of `found`, but for `id` and `is_repeat`.
     fn found_columns(&self) -> String {
@@ -21,9 +30,8 @@ impl Table {
         format!("SELECT id, {}, false AS is_repeat FROM ({events}) e", self.found_columns())
     }
 
-    /// [`Self::events`] with each `id` settled, and `is_repeat`. With `may_be_updated`, a row that has changed since its
-    /// event was stored is still that event's row.
-    pub fn identified(&self, events: &str, may_be_updated: bool) -> String {
+    /// [`Self::events`] with each `id` settled, and `is_repeat`.
+    pub fn identified(&self, events: &str, Doubts { may_be_updated, may_be_forgotten }: Doubts) -> String {
         // A digest takes several hashes, so where no link stores it, it is made only for an id that is taken.
         let digest = self.digest(|role, _| format!("e.cell_{role}"));
         let rest = self.found_columns();
@@ -58,7 +66,7 @@ impl Table {
                  SELECT CASE (SELECT b.source = $1 FROM estorno.batches b WHERE b.txid = o.txid)
                      WHEN true THEN NOT is_unread AND (o.created_at <> e.own_time) IS NOT TRUE AND ({may_be_updated} OR {has_its_content})
                      WHEN false THEN false
-                     ELSE NOT is_unread AND ({has_another_time}) IS NOT TRUE AND {has_its_content} END AS is_own
+                     ELSE ({may_be_forgotten} OR NOT is_unread) AND ({has_another_time}) IS NOT TRUE AND {has_its_content} END AS is_own
                  FROM estorno.outbox o WHERE o.id = e.id OFFSET 0
              ) first ON true
              LEFT JOIN LATERAL (

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use estorno_core::error::Result;
 use tokio_postgres::error::SqlState;
 
-use super::{layout::Layout, source::Source};
+use super::{copy::Doubts, layout::Layout, source::Source};
 use crate::{
     postgres::{database::Postgres, driver::sql_state},
     sql::{Connection, Param},
@@ -49,8 +49,11 @@ impl Source {
         arrays.extend([transactions.clone(), statement.bind(Param::ints(batch.numbers.iter().copied()))]);
         let (table, (commit, number)) = (&batch.layout.table, batch.last_row);
         let events = table.events(&table.unnested(&arrays.join(", ")));
-        let events =
-            if presumes_new { table.presumed_new(&events) } else { table.identified(&events, false) };
+        let events = if presumes_new {
+            table.presumed_new(&events)
+        } else {
+            table.identified(&events, Doubts::default())
+        };
         let kept =
             if presumes_new && !table.mapping.marks_rows() { "NOT MATERIALIZED" } else { "MATERIALIZED" };
         let copy = table.copy();

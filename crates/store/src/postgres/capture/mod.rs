@@ -17,6 +17,8 @@ mod pgoutput;
 mod publication;
 mod replication;
 mod sample;
+mod scan;
+mod settings;
 mod slot;
 mod source;
 mod status;

@@ -3,12 +3,7 @@
 use std::{convert::Infallible, fmt::Arguments, sync::Arc};
 
 use async_trait::async_trait;
-use estorno_core::{
-    config::Capture,
-    environment::Environment,
-    error::{Kind, Result},
-    tables::Sample,
-};
+use estorno_core::{config::Capture, environment::Environment, error::Result, tables::Sample};
 use jiff::Timestamp;
 
 use super::{
@@ -20,7 +15,10 @@ use super::{
     status::{self, configured, is_configured},
 };
 use crate::{
-    capture::{CaptureStatus, CaptureStore, Capturer, SourceCleanup, SourceStatus, still_configured},
+    capture::{
+        CaptureStatus, CaptureStore, Capturer, SourceCleanup, SourceStatus, add_outcome, no_gap,
+        still_configured,
+    },
     crash_point::CrashPoint,
     postgres::database::Postgres,
     sql::{Connection, sql},
@@ -67,8 +65,7 @@ impl CaptureStore for Postgres {
             "UPDATE estorno.sources SET gap = NULL, version = version + 1 WHERE id = $1 AND gap IS NOT NULL",
             self.source_id(table).await?
         );
-        let none = || Kind::Refused.error(format!("the source `{table}` has no gap"));
-        self.write(accept).await?.changed_one().map_err(|_| none())
+        self.write(accept).await?.changed_one().map_err(|_| no_gap(table))
     }
 
     async fn forget_source(&self, table: &str, config: &Capture) -> Result<()> {
@@ -117,7 +114,7 @@ impl Capturer for PostgresCapturer<'_> {
             if scanned == Ok(true) {
                 CrashPoint::SourceRowsCopied.reach();
             }
-            outcome = outcome.and_then(|found| Ok(found | scanned?));
+            outcome = add_outcome(outcome, scanned);
         }
         outcome
     }

@@ -1,4 +1,4 @@
-//! Copying one source's rows into the outbox, in the same commit as the record of how far that has come.
+//! One source, and the record of how far it has been read.
 
 use std::collections::BTreeMap;
 
@@ -8,19 +8,16 @@ use estorno_core::{
 };
 use jiff::Timestamp;
 
-use super::{
-    catalog::Table,
-    mapping::{is_unlinked, is_written_after},
-};
+use super::catalog::Table;
 use crate::{
-    access::{Access, LONGEST_DEADLINE},
-    capture::{maybe_renamed, misfit},
-    error::stale,
+    capture::{blame, maybe_renamed, misfit},
     postgres::{database::Postgres, tail::Snapshot},
     sql::{Connection, Param, Statement, sql, to_json},
 };
 
 const NAMES_KEPT: usize = 8;
+/// The snapshot that sees no transaction.
+const NOTHING: &str = "1:1:";
 
 #[derive(Clone)]
 pub(super) struct Source {
@@ -30,7 +27,7 @@ pub(super) struct Source {
     salt: String,
     start_at: Option<Timestamp>,
     pub done: Snapshot,
-    is_stamped: bool,
+    pub is_stamped: bool,
     /// Its `lsn` and `membership`, if the WAL has all that `done` lacks.
     pub attachment: Option<(u64, i64)>,
     pub gap: Option<String>,
@@ -97,6 +94,7 @@ impl Source {
             source.gap = Some("its table was replaced or restored".to_owned());
         }
         source.keep_row_key()?;
+        // Only a source of format 1 has been read and has no names of columns.
         if source.column_names.is_empty() && source.version > 0 && source.table.mapping.marks_rows() {
             let list = Statement { sql: source.table.list_skipped(), ..source.statement() };
             let tidy = sql!(
@@ -163,7 +161,7 @@ impl Source {
             version: 0,
             salt: format!("{:032x}", rand::random::<u128>()),
             start_at: if let Start::At(time) = start { Some(time) } else { None },
-            done: Snapshot::parse("1:1:").expect("it is the snapshot that sees nothing"),
+            done: Snapshot::parse(NOTHING).expect("it is a snapshot"),
             is_stamped: false,
             attachment: None,
             gap: None,
@@ -222,89 +220,9 @@ impl Source {
         }
     }
 
-    /// Copies all that the table has and the outbox lacks, in one statement, and says whether there was any. It
-    /// writes nothing otherwise, unless there is an `attachment` to store.
-    pub async fn scan(&mut self, store: &Postgres, attachment: Option<(u64, i64)>) -> Result<bool> {
-        let mapping = &self.table.mapping;
-        let mut statement = self.statement();
-        let copy = self.table.copy();
-        let marks_rows = mapping.marks_rows();
-        let is_as_loaded = self.table.is_as_loaded();
-        let only_keeps_rows = !marks_rows && !mapping.deleted_by_application;
-        // A row that has been read is listed in `imports` until it is deleted, and a stamp tells exactly what is new.
-        // A first scan may meet the rows of a source that was forgotten.
-        // Where ids may repeat, a row that is like an earlier one is still a new row.
-        let is_listed = mapping.delete_when_sent || (marks_rows && self.table.row_role() == Some("row"));
-        let is_unread = (is_listed && self.version > 0)
-            || (only_keeps_rows && self.is_stamped && self.last_row == (0, 0));
-        let events = self.table.events(&self.table.rows(&self.owed("$7::pg_snapshot"), is_unread));
-        let events = self
-            .table
-            .identified(&events, only_keeps_rows && !self.is_stamped && self.table.row_role() != Some("row"));
-        // The WAL may hold rows that this snapshot would see, had the application not deleted them.
-        let (done, is_stamped) = match mapping.deleted_by_application {
-            true => ("done", false),
-            false => ("pg_current_snapshot()", self.table.has_txid),
-        };
-        let must_write = attachment.is_some() || is_stamped != self.is_stamped;
-        let attachment = attachment.or(self.attachment);
-        let lsn = statement.bind(attachment.map(|(lsn, _)| lsn as i64));
-        let membership = statement.bind(attachment.map(|(_, membership)| membership));
-        statement.sql = format!(
-            "WITH found AS MATERIALIZED (
-                 SELECT * FROM ({events}) e WHERE {marks_rows} OR NOT is_repeat
-             ), owned AS (
-                 UPDATE estorno.sources SET version = version + 1, done = {done}, stamped = {is_stamped}, lsn = {lsn},
-                     membership = {membership}, scanned = pg_current_snapshot(), last_commit = 0, last_number = 0
-                 WHERE id = $1 AND version = $2 AND {is_as_loaded} AND ({must_write} OR EXISTS (SELECT FROM found)) RETURNING done
-             ), {copy}
-             SELECT EXISTS (SELECT FROM found) AS found, (SELECT done::text FROM owned) AS done FROM estorno.sources
-             WHERE id = $1 AND version = $2 AND {is_as_loaded}"
-        );
-        // A first scan copies the table's whole history.
-        let patient = (self.version == 0)
-            .then(|| store.for_work(Access { deadline: LONGEST_DEADLINE, ..store.client.access }));
-        let written = patient.as_ref().unwrap_or(store).write(statement).await;
-        let mut row = written.map_err(|error| self.blame(error))?.one()?;
-        let found = row.get("found")?;
-        match row.get("done")? {
-            Some(done) => {
-                (self.done, self.version, self.is_stamped, self.attachment) =
-                    (done, self.version + 1, is_stamped, attachment);
-                self.last_row = (0, 0);
-            }
-            None if found || must_write => return Err(stale()),
-            None => {}
-        }
-        Ok(found)
-    }
-
-    /// Whether the table has an unsent row that has not been copied.
-    pub async fn may_have_unread(&self, store: &Postgres) -> Result<bool> {
-        let (name, is_unsent) = (&self.table.name, self.table.is_unsent());
-        let id = &self.table.row_key().expect("a table that is marked has an id").quoted;
-        let is_unlinked = is_unlinked(&format!("t.{id}::text"));
-        let find = sql!("SELECT 1 FROM {name} t WHERE {is_unsent} AND {is_unlinked} LIMIT 1", self.id);
-        Ok(!store.read(find).await.map_err(|error| self.blame(error))?.is_empty())
-    }
-
-    /// Copies the unsent rows that the WAL did not bring, though it has brought every insert that `seen` sees.
-    pub async fn scan_updated(&mut self, store: &Postgres, seen: &Snapshot) -> Result<()> {
-        let mut statement = self.statement();
-        let seen = format!("{}::pg_snapshot", statement.bind(seen.text()));
-        let table = &self.table;
-        let missed = format!("{} AND NOT {}", table.is_unsent(), is_written_after(&seen));
-        let events = table.identified(&table.events(&table.rows(&missed, true)), false);
-        let (copy, is_as_loaded) = (table.copy(), table.is_as_loaded());
-        statement.sql = format!(
-            "WITH found AS MATERIALIZED ({events}), owned AS (
-                 UPDATE estorno.sources SET version = version + 1, scanned = pg_current_snapshot()
-                 WHERE id = $1 AND version = $2 AND {is_as_loaded} AND EXISTS (SELECT FROM found) RETURNING 1
-             ), {copy}
-             SELECT count(*) FROM owned"
-        );
-        self.version += store.write(statement).await.map_err(|error| self.blame(error))?.value::<i64>()?;
-        Ok(())
+    /// No scan has been finished, so the table may have rows that a forgotten source has read.
+    pub fn is_before_first_scan(&self) -> bool {
+        self.version == 0 || (self.done.text() == NOTHING && self.attachment.is_none())
     }
 
     /// Records that the WAL has brought all that `done` sees, and all before `lsn`.
@@ -329,10 +247,6 @@ impl Source {
     }
 
     pub fn blame(&self, error: Error) -> Error {
-        if error.is(Kind::Rejected) {
-            error.context(format_args!("for the source {}", self.table.name))
-        } else {
-            error
-        }
+        blame(&self.table.name, error)
     }
 }

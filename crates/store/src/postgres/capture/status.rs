@@ -8,7 +8,7 @@ use jiff::Timestamp;
 
 use super::catalog::table_named;
 use crate::{
-    capture::{CaptureStatus, SlotStatus, SourceStatus},
+    capture::{CaptureStatus, SlotStatus, SourceStatus, no_source},
     postgres::{conditions::SLOT, database::Postgres},
     sql::{Connection, Param, from_row, sql},
 };
@@ -77,9 +77,7 @@ impl Postgres {
              ORDER BY to_regclass(name) = {named} DESC NULLS LAST LIMIT 1",
             table
         );
-        let unknown = || {
-            Kind::NotFound.error(format!("no source reads the table `{table}`: see `estorno sources list`"))
-        };
+        let unknown = || no_source(table);
         match self.read(find).await {
             // It is not a name that SQL allows.
             Err(error) if error.is(Kind::Rejected) => Err(unknown()),

@@ -119,7 +119,7 @@ impl<'a> PostgresCapturer<'a> {
         // Routes read a backlog from the table, so only a source needs the past sent.
         let from: String = if self.sources.is_empty() { row.get("flushed")? } else { "0/0".into() };
         let replication = Replication::start(&self.address, &encoding, &slot.name, &from).await?;
-        // Postgres starts from beyond any position without a word, so look again now that the slot is taken.
+        // If the slot is past the position that was asked for, Postgres starts there and reports no error. So look again.
         let start = status::read(&self.store).await?.slot.ok_or_else(stale)?.confirmed;
         let publication = self.publication().await?;
         let is_joined = |source: &Source| {

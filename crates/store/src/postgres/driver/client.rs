@@ -1,9 +1,8 @@
 //! Running statements: within a deadline, and again if the server undid them for a passing reason.
 
-use std::{sync::Arc, time::Instant};
+use std::sync::Arc;
 
 use estorno_core::{environment::Environment, error::Result};
-use tokio::time::timeout;
 use tokio_postgres::error::{Severity, SqlState};
 
 use super::{
@@ -14,7 +13,7 @@ use super::{
 };
 use crate::{
     access::{Access, Deadlines},
-    error::{stale, unavailable},
+    error::stale,
     pool::Pool,
     sql::{Rows, Statement, millis},
 };
@@ -52,19 +51,8 @@ impl Client {
         job: impl AsyncFnOnce(&Session) -> Result<T>,
     ) -> Result<T> {
         let connection = self.pool.take(self.access.share).await?;
-        let usual = self.access.deadline;
-        let deadline = self.deadlines.of(sql, usual);
-        let started = Instant::now();
-        let Ok(result) = timeout(deadline, job(&connection)).await else {
-            self.deadlines.extend(sql, deadline);
-            self.pool.close_idle();
-            return Err(unavailable(format!(
-                "no answer within {deadline:.0?}: a lock may be in the way, or the connection has gone silent"
-            )));
-        };
-        if deadline > usual && started.elapsed() < usual / 2 {
-            self.deadlines.reset(sql);
-        }
+        let in_time = self.deadlines.limit(sql, self.access.deadline, job(&connection)).await;
+        let result = in_time.inspect_err(|_| self.pool.close_idle())?;
         result.inspect(|_| connection.put_back())
     }
 

@@ -39,13 +39,13 @@ impl SignalRouteStore for Postgres {
     async fn oldest_unread(&self, route: &str) -> Result<Option<Timestamp>> {
         let is_unread = format!("{} AND {} AND {HAS_NO_HELD_ROW}", ahead(), owed());
         let select = sql!(
-            "SELECT least(
+            "SELECT greatest(oldest, 'epoch') FROM least(
                  (SELECT min(o.created_at) FROM estorno.routes r, estorno.outbox o WHERE r.name = $1 AND {is_unread}),
                  (SELECT min(o.created_at) FROM estorno.routes r JOIN estorno.replays p ON p.route = r.id
-                  JOIN estorno.outbox o ON o.seq = p.seq WHERE r.name = $1))",
+                  JOIN estorno.outbox o ON o.seq = p.seq WHERE r.name = $1)) oldest WHERE oldest IS NOT NULL",
             route
         );
-        self.read(select).await?.value()
+        Ok(self.read(select).await?.values::<Option<_>>()?.pop().flatten())
     }
 
     async fn source_progress(&self) -> Result<Option<SourceProgress>> {

@@ -1,12 +1,12 @@
 //! Finding and changing the events that an operator names.
 
 use async_trait::async_trait;
-use estorno_core::{error::Result, relay::discard_position};
+use estorno_core::error::Result;
 
 use crate::{
     relay::{
-        Chunk, EventFilter, HAS_NO_HELD_ROW, HELD_COLUMNS, HELD_ID, HeldQuery, IS_HELD, IS_REPLAYING,
-        RepairStore, RouteRow, held_events, tell_owner,
+        Chunk, EventFilter, HAS_NO_HELD_ROW, HELD_ID, HeldQuery, IS_HELD, IS_REPLAYING, RepairStore,
+        RouteRow, discard_where, held_events,
     },
     sql::{Connection, Statement, sql},
     sqlite::{
@@ -36,27 +36,7 @@ impl RepairStore for Sqlite {
     }
 
     async fn discard_pending(&self, route: i64, seqs: &[i64]) -> Result<usize> {
-        let rows = format!(
-            "estorno.routes r, estorno.outbox o WHERE r.id = $1 AND o.seq = ANY ($2) AND {}",
-            is_pending()
-        );
-        let position = discard_position(1);
-        let statements = vec![
-            tell_owner(route),
-            sql!(
-                "INSERT INTO estorno.repairs (route, lane, seq) SELECT r.id, 0, o.seq FROM {rows} ON CONFLICT DO NOTHING",
-                route,
-                seqs
-            ),
-            sql!(
-                "INSERT INTO estorno.held ({HELD_COLUMNS})
-                 SELECT r.id, {position} * o.seq, 0, o.seq, 'discarded', 0, NULL, NULL, false FROM {rows}",
-                route,
-                seqs
-            ),
-            sql!("DELETE FROM estorno.replays WHERE route = $1 AND seq = ANY ($2)", route, seqs),
-        ];
-        Ok(self.transact(statements).await?[2].count())
+        discard_where(self, route, seqs, &is_pending()).await
     }
 
     async fn find_finished(

@@ -17,13 +17,13 @@ use serde::Deserialize;
 
 use crate::{
     api::extract::Asked,
-    commands::sagas::call_title,
     console::{
         diagram::{Line, Shape, draw},
         frame::{Shown, View},
         parts::{ago, badge, block, empty, facts, instant, link, prose, time_of_day, tone, trace_link},
         timeline::{describe, entry_tone, fold},
     },
+    operator::saga_words::call_title,
     operator::{Operator, sagas::Outlook},
     output::{count, duration, word},
 };

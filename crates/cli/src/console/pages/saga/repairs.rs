@@ -109,7 +109,7 @@ fn resolution(progress: &Progress, choices: &[(&str, String)]) -> Markup {
         p { "Estorno takes your word for it: it checks nothing, and does not make the call that you say has ended. So look at the participant first." }
         label { "Step" select name="step" { @for (name, label) in choices { option value=(name) { (label) } } } }
         fieldset { legend { "It is" } @for (value, meaning) in answers.into_iter().flatten() { label.check { input type="radio" name="as" value=(value) required; (meaning) } } }
-        label { "Its output in JSON, if it is done (optional)" textarea name="output" data-json="field" rows="2" {} }
+        label { "Its output in JSON, if it is done (optional)" textarea name="output" rows="2" {} }
         @if has_untried {
             label.check { input type="checkbox" name="untried" value="true"; "Estorno never called this step. I did its work by hand, so skip it for good" }
         }
