@@ -113,9 +113,13 @@ fn nonce_in(id: &str) -> &str {
 }
 
 impl LinkedEvent {
-    /// One of these sagas wrote it, or the event that it answers.
+    /// Those of the sagas that may have written it, or the event that it answers.
+    fn nonces(&self) -> impl Iterator<Item = &str> {
+        [&self.id].into_iter().chain(&self.causation_id).map(|id| nonce_in(id))
+    }
+
     fn is_from(&self, nonces: &HashSet<&str>) -> bool {
-        [&self.id].into_iter().chain(&self.causation_id).any(|id| nonces.contains(nonce_in(id)))
+        self.nonces().any(|nonce| nonces.contains(nonce))
     }
 }
 
@@ -176,7 +180,7 @@ impl Linked {
         let has_the_key =
             |event: &LinkedEvent| key.is_some() && event.key.as_ref() == key && !namesakes.cover(event);
         let all = Traces::of(&self.sagas);
-        let private = self.private_correlation_ids(has_the_key, &all.nonces);
+        let private = self.private_correlation_ids(has_the_key);
         let by_id = HashMap::<_, _>::from_iter(self.events.iter().map(|event| (&event.id, event)));
 
         // So that a saga comes after the one whose event started it.
@@ -219,18 +223,15 @@ impl Linked {
 
     /// Those that an event of the key names, with no sign of another person: no event of another key, but for those
     /// that sagas wrote under their own ids, and one saga id among the sagas that no route started.
-    fn private_correlation_ids(
-        &self,
-        has_the_key: impl Fn(&LinkedEvent) -> bool,
-        nonces: &HashSet<&str>,
-    ) -> HashSet<&str> {
+    fn private_correlation_ids(&self, has_the_key: impl Fn(&LinkedEvent) -> bool) -> HashSet<&str> {
         if self.is_partial {
             return HashSet::new();
         }
-        let saga_ids = HashSet::<_>::from_iter(self.sagas.iter().map(|saga| &saga.id));
+        let saga_ids = HashMap::<_, _>::from_iter(self.sagas.iter().map(|saga| (&*saga.nonce, &saga.id)));
         let is_anothers = |event: &&LinkedEvent| {
-            let is_a_sagas_own = |key| event.is_from(nonces) && saga_ids.contains(key);
-            !has_the_key(event) && event.key.as_ref().is_some_and(|key| !is_a_sagas_own(key))
+            let has_its_sagas_id =
+                event.nonces().any(|nonce| saga_ids.get(nonce).copied() == event.key.as_ref());
+            event.key.is_some() && !has_the_key(event) && !has_its_sagas_id
         };
         let named = self.events.iter().filter(|event| has_the_key(event) && event.correlation_id != event.id);
         let mut private = HashSet::from_iter(named.map(|event| &*event.correlation_id));
@@ -327,6 +328,8 @@ mod tests {
     #[test]
     fn a_saga_that_serves_many_people_loses_only_the_command_of_the_key() {
         assert_eq!(taken("ana", &["A-0.0 ana", "A-0.1 rui"], &["A payroll/jan"]), "A-0.0");
+        let sagas = ["A payroll/jan", "B payout/ana A-0.0", "C payout/rui A-0.1"];
+        assert_eq!(taken("ana", &["A-0.0 ana", "A-0.1 rui"], &sagas), "payout/ana A-0.0");
     }
 
     #[test]

@@ -101,8 +101,9 @@ async fn receive(
         let calls = traffic.calls.entry((order.id, operation.clone()));
         let (first, call) = *calls.and_modify(|(_, calls)| *calls += 1).or_insert((Instant::now(), 0));
         let outage = match &*operation {
+            // A 4xx says that nothing happened, so these sagas are safe to retry all at once.
             "refund" if order.has_luck("a bank that is down", 25) => {
-                Some((StatusCode::SERVICE_UNAVAILABLE, "the bank does not answer"))
+                Some((StatusCode::FORBIDDEN, "the bank has paused refunds"))
             }
             "invoice" if order.has_luck("a locked account", 3) => {
                 Some((StatusCode::CONFLICT, "the customer's account is locked"))

@@ -47,8 +47,10 @@ async fn a_backlog_is_copied_in_pieces_and_a_late_commit_keeps_its_keys_order() 
     let slow = project.database.session().await;
     slow.run("BEGIN; INSERT INTO t (key, body) VALUES ('late', '1')").await;
     app.run("INSERT INTO t (key, body) SELECT 'k', n FROM generate_series(1, 25000) n").await;
+    slow.run("INSERT INTO t (key, body) VALUES ('late', '2')").await;
+    app.run("INSERT INTO t (key, body) SELECT 'k', n FROM generate_series(25001, 31000) n").await;
 
-    // The second piece waits for this lock, until the late row and the next of its key have committed.
+    // The second piece waits for this lock, until the late rows, one before it and one after, have committed.
     let gate = project.database.session().await;
     gate.run("SELECT pg_advisory_lock(1)").await;
     app.run(
@@ -60,10 +62,10 @@ async fn a_backlog_is_copied_in_pieces_and_a_late_commit_keeps_its_keys_order() 
     let has = async |events: i64| app.number("SELECT count(*) FROM estorno.outbox").await == events;
     eventually("the first piece", async || has(10_000).await).await;
     slow.run("COMMIT").await;
-    app.run("INSERT INTO t (key, body) VALUES ('late', '2')").await;
+    app.run("INSERT INTO t (key, body) VALUES ('late', '3')").await;
     gate.run("SELECT pg_advisory_unlock(1)").await;
 
-    eventually("every row", async || has(25_002).await).await;
+    eventually("every row", async || has(31_003).await).await;
     let misplaced = "SELECT count(*) FROM (
         SELECT payload::int AS written, row_number() OVER (PARTITION BY key ORDER BY seq) AS place FROM estorno.outbox
     ) o WHERE written <> place";

@@ -124,8 +124,8 @@ async fn a_commit_that_waits_for_a_standby_is_sent_only_once_visible_even_across
     database.cluster().restart_with("synchronous_commit = local\nsynchronous_standby_names = 'absent'");
     let config = format!("[[route]]\nname = 'main'\nto = '{}'\n{BARE}", endpoint.url);
     let (mut project, app) = Project::new(database, &config).await;
-    app.run(&format!("{BARE_TABLE}; ALTER TABLE outbox ADD estorno_txid xid8 DEFAULT pg_current_xact_id()"))
-        .await;
+    let stamps = "ADD estorno_txid xid8 DEFAULT pg_current_xact_id(), ADD estorno_seq bigserial";
+    app.run(&format!("{BARE_TABLE}; ALTER TABLE outbox {stamps}")).await;
     let waiting = "FROM pg_stat_activity WHERE wait_event = 'SyncRep'";
     let mut node = project.start().await;
     for (round, reads_wal) in [true, false, true].into_iter().enumerate() {

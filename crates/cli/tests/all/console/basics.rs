@@ -210,7 +210,7 @@ async fn the_served_demo_leaves_things_to_repair_and_a_retry_repairs_them() {
     .await;
     let saga = format!("sagas/order/{}", stuck.as_str().unwrap());
     eventually("a retry ends the saga", async || {
-        post(&format!("{saga}/retry?wait=2s")).await;
+        post("saga-repairs/retry?stuck=true").await;
         get(&saga).await["state"] == "compensated"
     })
     .await;

@@ -68,9 +68,6 @@ impl Source {
     }
 
     /// Copies the whole pieces of a marked table's backlog, each in a commit of its own, and says whether it copied any.
-    ///
-    /// A row that commits late may fall in a piece that is done. The next row of its key then has a number beyond
-    /// the last piece, since all ends are fixed first. So the next scan finds both, in order.
     async fn copy_backlog(&mut self, store: &Postgres) -> Result<bool> {
         let mapping = &self.table.mapping;
         let is_marked = mapping.marks_rows() && !mapping.deleted_by_application;
@@ -79,26 +76,42 @@ impl Source {
         };
         let unread = self.unread_rows();
         let ends = sql!(
-            "SELECT value::text FROM (
+            "SELECT value::text, pg_current_snapshot()::text AS seen FROM (
                  SELECT {column} AS value, row_number() OVER (ORDER BY {column}) AS place, count(*) OVER () AS total
                  FROM {unread} AND {column} IS NOT NULL
              ) rows WHERE place % greatest({PIECE}, total / {MOST_PIECES}) = 0 ORDER BY place",
             self.id
         );
-        let ends: Vec<String> = store.read(ends).await.map_err(|error| self.blame(error))?.values()?;
+        let ends = store.read(ends).await.map_err(|error| self.blame(error))?;
+        let ends: Vec<(String, String)> = ends.decode(|row| Ok((row.get("value")?, row.get("seen")?)))?;
         let mut has_copied = false;
         let mut last_end = None;
-        for end in &ends {
+        for (end, seen) in &ends {
             let mut statement = self.statement();
-            let mut value = |text: &str| format!("{}::text::{its_type}", statement.bind(text));
-            let is_up_to_end = format!("{column} <= {}", value(end));
-            let in_piece = match last_end.replace(end) {
-                Some(last_end) => format!("{column} > {} AND {is_up_to_end}", value(last_end)),
-                // Rows from before the added sequence have no number, and come first.
-                None if self.table.is_ordered_by_seq() => format!("({is_up_to_end} OR {column} IS NULL)"),
-                None => is_up_to_end,
-            };
-            has_copied |= self.copy_some(store, statement, self.owed_events(&in_piece)).await?;
+            let is_up_to_end = format!("{column} <= {}::text::{its_type}", statement.bind(end.as_str()));
+            if let Some(last_end) = last_end.replace(end) {
+                let mut statement = statement.clone();
+                let is_in_piece = format!(
+                    "{column} > {}::text::{its_type} AND {is_up_to_end}",
+                    statement.bind(last_end.as_str())
+                );
+                let is_late =
+                    self.table.is_new(&format!("{}::pg_snapshot", statement.bind(seen.as_str())), false);
+                let (name, is_unsent) = (&self.table.name, self.table.is_unsent());
+                let is_on_time = format!(
+                    "NOT EXISTS (SELECT FROM {name} t WHERE {is_unsent} AND {is_in_piece} AND {is_late})"
+                );
+                let events = self.owed_events(&format!("{is_in_piece} AND {is_on_time}"));
+                if self.copy_some(store, statement, events).await? {
+                    has_copied = true;
+                    continue;
+                }
+            }
+            // A row that committed late may follow another of its key in a piece that is done, so this reads from the start.
+            // Rows from before the added sequence have no number, and come first.
+            let is_unnumbered = format!("{} AND {column} IS NULL", self.table.is_ordered_by_seq());
+            let events = self.owed_events(&format!("({is_up_to_end} OR {is_unnumbered})"));
+            has_copied |= self.copy_some(store, statement, events).await?;
         }
         Ok(has_copied)
     }
