@@ -10,6 +10,7 @@ on_every_database!(
     a_saga_that_copied_an_erased_event_is_named,
     a_reply_is_found_after_its_command_has_gone,
     an_interrupted_giving_up_is_finished_by_running_it_again,
+    a_second_erasure_reaches_the_sagas_behind_those_that_the_first_erased,
 );
 
 const WAITING: &str = "[[step]]\nname = 'pay'\nsignal = 'paid'";
@@ -113,4 +114,26 @@ async fn a_large_import_hides_none_of_a_sagas_own_events() {
     assert_has(&report, "Erased 2 events, 1 saga.");
     assert_has(&report, "over 100000 events or sagas have that id");
     assert_lacks(&contents(&project).await, "Anastasia");
+}
+
+async fn a_second_erasure_reaches_the_sagas_behind_those_that_the_first_erased(database: Database) {
+    let (project, app) = shop(database, &Endpoint::accepting(), WAITING).await;
+    let node = project.start().await;
+    for id in ["first", "last"] {
+        node.put(&format!("order/{id}"), r#"{"name": "Anastasia"}"#).await;
+    }
+    node.stop().await;
+    project.estorno("erase --saga order/first --yes --give-up").await.ok();
+    let digits = Vec::from_iter((0..10).map(|digit| format!("SELECT {digit} AS n"))).join(" UNION ");
+    app.run(&format!(
+        "INSERT INTO estorno.sagas (name, id, nonce, shard, definition, correlation_id, state, started_at, ended_at, progress, input)
+         WITH digits AS ({digits})
+         SELECT name, 100000 + a.n + 10 * b.n + 100 * c.n + 1000 * d.n + 10000 * e.n, nonce, shard, definition, 'import', state,
+             started_at, ended_at, progress, input
+         FROM estorno.sagas, digits a, digits b, digits c, digits d, digits e WHERE id = 'first'"
+    ))
+    .await;
+    app.run("UPDATE estorno.sagas SET correlation_id = 'import' WHERE name = 'order' AND id = 'last'").await;
+    assert_has(project.estorno("erase --correlation-id import --yes --give-up").await.ok(), "Erased 1 saga.");
+    assert_eq!(app.column("SELECT id FROM estorno.sagas WHERE input LIKE '%Anastasia%'").await, [""; 0]);
 }

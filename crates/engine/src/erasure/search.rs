@@ -53,6 +53,8 @@ struct Search<'a> {
     /// The nonces of the sagas whose own events have been read.
     followed: HashSet<String>,
     has_more: bool,
+    /// It left unread something that has one of the correlation ids, and is not erased.
+    has_more_correlated: bool,
 }
 
 impl Search<'_> {
@@ -90,8 +92,14 @@ impl Search<'_> {
             let room = limits::ERASED.saturating_sub(sagas.len());
             sagas.extend(self.store.linked_sagas(&[], ids, room).await?.into_iter().map(|(key, _)| key));
         }
-        self.all.is_partial |=
+        if sagas.len() >= limits::ERASED {
+            // Erased sagas keep their correlation id, so they would crowd out the rest in every later run.
+            self.all.is_partial = true;
+            sagas = self.store.unerased_sagas(&new, limits::ERASED).await?;
+        }
+        self.has_more_correlated |=
             self.add_sagas(sagas).await? | self.add_events(Link::Correlation, &new).await?;
+        self.all.is_partial |= self.has_more_correlated;
         Ok(!new.is_empty())
     }
 
@@ -124,6 +132,7 @@ impl Found {
             correlation_ids: BTreeSet::new(),
             followed: HashSet::new(),
             has_more: false,
+            has_more_correlated: false,
         };
         search.add_sagas(self.own.sagas.iter().map(key_of).collect()).await?;
         let id = [subject.id().to_owned()];
@@ -168,7 +177,7 @@ impl Found {
             owed: owed(store, &own.events).await?,
             left_sagas: other_sagas.map(key_of).collect(),
             shared_correlation_ids,
-            has_more: search.has_more || (own.is_partial && is_correlation),
+            has_more: search.has_more || (search.has_more_correlated && is_correlation),
             is_crowded: own.is_partial && !is_correlation,
             correlation_ids: search.correlation_ids,
             own,

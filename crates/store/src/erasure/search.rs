@@ -16,7 +16,7 @@ use crate::{
     relay::{HELD_ID, held_events, held_message, is_erased},
     reports::{CorrelationReports, Link},
     sagas::SagaKey,
-    sql::{Param, Row, Rows, Statement, sql},
+    sql::{FromRow, Param, Row, Rows, Statement, sql},
 };
 
 /// The rows, other than events and sagas, that hold a person's data. Each is named by its table's key.
@@ -144,6 +144,21 @@ pub trait ErasureSearch: CorrelationReports {
             has_ended: row.get("has_ended")?,
             is_erased: row.get("is_erased")?,
         }))
+    }
+
+    /// Up to `limit` of the sagas with one of these correlation ids that have not been erased.
+    async fn unerased_sagas(&self, correlation_ids: &[String], limit: usize) -> Result<Vec<SagaKey>> {
+        let names = self.saga_names().await?;
+        let sagas = "SELECT name, id FROM estorno.sagas WHERE input <> $1 AND";
+        let select = sql!(
+            "{sagas} name = ANY ($2) AND id = ANY ($3) AND correlation_id = id
+             UNION ALL {sagas} correlation_id = ANY ($3) AND correlation_id <> id LIMIT $4",
+            ERASED_JSON,
+            &names[..],
+            correlation_ids,
+            limit
+        );
+        self.read(select).await?.decode(SagaKey::from_row)
     }
 
     /// Up to `limit` of the sagas that a route started or signalled from an event of this key. That event may be gone, or have
