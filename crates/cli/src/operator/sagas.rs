@@ -18,8 +18,10 @@ use crate::failure::{Failure, Outcome};
 pub struct Outlook {
     /// At most ten, with secrets hidden.
     pub next_calls: Vec<UpcomingCall>,
-    /// Its file has changed since it began, and `upgrade` would move it to the new one.
+    /// Its file has changed since it began.
     pub has_newer_file: bool,
+    /// Why `upgrade` would not move it to that file. Null if it would.
+    pub upgrade_refusal: Option<String>,
 }
 
 impl Outlook {
@@ -34,9 +36,12 @@ impl Outlook {
             Ok(store.published_definition(&stored.run.name).await?)
         })
         .await;
+        let newer = present.ok().filter(|present| present.hash != stored.definition).map(Arc::new);
+        let refusal = newer.as_ref().and_then(|newer| saga.check_upgrade(newer, Timestamp::now()).err());
         Ok(Self {
             next_calls: estorno_engine::effort::evaluate(move || saga.upcoming_calls(Timestamp::now())).await,
-            has_newer_file: present.is_ok_and(|present| present.hash != stored.definition),
+            has_newer_file: newer.is_some(),
+            upgrade_refusal: refusal.map(|why| why.to_string()),
         })
     }
 }

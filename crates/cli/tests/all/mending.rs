@@ -53,6 +53,12 @@ async fn a_wrong_compensation_is_shown_and_an_upgrade_mends_it(database: Databas
     ] {
         project.write("sagas/order.toml", file);
         project.estorno("sagas upgrade order").await.fails(1, cause);
+        let shown = project.estorno("sagas show order 1").await.ok();
+        assert!(shown.contains(cause) && !shown.contains("sagas upgrade"), "{shown}");
+        assert_has(
+            String::from_utf8_lossy(&node.get("/saga?name=order&id=1").await.body),
+            "cannot be upgraded",
+        );
     }
     project.write("sagas/order.toml", &corrected);
     assert_has(project.estorno("sagas show order 1").await.ok(), "estorno sagas upgrade order 1");

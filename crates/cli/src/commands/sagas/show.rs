@@ -82,13 +82,14 @@ fn describe(Report { saga, outlook, history }: &Report, options: &Options) -> St
         .map(|step| step_row(step, options));
     let steps = table(["STEP", "STATE", "ATTEMPTS", "NEXT", "ERROR OR OUTPUT"], steps);
     let timeline = table(["TIME", "STEP", "WHAT", "TOOK", "DETAIL"], history.iter().map(entry_row));
-    let upgrade = outlook.has_newer_file.then(|| {
-        format!(
+    let upgrade = outlook.has_newer_file.then(|| match &outlook.upgrade_refusal {
+        Some(why) => format!("It runs on an earlier version of its file, and cannot be upgraded: {why}"),
+        None => format!(
             "It runs on an earlier version of its file. To move it: {} sagas upgrade {} {}",
             options.program(),
             quote(saga.name),
             quote(saga.id)
-        )
+        ),
     });
     let parts = [facts, steps].into_iter().chain(outlook.next_calls.iter().map(describe_call)).chain(upgrade);
     Vec::from_iter(parts.chain((!history.is_empty()).then_some(timeline))).join("\n\n")

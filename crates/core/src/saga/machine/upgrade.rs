@@ -16,6 +16,11 @@ use crate::{
 };
 
 impl Saga {
+    /// Says why `upgrade` would refuse this saga, if it would.
+    pub fn check_upgrade(&self, new: &Arc<Definition>, now: Timestamp) -> Result<(), Unfit> {
+        self.clone().upgrade(new, now).map(drop)
+    }
+
     /// Steps that have not begun may change freely.
     pub(super) fn upgrade(&mut self, new: &Arc<Definition>, now: Timestamp) -> Result<Happening, Unfit> {
         // One that has no definition yet takes the present one when it begins.

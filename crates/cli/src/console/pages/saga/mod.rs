@@ -66,7 +66,9 @@ pub async fn show(State(operator): State<Arc<Operator>>, Asked(Which { name, id 
         @for reason in saga.steps.iter().filter_map(|step| step.timeout_held).filter(|_| !saga.stuck) {
             .notice.busy { p { b { "Still waiting: " } (prose(reason)) } }
         }
-        @if outlook.has_newer_file {
+        @if let Some(why) = &outlook.upgrade_refusal {
+            .notice.warn { p { "It runs on an earlier version of its file, and cannot be upgraded: " (prose(why)) } }
+        } @else if outlook.has_newer_file {
             .notice.warn.spread { p { "It runs on an earlier version of its file." } (repairs::upgrade(&stored.run)) }
         }
         @if saga.queued { .notice.busy { p { "It is waiting for room at a participant." } } }
